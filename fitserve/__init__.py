@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server for GGUF models that fits them to the memory at hand."""

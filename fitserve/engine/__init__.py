@@ -1,0 +1,1 @@
+"""The worker process, and the only place that imports llama_cpp."""

@@ -1,0 +1,1 @@
+"""Decide what to load. Pure: no I/O and no engine."""

@@ -1,0 +1,74 @@
+"""How many bytes each device and the host may give to one model."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from fitserve.fit.memory import HOST, Hardware
+from fitserve.fit.sizes import Amount, MiB
+
+
+class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The user's bounds. `max_vram` and `margin` apply to each device by itself."""
+
+    max_vram: Amount | None = None
+    max_ram: Amount | None = None
+    margin: Amount | None = None
+
+
+class Corrections(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What failures have shown about memory that looks free."""
+
+    withheld: dict[str, int] = {}  # reported as free but not given
+    caps: dict[str, int] = {}  # where nothing could be measured
+    margin_doublings: dict[str, int] = {}
+
+
+class DeviceBudget(Struct, frozen=True):
+    name: str
+    bytes: int
+    unified: bool = False
+    reserved: int = 0
+    remote: bool = False
+
+
+class Budget(Struct, frozen=True):
+    devices: tuple[DeviceBudget, ...]
+    host: int
+    host_limited: bool = False
+
+    def of(self, device: str) -> int:
+        return self.host if device == HOST else next(each.bytes for each in self.devices if each.name == device)
+
+
+def default_margin(total: int) -> int:
+    return min(512 * MiB, total // 10)
+
+
+def budget_for(
+    hardware: Hardware, limits: Limits, corrections: Corrections, others: Mapping[str, int], promised: Mapping[str, int]
+) -> Budget:
+    """`others` is what our other models hold now, and `promised` what must be left for those yet to load."""
+
+    def allowed(name: str, total: int, free: int, most: Amount | None, spent: int) -> int:
+        margin = limits.margin.of(total) if limits.margin else default_margin(total)
+        if doublings := corrections.margin_doublings.get(name, 0):
+            margin = max(margin, default_margin(total)) * 2**doublings
+        room = free - corrections.withheld.get(name, 0) - margin
+        if most:
+            room = min(room, most.of(total) - spent)
+        return max(0, min(room - promised.get(name, 0), corrections.caps.get(name, room)))
+
+    devices = tuple(
+        DeviceBudget(
+            each.name,
+            allowed(each.name, each.total, each.free + each.held, limits.max_vram, others.get(each.name, 0)),
+            each.unified,
+            each.reserved,
+            remote=each.endpoint is not None,
+        )
+        for each in hardware.devices
+    )
+    host = hardware.host
+    host_bytes = allowed(HOST, host.total, host.free + host.held, limits.max_ram, host.own)
+    return Budget(devices, host_bytes, host_limited=host.limited or limits.max_ram is not None)

@@ -1,0 +1,71 @@
+"""What the machine has, and what a load takes of it."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+HOST = "CPU"  # the engine's name for host memory
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    name: str
+    description: str = ""
+    total: int
+    free: int
+    gives: int | None = None  # what trial allocations obtained, where they were made
+    held: int = 0  # by the model being fitted, which would get it back
+    unified: bool = False  # shares the host's memory
+    reserved: int = 0  # the part of a unified device that firmware keeps apart from the host's
+    pci_id: str | None = None
+    endpoint: str | None = None  # HOST:PORT of the node that offers it
+
+
+class Host(Struct, frozen=True, kw_only=True):
+    total: int  # the container's limit, where that is lower
+    free: int  # reclaimable page cache counts as free
+    limited: bool = False  # by a container, so that no other program needs the rest
+    own: int = 0  # what fitserve's processes hold besides the model being fitted
+    held: int = 0
+
+
+class Hardware(Struct, frozen=True):
+    devices: tuple[Device, ...]
+    host: Host
+
+
+class Usage(Struct, frozen=True):
+    device: str
+    weights: int = 0
+    cache: int = 0
+    compute: int = 0
+    mapped: int = 0  # the part of `weights` that is page cache, which the OS can take back
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.compute
+
+    @property
+    def anonymous(self) -> int:
+        return self.total - self.mapped
+
+
+Memory = tuple[Usage, ...]
+
+
+def usage_on(memory: Memory, device: str) -> Usage:
+    return next((usage for usage in memory if usage.device == device), Usage(device))
+
+
+def combined(parts: Iterable[Usage]) -> Memory:
+    """One entry for each device, the host last."""
+    totals: dict[str, Usage] = {}
+    for part in parts:
+        sofar = totals.get(part.device, Usage(part.device))
+        totals[part.device] = Usage(
+            part.device,
+            sofar.weights + part.weights,
+            sofar.cache + part.cache,
+            sofar.compute + part.compute,
+            sofar.mapped + part.mapped,
+        )
+    return tuple(sorted(totals.values(), key=lambda usage: (usage.device == HOST, usage.device)))

@@ -1,0 +1,51 @@
+"""Amounts of memory as people write and read them."""
+
+import re
+
+from msgspec import Struct
+
+MiB = 2**20
+GiB = 2**30
+
+_AMOUNT = re.compile(r"\s*(\d+(?:\.\d+)?|\.\d+)\s*(%|b|[kmgt](?:ib?|b)?)?\s*", re.IGNORECASE | re.ASCII)
+
+
+class Amount(Struct, frozen=True):
+    """A number of bytes, or a share of whatever it is applied to."""
+
+    bytes: int | None = None
+    share: float | None = None
+
+    def of(self, total: int) -> int:
+        return self.bytes if self.bytes is not None else int(total * (self.share or 0))
+
+
+def parse_amount(text: str | int) -> Amount:
+    """`GB` is decimal; `GiB`, `Gi` and a bare `G` are binary; a bare number is bytes."""
+    match = _AMOUNT.fullmatch(str(text))
+    if not match or len(match[1]) > 20:
+        raise ValueError(f"{text!r} is not a size; write one like 512MiB, 8GiB or 80%")
+    number, unit = float(match[1]), (match[2] or "").lower()
+    if unit == "%":
+        if number > 100:
+            raise ValueError(f"{text!r} is more than all of the memory; use at most 100%")
+        return Amount(share=number / 100)
+    if not unit and 0 < number < MiB:
+        raise ValueError(f"{text!r} would be bytes; add a unit, as in {match[1]}MiB or {match[1]}GiB")
+    base = 1000 if unit in ("kb", "mb", "gb", "tb") else 1024
+    size = int(number * base ** "bkmgt".index(unit[:1] or "b"))
+    if size >= 2**60:
+        raise ValueError(f"{text!r} is more memory than any machine has")
+    return Amount(bytes=size)
+
+
+def parse_bytes(text: str | int) -> int:
+    amount = parse_amount(text)
+    if amount.bytes is None:
+        raise ValueError(f"{text!r} cannot be a percentage; write a size like 512MiB or 8GiB")
+    return amount.bytes
+
+
+def mib(size: int) -> str:
+    """Rounded up, so that a shortfall is never shown as zero."""
+    return f"{-(-size // MiB):,} MiB"

@@ -1,0 +1,1 @@
+"""Read what is free: NVML, cgroups and host memory."""

@@ -1,0 +1,250 @@
+"""What crosses between the front process and a model's worker."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from fitserve.fit.budget import Budget
+from fitserve.fit.causes import Failure
+from fitserve.fit.memory import Device, Memory
+from fitserve.fit.plan import Ceilings, Plan
+from fitserve.fit.settings import ModelShape, Settings, Wish
+
+# Parts of requests and answers
+
+
+class Text(Struct, frozen=True, tag=True):
+    text: str
+    trusted: bool  # only the template's own text may yield control tokens
+
+
+class Picture(Struct, frozen=True, tag=True):
+    data: bytes  # an encoded image file
+
+
+Part = Text | Picture
+
+
+class Prompt(Struct, frozen=True):
+    ids: list[int]  # a picture stands here as negative ids, one for each cache cell that it takes
+    pictures: list[bytes] = []
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The defaults are llama-server's. Random draws depend only on the seed and the position in the answer."""
+
+    seed: int = 0  # any signed or unsigned 64-bit number
+    temperature: float = 0.8
+    top_k: int = 40  # 0 or less keeps all
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # the window of `repeat_penalty`, prompt included; -1 is everything
+    presence_penalty: float = 0.0  # these two count the whole answer so far, as OpenAI's do
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to report; None reports no logprobs at all
+    grammar: str | None = None  # in llguidance's Lark dialect
+
+
+class Alternative(Struct, frozen=True, array_like=True):
+    id: int
+    piece: bytes
+    logprob: float
+
+
+class Token(Struct, frozen=True, array_like=True):
+    """A token that ends the answer is never sent."""
+
+    id: int
+    piece: bytes  # a control token comes as its own text, for parsers to see
+    control: bool = False
+    logprob: float | None = None
+    alternatives: list[Alternative] = []
+
+
+class ModelInfo(Struct, frozen=True, kw_only=True):
+    architecture: str
+    shape: ModelShape
+    vocab_size: int
+    chat_template: str | None = None
+    tool_template: str | None = None  # the variant that some models ship for requests with tools
+    bos: str = ""
+    eos: str = ""
+    control_tokens: dict[str, int] = {}
+    sampling: dict[str, float] = {}  # the file's own defaults, under the names of `Sampling`
+    embedding_size: int = 0
+
+
+class ModelFiles(Struct, frozen=True):
+    model: str
+    projector: str | None = None
+    draft: str | None = None
+
+
+# Calls from the front. Each gets one `Reply` with the same id.
+
+
+class Call(Struct, kw_only=True, tag=True):
+    id: int = 0
+
+
+class Open(Call):
+    """Read the model's metadata and vocabulary, allocating nothing on any device."""
+
+    files: ModelFiles
+    threads: int
+
+
+class Survey(Call):
+    trial: bool = False  # find out by trial allocations what each device really gives
+    nodes: tuple[str, ...] = ()
+    assumed: tuple[int, ...] = ()  # sizes of imaginary GPUs that replace the real ones
+
+
+class MakePlan(Call):
+    wish: Wish
+    budget: Budget
+    ceilings: Ceilings
+
+
+class DryRun(Call):
+    settings: Settings
+
+
+class Load(Call):
+    """Load, prove and start serving. Requests in flight are forgotten."""
+
+    settings: Settings
+
+
+class Unload(Call):
+    """Free the context, and keep the weights for a `Load` that can use them."""
+
+
+class Tokenize(Call):
+    parts: list[Part]
+    add_special: bool
+
+
+class Detokenize(Call):
+    ids: list[int]
+
+
+class CheckGrammar(Call):
+    grammar: str
+
+
+class Embed(Call):
+    inputs: list[list[int]]
+
+
+class OfferDevices(Call):
+    """Serve devices over llama.cpp's RPC. It replies only if it cannot."""
+
+    endpoint: str
+    devices: tuple[str, ...]
+    threads: int
+
+
+# Orders from the front. They get no reply, only `Step`s.
+
+
+class Generate(Struct, tag=True):
+    """A replay is an ordinary request whose answer has already begun."""
+
+    request: int
+    prompt: Prompt
+    answer: list[int]
+    sampling: Sampling
+    max_tokens: int  # of the whole answer
+
+
+class Cancel(Struct, tag=True):
+    request: int
+
+
+# From the worker
+
+
+class Reply(Struct, kw_only=True, tag=True):
+    id: int = 0
+
+
+class Done(Reply):
+    pass
+
+
+class Refused(Reply):
+    """The call's input is at fault, and the worker is unharmed."""
+
+    reason: str
+
+
+class Failed(Reply):
+    """With id 0, a step failed and the worker has dropped every request."""
+
+    failure: Failure
+
+
+class Opened(Reply):
+    info: ModelInfo
+    can_estimate: bool
+
+
+class Surveyed(Reply):
+    engine: str  # identifies the build
+    backends: tuple[str, ...]
+    devices: tuple[Device, ...]
+
+
+class Planned(Reply):
+    plan: Plan
+
+
+class Measured(Reply):
+    memory: Memory
+
+
+class Tokenized(Reply):
+    ids: list[int]
+
+
+class Detokenized(Reply):
+    pieces: list[bytes]
+
+
+class Embedded(Reply):
+    vectors: list[bytes]  # little-endian float32, of unit length
+
+
+class Progress(Struct, array_like=True):
+    request: int
+    read: int  # how many of its tokens are in the cache
+    cached: int  # how many of those were not computed for it
+    tokens: list[Token]
+    finish: Literal["stop", "length", "error"] | None = None
+    error: str = ""
+
+
+class Step(Struct, tag=True, array_like=False):
+    """One message for everything that one decode advanced."""
+
+    progress: list[Progress]
+    running: list[int]
+    cells: int  # of the shared cache, held by running requests
+
+
+ToWorker = (
+    Open | Survey | MakePlan | DryRun | Load | Unload | Tokenize | Detokenize | CheckGrammar | Embed | OfferDevices
+) | (Generate | Cancel)
+ToFront = Done | Refused | Failed | Opened | Surveyed | Planned | Measured | Tokenized | Detokenized | Embedded | Step
+
+LENGTH_BYTES = 4
+
+
+def frame(message: ToWorker | ToFront | Call | Reply) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(LENGTH_BYTES, "little") + body

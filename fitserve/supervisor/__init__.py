@@ -1,0 +1,1 @@
+"""Start workers, drive load attempts, replay requests and keep the ledger."""

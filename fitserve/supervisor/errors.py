@@ -1,0 +1,30 @@
+"""Why a request cannot be served. Each message is written for the client."""
+
+
+class ServeError(Exception):
+    pass
+
+
+class UnknownModelError(ServeError):
+    def __init__(self, name: str, known: list[str]) -> None:
+        super().__init__(f"The model {name[:200]!r} does not exist. This server has: {', '.join(known)}.")
+
+
+class BadInputError(ServeError):
+    """The request is at fault: a grammar, picture or token id that the engine cannot use."""
+
+
+class ContextExceededError(ServeError):
+    """The message gives both numbers, and says so if a fallback lowered the context."""
+
+
+class QueueFullError(ServeError):
+    pass
+
+
+class UnavailableError(ServeError):
+    """The model cannot be loaded, or the server is stopping."""
+
+
+class PoisonousRequestError(ServeError):
+    """The worker died twice with this request alone in it."""

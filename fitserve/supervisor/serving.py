@@ -1,0 +1,79 @@
+"""What the API needs of the supervisor."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Literal, Protocol
+
+from fitserve.messages import ModelInfo, Part, Prompt, Sampling, Token
+from fitserve.supervisor.status import ModelStatus
+
+
+class Answer(Protocol):
+    """One answer on its way. It outlives workers: after a crash it carries on from the tokens it has."""
+
+    @property
+    def finish(self) -> Literal["stop", "length"] | None:
+        """Set once `read` has returned the last tokens."""
+
+    @property
+    def cached_tokens(self) -> int:
+        """How much of the prompt was reused rather than computed."""
+
+    @property
+    def queue_seconds(self) -> float | None:
+        """How long it waited for a slot; None until it has one."""
+
+    async def read(self) -> list[Token]:
+        """Wait for tokens and return all that have come; [] at the end. Raises `ServeError`. Safe to cancel."""
+
+    def close(self) -> None:
+        """Stop generating and free the slot. Closing twice is harmless."""
+
+
+class ServedModel(Protocol):
+    """Valid inside `Models.lease`. Each coroutine waits out a refit, and raises only `ServeError`."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def info(self) -> ModelInfo:
+        """With the configured chat template and sampling defaults laid over the file's."""
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def degraded(self) -> bool: ...
+
+    async def tokenize(self, parts: Sequence[Part], *, add_special: bool) -> Prompt:
+        """`add_special` adds the BOS (and EOS or SEP) that the model wants, unless the text already has it."""
+
+    async def detokenize(self, ids: Sequence[int]) -> list[bytes]:
+        """The piece of each token, control tokens as their text."""
+
+    async def check_grammar(self, grammar: str) -> None: ...
+
+    async def start(self, prompt: Prompt, sampling: Sampling, max_tokens: int | None, *, request_id: str) -> Answer:
+        """Check the prompt (empty, unknown ids, too long), refit for it if that helps, and queue it."""
+
+    async def embed(self, inputs: Sequence[Prompt]) -> list[bytes]:
+        """Little-endian float32 vectors of unit length. Only for a model whose shape says `embedding`."""
+
+
+class Models(Protocol):
+    @property
+    def ready(self) -> bool:
+        """Whether requests will be served. It holds through a refit, and turns false when the server drains."""
+
+    def lease(self, name: str | None) -> AbstractAsyncContextManager[ServedModel]:
+        """Route by id or alias, wait until the model is loaded, and keep it from eviction meanwhile.
+
+        Raises `UnknownModelError`, `QueueFullError` or `UnavailableError`. Leaving never awaits, so it is safe
+        in a cancelled task. Close every `Answer` before leaving.
+        """
+
+    def aliases(self) -> Mapping[str, str]:
+        """Each further name, with the id that it stands for."""
+
+    def status(self) -> list[ModelStatus]: ...

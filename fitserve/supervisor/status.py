@@ -1,0 +1,64 @@
+"""A snapshot of one model, from which /status and /metrics are made."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from fitserve.fit.attempt import Attempt, Change, Regression
+from fitserve.fit.causes import Cause
+from fitserve.fit.settings import Settings
+
+State = Literal["unloaded", "loading", "ready", "recovering", "failed"]
+
+
+class DeviceStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    description: str
+    total: int
+    free: int
+    other_programs: int  # what is used, less what fitserve's models hold
+    budget: int  # what this model's plan was allowed
+
+
+class RequestStatus(Struct, frozen=True, kw_only=True):
+    id: str
+    state: Literal["waiting", "reading", "writing"]
+    prompt_tokens: int
+    prompt_read: int
+    answer_tokens: int
+    tokens_per_second: float
+    seconds: float
+
+
+class FallbackCount(Struct, frozen=True):
+    cause: Cause
+    setting: str
+    count: int
+
+
+class ModelStatus(Struct, frozen=True, kw_only=True):
+    id: str
+    state: State
+    error: str | None  # why the state is "failed"
+    engine: str
+    degraded: bool
+    pages_from_disk: bool
+    requested: Settings | None  # named settings as named, automatic ones as first planned
+    effective: Settings | None  # of the latest successful load
+    changes: tuple[Change, ...]  # what the plan in force gave up, and why
+    attempts: tuple[Attempt, ...]  # the latest 50, oldest first; the last "loaded" one holds the memory in use
+    regressions: tuple[Regression, ...]
+    devices: tuple[DeviceStatus, ...]  # the host last
+    requests: tuple[RequestStatus, ...]
+    requests_running: int
+    requests_waiting: int
+    kv_cache_usage: float
+    # Totals since this process started. Fallbacks include those inherited from the ledger.
+    load_attempts: dict[str, int]  # "loaded" and "failed"
+    load_seconds: tuple[float, ...]  # of the latest 1,000 successful loads; `load_attempts` counts them all
+    fallbacks: tuple[FallbackCount, ...]
+    last_fallback: float | None  # Unix time
+    refits: dict[str, int]  # "comeback" and "longer_prompt"
+    worker_restarts: int
+    replays: int
+    evictions: int
