@@ -1,0 +1,63 @@
+"""A memory-limited container, simulated with plain files in cgroup v2's format. No real cgroup is touched."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from tests.rig.files import replace
+
+
+class Container:
+    """With `limit_known` off the files hide the limit, as when it is set on a parent that cannot be seen."""
+
+    def __init__(self, folder: Path, limit_mib: int, *, limit_known: bool = True) -> None:
+        self.folder = folder
+        self.limit = limit_mib * 2**20
+        self.kills = 0
+        self.environment = {"FITSERVE_CGROUP_DIR": str(folder)}
+        folder.mkdir(parents=True, exist_ok=True)
+        replace(folder / "memory.max", self.limit if limit_known else "max")
+        self._publish(0)
+
+    @contextlib.contextmanager
+    def holding(self, process: subprocess.Popen) -> Iterator[None]:
+        """Kill the group that `process` leads when its anonymous memory passes the limit, as Kubernetes does."""
+        done = threading.Event()
+        watchdog = threading.Thread(target=self._watch, args=(process, done), daemon=True)
+        watchdog.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watchdog.join()
+            self._publish(0)
+
+    def _watch(self, process: subprocess.Popen, done: threading.Event) -> None:
+        while not done.wait(0.02) and process.poll() is None:
+            used = _anonymous_bytes(process.pid)
+            self._publish(used)
+            if used > self.limit:
+                self.kills += 1
+                os.killpg(process.pid, signal.SIGKILL)
+                return
+
+    def _publish(self, used: int) -> None:
+        replace(self.folder / "memory.current", used)
+        replace(self.folder / "memory.stat", f"anon {used}\nfile 0\nactive_file 0\ninactive_file 0")
+
+
+def _anonymous_bytes(pid: int) -> int:
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        leader = psutil.Process(pid)
+        for process in (leader, *leader.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_info()
+                total += memory.rss - memory.shared
+    return total

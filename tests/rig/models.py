@@ -1,0 +1,44 @@
+"""The models that tests load.
+
+smollm2-135m, smollm2-360m    real, and they talk
+tiny-sliding, tiny-recurrent  random weights, token ids below 256; they really compute
+the rest                      hollow: sparse files (do not copy them) for a hollow GPU
+"""
+
+import shutil
+from pathlib import Path
+
+from fitserve.models.cache import IMPORT_FORMAT
+from tests.rig.engine import engine_source
+from tests.rig.files import built
+from tests.rig.shapes import HOLLOW, TINY
+
+REAL = {
+    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+}
+
+
+def model(name: str) -> Path:
+    """`<name>.gguf`, alone in a folder."""
+    if name in REAL:
+        return built(f"{name}.gguf", lambda path: _import(path, REAL[name]), IMPORT_FORMAT)
+    if name not in HOLLOW and name not in TINY:
+        raise ValueError(f"no model {name!r}; there are {', '.join([*REAL, *HOLLOW, *TINY])}")
+    sources = (Path(__file__).with_name(source) for source in ("shapes.py", "writer.py"))
+    return built(f"{name}.gguf", lambda path: _write(path, name), *sources)
+
+
+def _import(path: Path, repository: str) -> None:
+    from fitserve.models.resolve import resolve
+
+    shutil.copyfile(resolve(repository).path, path)
+
+
+def _write(path: Path, name: str) -> None:
+    from tests.rig.writer import write_hollow, write_tiny  # gguf is slow to import
+
+    if name in TINY:
+        write_tiny(path, *TINY[name])
+    else:
+        write_hollow(path, engine_source(), *HOLLOW[name])
