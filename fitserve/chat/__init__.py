@@ -1,0 +1,38 @@
+"""Messages to a prompt, and the model's text back to content, reasoning and tool calls."""
+
+from fitserve.chat.conversation import (
+    CallArguments,
+    CallStart,
+    ChatError,
+    Content,
+    Conversation,
+    Delta,
+    Message,
+    NamedTool,
+    Reasoning,
+    Tool,
+    ToolCall,
+)
+from fitserve.chat.grammar import json_grammar
+from fitserve.chat.reply import ReplyParser
+from fitserve.chat.template import ChatTemplate, Turn
+from fitserve.chat.text_stream import TextStream
+
+__all__ = [
+    "CallArguments",
+    "CallStart",
+    "ChatError",
+    "ChatTemplate",
+    "Content",
+    "Conversation",
+    "Delta",
+    "Message",
+    "NamedTool",
+    "Reasoning",
+    "ReplyParser",
+    "TextStream",
+    "Tool",
+    "ToolCall",
+    "Turn",
+    "json_grammar",
+]

@@ -1,0 +1,70 @@
+"""What goes into a chat turn, and what comes out of it."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from fitserve.messages import Picture
+
+Schema = dict[str, Any]
+
+
+class ChatError(Exception):
+    """The request or the model's template is at fault."""
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON text
+
+
+class Message(Struct, frozen=True):
+    role: str
+    content: str | list[str | Picture] | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+    name: str | None = None
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: Schema = {}
+
+
+class NamedTool(Struct, frozen=True):
+    name: str
+
+
+class Conversation(Struct, frozen=True):
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    schema: Schema | None = None
+    reasoning_effort: str | None = None
+    template_kwargs: dict[str, Any] = {}
+
+
+class Content(Struct, frozen=True):
+    text: str
+
+
+class Reasoning(Struct, frozen=True):
+    text: str
+
+
+class CallStart(Struct, frozen=True):
+    index: int
+    id: str
+    name: str
+
+
+class CallArguments(Struct, frozen=True):
+    index: int
+    text: str
+
+
+Delta = Content | Reasoning | CallStart | CallArguments
