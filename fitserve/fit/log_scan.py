@@ -1,0 +1,87 @@
+"""Find the rules' messages in a log of any size. Lines play no part, as logs often arrive joined or wrapped."""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+from msgspec import Struct
+
+from fitserve.fit.log_rules import RULES, Rule
+
+BLOCK = 2**18
+OVERLAP = 2**11  # more than any rule's match, or any excerpt
+REPEATS = 32  # of one message in one block, only the last few can matter
+BEFORE, AFTER = 160, 200  # of a long line, what is quoted around a message
+
+# Words that many rules share: one search that misses spares a search for each of those rules.
+CUES = ("fail", "error", "alloc", "memory", "kill", " buffer", "load", "encod", "graph", "rpc", "exit", "sig", "cache")
+
+_LITERAL = re.compile(r"[^\\()\[\]{}.?*+|]*(?![?*{])")
+_ESCAPES = re.compile(r"(?:\x1b|\\u001b|\\x1b|#033)\[[\d;]*[A-Za-z]")
+
+
+class Message(Struct, frozen=True):
+    rule: Rule
+    captured: dict[str, str]
+    text: bytes  # the block that holds it
+    start: int
+    end: int
+    offset: int  # of the block in the log
+
+    def excerpt(self) -> tuple[str, int]:
+        """The line that holds the message, printable and bounded, and where in the log that ends."""
+        first = max(self.start - BEFORE, 0)
+        first = max(first, self.text.rfind(b"\n", first, self.start) + 1)
+        last = min(self.end, self.start + AFTER) + AFTER
+        if (newline := self.text.find(b"\n", self.start, last)) >= 0:
+            last = newline
+        line = _ESCAPES.sub("", self.text[first:last].decode(errors="ignore"))
+        return " ".join("".join(char if char.isprintable() else " " for char in line).split()), self.offset + last
+
+
+@cache
+def _searches() -> dict[bytes, list[tuple[int, Rule, re.Pattern[bytes]]]]:
+    """The rules, by a piece of text that each one's matches must hold."""
+    searches: dict[bytes, list[tuple[int, Rule, re.Pattern[bytes]]]] = {}
+    for rank, rule in enumerate(RULES):
+        literal = _LITERAL.findall(rule.pattern)[0].lower()
+        cue = next((cue for cue in CUES if cue in literal), literal)
+        searches.setdefault(cue.encode(), []).append((rank, rule, re.compile(rule.pattern.encode())))
+    return searches
+
+
+def _blocks(chunks: Iterable[str]) -> Iterator[tuple[bytes, int, int]]:
+    """Overlapping blocks, each with the range in which its own matches start."""
+    pending, first = bytearray(), 0
+    for chunk in chunks:
+        for start in range(0, len(chunk), BLOCK):
+            pending += chunk[start : start + BLOCK].encode(errors="replace")
+            while len(pending) >= BLOCK + 2 * OVERLAP:
+                yield bytes(pending[: BLOCK + 2 * OVERLAP]), first, BLOCK + OVERLAP
+                del pending[:BLOCK]
+                first = OVERLAP
+    yield bytes(pending), first, len(pending)
+
+
+def messages(chunks: Iterable[str]) -> Iterator[Message]:
+    covered = 0
+    for number, (text, first, last) in enumerate(_blocks(chunks)):
+        offset, lowered = number * BLOCK, text.lower()
+        found = [
+            (match.start(), rank, rule, match)
+            for cue, searches in _searches().items()
+            if cue in lowered
+            for rank, rule, pattern in searches
+            for match in _latest(pattern, text if rule.cased else lowered, first, last)
+        ]
+        for start, _, rule, match in sorted(found, key=lambda each: each[:2]):
+            if offset + start >= covered:
+                covered = offset + match.end()
+                spans = ((name, match.span(name)) for name in match.re.groupindex)
+                captured = {name: text[a:b].decode(errors="ignore") for name, (a, b) in spans if a >= 0}
+                yield Message(rule, captured, text, start, match.end(), offset)
+
+
+def _latest(pattern: re.Pattern[bytes], text: bytes, first: int, last: int) -> list[re.Match[bytes]]:
+    return [match for match in deque(pattern.finditer(text, first), REPEATS) if match.start() < last]
