@@ -1,0 +1,1 @@
+"""The HTTP layer: OpenAI's routes, probes and metrics."""

@@ -1,0 +1,49 @@
+"""Puts the routes together."""
+
+from typing import Any
+
+from litestar import Litestar, Request, Response
+from litestar.datastructures import State
+from litestar.middleware import DefineMiddleware
+
+from fitserve.api.access import AccessControl, cors_config
+from fitserve.api.errors import ErrorBody, as_api_error
+from fitserve.api.exchange import new_request_id
+from fitserve.api.options import ApiOptions
+from fitserve.api.routes import completions, operations
+from fitserve.api.routes.models import list_models, retrieve_model
+from fitserve.api.service import Service, service_of
+from fitserve.supervisor.serving import Models
+
+ROUTES = (
+    completions.create_completion,
+    list_models,
+    retrieve_model,
+    operations.health,
+    operations.readiness,
+    operations.status,
+    operations.metrics,
+)
+
+
+def create_app(models: Models, options: ApiOptions) -> Litestar:
+    return Litestar(
+        ROUTES,
+        state=State({"service": Service(models)}),
+        middleware=[DefineMiddleware(AccessControl, options=options)],
+        cors_config=cors_config(options),
+        exception_handlers={Exception: _refuse},
+        logging_config=None,
+        openapi_config=None,
+        debug=False,
+    )
+
+
+def _refuse(request: Request[Any, Any, Any], cause: Exception) -> Response[ErrorBody]:
+    """For what fails outside an `Exchange`."""
+    request_id = new_request_id()
+    error = as_api_error(cause, request_id)
+    if error.status in (401, 403):
+        service = service_of(request)
+        service.metrics.traffic.count_request(service.model_label(None), request.scope["path_template"], error.status)
+    return Response(error.body, status_code=error.status, headers={"x-request-id": request_id, **error.headers})

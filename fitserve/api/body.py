@@ -1,0 +1,78 @@
+"""From a request's bytes to a typed struct, within the limits."""
+
+import re
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+from litestar import Request
+
+from fitserve.api import limits
+from fitserve.api.errors import ApiError
+from fitserve.api.wire.unsupported import Unsupported
+
+T = TypeVar("T")
+
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+FIELD_PATH = re.compile(r" - at (?:`key` in )?`\$\.([^`]*)`$")
+MISSING_FIELD = re.compile(r"missing required field `(\w+)`$")
+QUOTED_LENGTH = 300  # a decoder's message can quote a value of any size
+
+
+async def read_body(request: Request[Any, Any, Any]) -> bytes | None:
+    """None if the client left before it had sent everything."""
+    if (request.content_length or 0) > limits.BODY_BYTES:
+        raise _too_large(f"{limits.BODY_BYTES // limits.MIB} MiB")
+    chunks, size = [], 0
+    while (message := await request.receive())["type"] == "http.request":
+        chunks.append(message["body"])
+        size += len(message["body"])
+        if size > limits.BODY_BYTES:
+            raise _too_large(f"{limits.BODY_BYTES // limits.MIB} MiB")
+        if not message.get("more_body"):
+            return b"".join(chunks)
+    return None
+
+
+def decode_body(body: bytes, kind: type[T], unsupported: Mapping[str, Unsupported]) -> T:
+    _check_structure(body)
+    try:
+        fields = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
+    try:
+        request = msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise _invalid_field(str(error)) from None
+    for name in unsupported.keys() & fields.keys():
+        unsupported[name].check(name, fields[name])
+    return request
+
+
+def _check_structure(body: bytes) -> None:
+    """Measure the JSON without building it. Every pass over the whole body runs in C."""
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_STRUCTURE)
+    if marks.count(b'"') > limits.JSON_VALUES:
+        raise _too_large(f"{limits.JSON_VALUES // 2:,} JSON strings")
+    outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    brackets = outside_strings.replace(b",", b"")
+    if len(outside_strings) - len(brackets) > limits.JSON_VALUES:
+        raise _too_large(f"{limits.JSON_VALUES:,} JSON values")
+    if len(brackets) > 2 * limits.JSON_CONTAINERS:
+        raise _too_large(f"{limits.JSON_CONTAINERS:,} JSON arrays and objects")
+    if max(accumulate(map(DEPTH_CHANGE.__getitem__, brackets)), default=0) > limits.NESTING:
+        raise ApiError(f"The JSON nests deeper than {limits.NESTING} levels. Flatten it.")
+
+
+def _too_large(limit: str) -> ApiError:
+    return ApiError(f"The body is over the limit of {limit}. Send less.", status=413, code="request_too_large")
+
+
+def _invalid_field(problem: str) -> ApiError:
+    if at := FIELD_PATH.search(problem[-QUOTED_LENGTH:]):
+        what = problem.removesuffix(at[0])[:QUOTED_LENGTH]
+        return ApiError(f"Invalid `{at[1]}`: {what}. See /docs.", param=at[1])
+    missing = MISSING_FIELD.search(problem)
+    return ApiError(f"Invalid body: {problem[:QUOTED_LENGTH]}. See /docs.", param=missing[1] if missing else None)

@@ -1,0 +1,176 @@
+"""Runs the choices of one request, and turns their tokens into text, reasoning and tool calls."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fitserve.api.errors import ApiError
+from fitserve.api.exchange import Exchange
+from fitserve.api.wire.common import CompletionDetails, PromptDetails, Usage
+from fitserve.chat import CallArguments, CallStart, Content, Delta, Reasoning, ReplyParser, TextStream
+from fitserve.messages import Prompt, Sampling, Token
+from fitserve.supervisor.serving import Answer, ServedModel
+
+
+class Order(Struct, frozen=True, kw_only=True):
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+    max_tokens: int | None
+    stops: Sequence[str]
+    n: int = 1  # choices for each prompt
+    new_parser: Callable[[], ReplyParser] | None = None  # without one, everything is content
+
+
+class Choice:
+    def __init__(self, index: int, answer: Answer, order: Order) -> None:
+        self.index = index
+        self.answer = answer
+        self.token_count = self.reasoning_token_count = 0
+        self.finish: Literal["stop", "length"] | None = None
+        self.called_tools = False
+        self._parser = order.new_parser() if order.new_parser else None
+        self._text = TextStream(list(order.stops), keep_control=self._parser is not None)
+
+    def take(self, tokens: list[Token]) -> list[Delta]:
+        """What these tokens add to the answer. Any that follow a stop string are dropped from the list."""
+        deltas: list[Delta] = []
+        for taken, token in enumerate(tokens, 1):
+            self.token_count += 1
+            self._parse(self._text.push(token), deltas)
+            if self._text.stopped:
+                del tokens[taken:]
+                break
+        if self._text.stopped or self.answer.finish or not tokens:
+            self._end(deltas)
+        return deltas
+
+    def _end(self, deltas: list[Delta]) -> None:
+        self._parse(self._text.flush(), deltas)
+        for delta in self._parser.finish() if self._parser else ():
+            self._add(delta, deltas)
+        self.finish = "stop" if self._text.stopped else self.answer.finish or "stop"
+        self.answer.close()
+
+    def _parse(self, text: str, deltas: list[Delta]) -> None:
+        if text:
+            for delta in self._parser.feed(text) if self._parser else (Content(text),):
+                self._add(delta, deltas)
+
+    def _add(self, delta: Delta, deltas: list[Delta]) -> None:
+        """Neighbours of one kind are joined, so that a burst of tokens is one event."""
+        last = deltas[-1] if deltas else None
+        if isinstance(delta, Reasoning):
+            self.reasoning_token_count = self.token_count
+        if isinstance(delta, CallStart):
+            self.called_tools = True
+        elif last and type(last) is type(delta) and not isinstance(last, CallStart) and _same_call(last, delta):
+            delta = replace(delta, text=last.text + delta.text)
+            deltas.pop()
+        deltas.append(delta)
+
+
+def _same_call(one: Delta, other: Delta) -> bool:
+    return not isinstance(one, CallArguments) or not isinstance(other, CallArguments) or one.index == other.index
+
+
+# Gets what one read added to a choice. `Choice.finish` is set for the last call.
+Listener = Callable[[Choice, list[Delta], list[Token]], Awaitable[None]]
+
+
+class Transcript(Struct):
+    deltas: list[Delta] = []
+    tokens: list[Token] = []  # kept only for their logprobs
+
+
+class Generation:
+    def __init__(self, exchange: Exchange, model_id: str, order: Order) -> None:
+        self.choices: list[Choice] = []
+        self.order = order
+        self._exchange = exchange
+        self._traffic = exchange.service.metrics.traffic.of(model_id)
+
+    async def run(self, listener: Listener) -> None:
+        if len(self.choices) == 1:
+            await self._follow(self.choices[0], listener)
+            return
+        try:
+            async with asyncio.TaskGroup() as group:
+                for choice in self.choices:
+                    group.create_task(self._follow(choice, listener))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def transcripts(self) -> list[Transcript]:
+        transcripts = [Transcript() for _ in self.choices]
+
+        async def keep(choice: Choice, deltas: list[Delta], tokens: list[Token]) -> None:
+            transcripts[choice.index].deltas += deltas
+            if self.order.sampling.logprobs is not None:
+                transcripts[choice.index].tokens += tokens
+
+        await self.run(keep)
+        return transcripts
+
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        firsts = self.choices[:: self.order.n]
+        prompt = sum(len(prompt.ids) for prompt in self.order.prompts[: len(firsts)])
+        cached = sum(choice.answer.cached_tokens for choice in firsts)
+        completion = sum(choice.token_count for choice in self.choices)
+        reasoning = sum(choice.reasoning_token_count for choice in self.choices)
+        return Usage(prompt, completion, prompt + completion, PromptDetails(cached), CompletionDetails(reasoning))
+
+    def close(self) -> None:
+        for choice in self.choices:
+            choice.answer.close()
+        usage = self.usage()
+        self._exchange.prompt_tokens = usage.prompt_tokens
+        self._exchange.cached_tokens = usage.prompt_tokens_details.cached_tokens
+        self._exchange.completion_tokens = usage.completion_tokens
+
+    async def _follow(self, choice: Choice, listener: Listener) -> None:
+        first_token_at = None
+        while choice.finish is None:
+            tokens = await choice.answer.read()
+            if first_token_at is None:
+                first_token_at = time.monotonic()
+                prompt = self.order.prompts[choice.index // self.order.n]
+                self._traffic.began(choice.answer, len(prompt.ids), first_token_at - self._exchange.started)
+            deltas = choice.take(tokens)
+            self._traffic.completion_tokens.inc(len(tokens))
+            await listener(choice, deltas, tokens)
+        if first_token_at is not None and choice.token_count > 1:
+            self._traffic.time_per_token.observe((time.monotonic() - first_token_at) / (choice.token_count - 1))
+
+
+def check_generates(model: ServedModel) -> None:
+    if model.info.shape.embedding:
+        raise ApiError(f"{model.id} is an embedding model and writes no text. Use /v1/embeddings.", param="model")
+
+
+@asynccontextmanager
+async def generate(exchange: Exchange, model: ServedModel, order: Order) -> AsyncIterator[Generation]:
+    """Every choice is accepted by the model before the block begins, and stopped when it ends."""
+    if order.sampling.grammar:
+        await model.check_grammar(order.sampling.grammar)
+    generation = Generation(exchange, model.id, order)
+    count = len(order.prompts) * order.n
+    try:
+        for index in range(count):
+            prompt, variant = divmod(index, order.n)
+            sampling = replace(order.sampling, seed=order.sampling.seed + variant)
+            request_id = exchange.id if count == 1 else f"{exchange.id}-{index}"
+            answer = await model.start(order.prompts[prompt], sampling, order.max_tokens, request_id=request_id)
+            try:
+                generation.choices.append(Choice(index, answer, order))
+            except Exception:
+                answer.close()
+                raise
+        yield generation
+    finally:
+        generation.close()

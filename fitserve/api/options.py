@@ -1,0 +1,13 @@
+"""What the command line decides about the API."""
+
+from msgspec import Struct
+
+
+class ApiOptions(Struct, frozen=True, kw_only=True):
+    api_keys: tuple[str, ...] = ()
+    cors_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()  # further Host names accepted on loopback
+    loopback: bool = True
+
+    def __repr__(self) -> str:
+        return f"ApiOptions({len(self.api_keys)} keys, loopback={self.loopback})"  # keys stay out of tracebacks

@@ -1,0 +1,112 @@
+"""Text completions, with no chat template."""
+
+import asyncio
+import codecs
+
+from fitserve.api import limits
+from fitserve.api.conversation import check_schema_size
+from fitserve.api.endpoint import model_route
+from fitserve.api.errors import ApiError
+from fitserve.api.events import DONE, event
+from fitserve.api.exchange import Exchange
+from fitserve.api.generation import Choice, Order, check_generates, generate
+from fitserve.api.inputs import Input, split_inputs, to_prompt
+from fitserve.api.sampling import sampling_for, token_limit
+from fitserve.api.wire import unsupported
+from fitserve.api.wire.chat import schema_of
+from fitserve.api.wire.common import Usage, finite_logprob, piece_text
+from fitserve.api.wire.completions import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest
+from fitserve.chat import Content, Delta, json_grammar
+from fitserve.messages import Token
+from fitserve.supervisor.serving import ServedModel
+
+
+@model_route("/v1/completions", CompletionRequest, Completion, events=Completion, unsupported=unsupported.COMPLETIONS)
+async def create_completion(request: CompletionRequest, exchange: Exchange) -> Completion | None:
+    """Continue a raw prompt. Control tokens in it are taken as such."""
+    inputs = split_inputs(request.prompt, "prompt")
+    _check(request, len(inputs))
+    async with exchange.lease(request.model) as model:
+        order = await _order(request, inputs, model)
+        echoes = [await _text_of(model, given) if request.echo else "" for given in inputs]
+        writers = [_Writer(echo, request.logprobs is not None) for echo in echoes for _ in range(order.n)]
+        completion_id, model_id = f"cmpl-{exchange.id}", model.id
+
+        def completion(choices: list[CompletionChoice], usage: Usage | None = None) -> Completion:
+            return Completion(completion_id, exchange.created, model_id, choices, usage)
+
+        async with generate(exchange, model, order) as generation:
+            if not request.stream:
+                ends = zip(writers, generation.choices, await generation.transcripts(), strict=True)
+                choices = [writer.write(choice, said.deltas, said.tokens) for writer, choice, said in ends]
+                return completion(choices, generation.usage())
+            stream = await exchange.open_stream(model)
+
+            async def send(choice: Choice, deltas: list[Delta], tokens: list[Token]) -> None:
+                piece = writers[choice.index].write(choice, deltas, tokens)
+                if piece.text or piece.logprobs or piece.finish_reason:
+                    await stream.write(event(completion([piece])))
+
+            await generation.run(send)
+            await stream.write(event(completion([], generation.usage())) + DONE if request.streams_usage else DONE)
+    return None
+
+
+def _check(request: CompletionRequest, prompts: int) -> None:
+    if prompts * (request.n or 1) > limits.CHOICES:
+        raise ApiError(f"`n` times the number of prompts is over {limits.CHOICES}. Split the request.", param="n")
+    if request.best_of not in (None, 1, request.n):
+        message = "`best_of` is not supported. Ask for `n` choices with `logprobs`, and pick one."
+        raise ApiError(message, code="unsupported_parameter", param="best_of")
+    if request.echo and request.logprobs is not None:
+        message = "The prompt's own logprobs are not computed. Leave out `echo` or `logprobs`."
+        raise ApiError(message, code="unsupported_parameter", param="echo")
+
+
+async def _order(request: CompletionRequest, inputs: list[Input], model: ServedModel) -> Order:
+    check_generates(model)
+    grammar = None
+    if (schema := schema_of(request.response_format)) is not None:
+        check_schema_size(schema)
+        grammar = await asyncio.to_thread(json_grammar, schema)
+    return Order(
+        sampling=sampling_for(request, model.info, request.logprobs, grammar),
+        max_tokens=token_limit(request.max_tokens, "max_tokens"),
+        prompts=[await to_prompt(model, given, "prompt", trusted=True) for given in inputs],
+        stops=request.stops,
+        n=request.n or 1,
+    )
+
+
+async def _text_of(model: ServedModel, given: Input) -> str:
+    return given if isinstance(given, str) else b"".join(await model.detokenize(given)).decode(errors="replace")
+
+
+class _Writer:
+    """Writes one choice, whole or piece by piece."""
+
+    def __init__(self, echo: str, with_logprobs: bool) -> None:
+        self._echo = echo
+        self._with_logprobs = with_logprobs
+        self._offset = 0
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def write(self, choice: Choice, deltas: list[Delta], tokens: list[Token]) -> CompletionChoice:
+        text = self._echo + "".join([delta.text for delta in deltas if isinstance(delta, Content)])
+        self._echo = ""
+        logprobs = self._logprobs(tokens) if self._with_logprobs else None
+        return CompletionChoice(choice.index, text, logprobs, choice.finish)
+
+    def _logprobs(self, tokens: list[Token]) -> CompletionLogprobs:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            self._offset += 0 if token.control else len(self._characters.decode(token.piece))
+        top = list(map(_top_logprobs, tokens))
+        return CompletionLogprobs(list(map(piece_text, tokens)), list(map(finite_logprob, tokens)), top, offsets)
+
+
+def _top_logprobs(token: Token) -> dict[str, float]:
+    """As at OpenAI, the chosen token is always among them."""
+    others = {piece_text(other): finite_logprob(other) for other in token.alternatives}
+    return others | {piece_text(token): finite_logprob(token)}

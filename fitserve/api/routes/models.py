@@ -1,0 +1,51 @@
+"""Which models there are."""
+
+from typing import Annotated, Any
+
+from litestar import Request
+from msgspec import Meta, Struct
+
+from fitserve.api.endpoint import plain_route
+from fitserve.api.service import Service, service_of
+from fitserve.supervisor.errors import UnknownModelError
+from fitserve.supervisor.status import ModelStatus, State
+
+
+class Model(Struct, tag_field="object", tag="model"):
+    id: str
+    root: Annotated[str, Meta(description="For an alias, the id that it stands for.")]
+    created: int
+    owned_by: str
+    state: State
+    max_model_len: Annotated[int | None, Meta(description="The context in force; null when not loaded.")]
+
+
+class ModelList(Struct, tag_field="object", tag="list"):
+    data: list[Model]
+
+
+@plain_route("/v1/models", ModelList)
+async def list_models(request: Request[Any, Any, Any]) -> ModelList:
+    """List the models and their aliases."""
+    return ModelList(_models(service_of(request)))
+
+
+@plain_route("/v1/models/{model:path}", Model)
+async def retrieve_model(request: Request[Any, Any, Any]) -> Model:
+    """Describe one model."""
+    models, name = _models(service_of(request)), request.path_params["model"].removeprefix("/")
+    for model in models:
+        if model.id == name:
+            return model
+    raise UnknownModelError(name, [model.id for model in models])
+
+
+def _models(service: Service) -> list[Model]:
+    statuses = {status.id: status for status in service.models.status()}
+    names = {name: name for name in statuses} | dict(service.models.aliases())
+    return [_describe(name, statuses[root], service.started) for name, root in names.items()]
+
+
+def _describe(name: str, status: ModelStatus, created: int) -> Model:
+    loaded = status.effective if status.state in ("ready", "recovering") else None
+    return Model(name, status.id, created, "fitserve", status.state, loaded.context if loaded else None)
