@@ -1,0 +1,43 @@
+"""Which of a repository's files a name means."""
+
+from pathlib import PurePosixPath
+
+from fitserve.models import filenames
+from fitserve.models.errors import ModelError
+
+PREFERRED_QUANTS = (
+    *("Q4_K_M", "Q4_K_S", "Q4_K_XL", "IQ4_XS", "Q4_0", "MXFP4", "MXFP4_MOE"),
+    *("Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "F16", "BF16", "F32"),
+)
+
+
+def choose_model(repository: str, models: list[PurePosixPath], wanted: str | None) -> PurePosixPath:
+    """`wanted` is a quantization or a file's name."""
+    if not wanted and len(models) == 1:
+        return models[0]
+    for label in [wanted] if wanted else PREFERRED_QUANTS:
+        matches = _matching(models, label.upper())
+        if len({filenames.family(path) for path in matches}) > 1:
+            listed = ", ".join(map(str, matches[:8]))
+            raise ModelError(f"{repository} has several {label} models ({listed}); name one as {repository}:FILE")
+        if matches:
+            return min(matches, key=lambda path: len(filenames.shards(path)))
+    offered = ", ".join(sorted({filenames.quant(path) or str(path) for path in models}))
+    lack = wanted or "usual quantization"
+    raise ModelError(f"{repository} has no {lack}; name one of {offered} as {repository}:QUANT")
+
+
+def choose_projector(model: PurePosixPath, files: list[PurePosixPath]) -> PurePosixPath | None:
+    """In a repository of one model, any projector is that model's, whatever it is called."""
+    fitting = filenames.projectors_for(model, files)
+    if not fitting and len({filenames.family(path) for path in filenames.models_among(files)}) == 1:
+        fitting = filenames.projectors_among(files)
+    return fitting[0] if fitting else None
+
+
+def _matching(models: list[PurePosixPath], label: str) -> list[PurePosixPath]:
+    return (
+        [path for path in models if label in (str(path).upper(), path.name.upper(), filenames.stem(path).upper())]
+        or [path for path in models if filenames.quant(path) == label.replace("FP16", "F16")]
+        or [path for path in models if filenames.quant(path) == f"UD-{label}"]
+    )

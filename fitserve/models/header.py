@@ -1,0 +1,181 @@
+"""Read a GGUF file's header, quickly and without trusting it. `gguf.GGUFReader` takes 30 s on a large vocabulary."""
+
+import hashlib
+import math
+import mmap
+import stat
+import struct
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from fitserve.models.errors import ModelError
+
+Value = int | float | str
+
+# Far above any real model, and low enough that a corrupt count cannot keep us busy.
+MAX_HEADER_BYTES = 2**28
+MAX_ENTRIES = 2**18
+MAX_STRINGS = 2**22
+MAX_KEPT_TEXT = 1024
+
+STRING, ARRAY = 8, 9
+SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+
+# ggml type: (values, bytes) of a block. The gguf package has this too, but brings numpy into the process.
+BLOCKS = {
+    0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34), 9: (32, 36),
+    10: (256, 84), 11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210), 15: (256, 292), 16: (256, 66),
+    17: (256, 74), 18: (256, 98), 19: (256, 50), 20: (32, 18), 21: (256, 110), 22: (256, 82), 23: (256, 136),
+    24: (1, 1), 25: (1, 2), 26: (1, 4), 27: (1, 8), 28: (1, 8), 29: (256, 56), 30: (1, 2), 34: (256, 54),
+    35: (256, 66), 39: (32, 17), 40: (64, 36), 41: (128, 18), 42: (64, 18), 43: (1, 1),
+}  # fmt: skip
+
+OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to get the real file",
+    (b"<!DOCTYPE", b"<!doctype", b"<html"): "a web page; download the file itself, not the page that shows it",
+    (b"lmgg", b"fmgg", b"tjgg"): "in the old GGML format; get a GGUF version of the model",
+    b"PK\x03\x04": "a zip archive or a PyTorch checkpoint; get a GGUF version of the model",
+}
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Value]  # without arrays and long texts
+    tensor_groups: frozenset[str]  # the tensors' names up to the first dot
+    digest: bytes
+    size: int  # of the whole file
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+
+def read_header(path: Path) -> Header:
+    """Also makes sure that the file is as long as its header says."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError(f"{path} is not a regular file; name a .gguf file")
+        if not status.st_size:
+            raise ModelError(f"{path} is empty, not a GGUF file; download it again")
+        return _read(path, status.st_size, (status.st_ino, status.st_ctime_ns))
+    except (FileNotFoundError, NotADirectoryError):
+        raise ModelError(f"{path} does not exist; check the path") from None
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
+
+
+@lru_cache(maxsize=256)
+def _read(path: Path, size: int, _version: object) -> Header:
+    with (
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), min(size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data,
+    ):
+        _check_magic(path, data[:32])
+        reader = _Reader(data)
+        try:
+            metadata, groups, needed = reader.header()
+        except (struct.error, OverflowError):
+            raise ModelError(f"{path} is truncated or damaged: its header breaks off; download it again") from None
+        except ValueError as error:
+            raise ModelError(f"{path} has a damaged GGUF header ({error}); download it again") from None
+        if size < needed:
+            raise ModelError(f"{path} is truncated: it has {size:,} of {needed:,} bytes; download it again")
+        with memoryview(data) as view:
+            return Header(metadata, groups, hashlib.sha256(view[: reader.offset]).digest(), size)
+
+
+def _check_magic(path: Path, start: bytes) -> None:
+    if not start.startswith(b"GGUF"):
+        for signature, what in OTHER_FORMATS.items():
+            if start.startswith(signature):
+                raise ModelError(f"{path} is not a GGUF file: it is {what}")
+        raise ModelError(f"{path} is not a GGUF file; name a .gguf file, or a hub repository as org/repo")
+    version = int.from_bytes(start[4:8], "little")
+    if len(start) >= 8 and version not in (2, 3):
+        what = "is big-endian" if version in (2 << 24, 3 << 24) else f"has GGUF version {version}"
+        raise ModelError(f"{path} {what}, which the engine cannot read; get a current build of the model")
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data = data
+        self.offset = 8
+
+    def header(self) -> tuple[dict[str, Value], frozenset[str], int]:
+        """The metadata, the tensor groups, and the offset at which the last tensor ends."""
+        tensors, keys = self.count("Q", MAX_ENTRIES, "tensors"), self.count("Q", MAX_ENTRIES, "keys")
+        metadata = {}
+        for _ in range(keys):
+            key, value = self.text(), self.value()
+            if not key:
+                raise ValueError("a key has no name")
+            if value is not None:
+                metadata[key] = value
+        ends = [self.tensor() for _ in range(tensors)]
+
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1:
+            raise ValueError(f"an alignment of {alignment!r}")
+        data_start = -(-self.offset // alignment) * alignment
+        needed = max((data_start + end for _, end in ends), default=self.offset)
+        return metadata, frozenset(name.partition(".")[0] for name, _ in ends), needed
+
+    def tensor(self) -> tuple[str, int]:
+        name = self.text() or ""
+        values = math.prod(self.integer("Q") for _ in range(self.count("I", 4, "dimensions")))
+        # A type newer than our table is for the engine to judge.
+        block, block_bytes = BLOCKS.get(self.integer("I"), (1, 0))
+        return name, self.integer("Q") + values // block * block_bytes
+
+    def value(self) -> Value | None:
+        kind = self.integer("I")
+        if kind == STRING:
+            return self.text()
+        if kind != ARRAY:
+            return self.number(_scalar(kind))
+        item = self.integer("I")
+        if item == STRING:
+            self.skip_strings(self.count("Q", MAX_STRINGS, "strings"))
+        else:
+            self.skip(self.integer("Q") * struct.calcsize("<" + _scalar(item)))
+        return None
+
+    def text(self) -> str | None:
+        length = self.integer("Q")
+        self.skip(length)
+        return (
+            None if length > MAX_KEPT_TEXT else self.data[self.offset - length : self.offset].decode(errors="replace")
+        )
+
+    def skip_strings(self, count: int) -> None:
+        # The vocabulary passes through this loop, so it keeps to local names.
+        length_at, data, offset = struct.Struct("<Q").unpack_from, self.data, self.offset
+        for _ in range(count):
+            offset += length_at(data, offset)[0] + 8
+        self.skip(offset - self.offset)
+
+    def skip(self, length: int) -> None:
+        self.offset += length
+        if self.offset > len(self.data):
+            raise struct.error("past the end")
+
+    def count(self, code: str, limit: int, what: str) -> int:
+        if (count := self.integer(code)) > limit:
+            raise ValueError(f"it claims {count:,} {what}")
+        return count
+
+    def integer(self, code: str) -> int:
+        return int(self.number(code))
+
+    def number(self, code: str) -> int | float:
+        value: int | float = struct.unpack_from("<" + code, self.data, self.offset)[0]
+        self.offset += struct.calcsize("<" + code)
+        return value
+
+
+def _scalar(kind: int) -> str:
+    if kind not in SCALARS:
+        raise ValueError(f"a value of type {kind}")
+    return SCALARS[kind]

@@ -1,0 +1,144 @@
+"""Models that are already on this machine: Ollama's, LM Studio's, and a folder's. Nothing here writes."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fitserve.models import filenames
+from fitserve.models.errors import ModelError
+from fitserve.models.local import entries, read_shards
+
+OLLAMA, LM_STUDIO = "Ollama", "LM Studio"
+USE_THE_HUB = "serve a GGUF build of it from the hub instead, as org/repo"
+
+OLLAMA_SERVICE_FOLDERS = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama")
+OLLAMA_DEFAULTS = ("registry.ollama.ai", "library")  # the parts of a name that may be left out
+OLLAMA_ONLY_ARCHITECTURES = {"gptoss", "mllama", "qwen25vl"}
+ENCODER_TENSORS = {"v", "mm"}
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    path: Path
+    size: int
+    source: str
+    problem: str | None = None  # why it cannot be served, and what to do
+    projector: Path | None = None  # where the store says which
+
+
+def installed() -> list[Found]:
+    return [_inspect(found) for found in _listed()]
+
+
+def find(name: str) -> Found | None:
+    wanted = {name.lower(), f"{name.lower()}:latest"}
+    return next((_inspect(found) for found in _listed() if found.name.lower() in wanted), None)
+
+
+def names() -> list[str]:
+    return [found.name for found in _listed()]
+
+
+def in_ollama(name: str) -> bool:
+    """For names like user/model:tag, which could also be a hub repository."""
+    model, _, tag = name.partition(":")
+    manifest = Path("manifests", OLLAMA_DEFAULTS[0], model, tag or "latest")
+    return any(os.path.isfile(root / manifest) for root in _ollama_folders())  # noqa: PTH113 (Path raises if closed)
+
+
+def in_folder(folder: Path) -> list[Path]:
+    """The models in a folder and in its subfolders, one level down."""
+    children = entries(folder)
+    return filenames.models_among([*children, *(path for child in children for path in entries(child))])
+
+
+def _listed() -> list[Found]:
+    return [*(found for root in _ollama_folders() for found in _ollama_models(root)), *_lm_studio_models()]
+
+
+def _inspect(found: Found) -> Found:
+    """Add what only the files themselves can tell."""
+    if found.problem:
+        return found
+    size, problem = 0, None
+    try:
+        headers = read_shards(filenames.shards(found.path))
+    except ModelError as error:
+        problem = str(error)
+    else:
+        size, first = sum(header.size for header in headers), headers[0]
+        if first.architecture in OLLAMA_ONLY_ARCHITECTURES:
+            problem = f"its architecture '{first.architecture}' is Ollama's own, not llama.cpp's; {USE_THE_HUB}"
+        elif found.source == OLLAMA and first.tensor_groups & ENCODER_TENSORS:
+            problem = f"Ollama packs its image encoder into the model's file, which llama.cpp refuses; {USE_THE_HUB}"
+    return Found(found.name, found.path, size, found.source, problem, found.projector)
+
+
+def _ollama_folders() -> list[Path]:
+    if named := os.environ.get("OLLAMA_MODELS"):
+        return [Path(named).expanduser().absolute()]
+    return [Path.home() / ".ollama" / "models", *map(Path, OLLAMA_SERVICE_FOLDERS)]
+
+
+def _ollama_models(root: Path) -> Iterator[Found]:
+    for host in entries(root / "manifests"):
+        for namespace in entries(host):
+            prefix = [host.name, namespace.name]
+            if host.name == OLLAMA_DEFAULTS[0]:
+                prefix = [] if namespace.name == OLLAMA_DEFAULTS[1] else [namespace.name]
+            for model in entries(namespace):
+                for manifest in entries(model):
+                    yield _ollama_model("/".join([*prefix, f"{model.name}:{manifest.name}"]), manifest, root)
+
+
+def _ollama_model(name: str, manifest: Path, root: Path) -> Found:
+    try:
+        layers = json.loads(manifest.read_bytes())["layers"] or []
+        blobs = {layer["mediaType"].rpartition(".")[2]: _blob(root, layer["digest"]) for layer in layers}
+    except OSError as error:
+        problem = f"cannot read {manifest}: {error.strerror}; check its permissions"
+    except (ValueError, KeyError, TypeError, AttributeError):
+        problem = f"its manifest is damaged; run `ollama pull {name}`"
+    else:
+        if "adapter" in blobs:
+            problem = f"it needs a LoRA adapter, which fitserve does not apply; {USE_THE_HUB}"
+        elif "model" not in blobs:
+            problem = f"it has no GGUF weights on this machine (a cloud or safetensors model); {USE_THE_HUB}"
+        else:
+            return Found(name, blobs["model"], 0, OLLAMA, projector=blobs.get("projector"))
+    return Found(name, manifest, 0, OLLAMA, problem)
+
+
+def _blob(root: Path, digest: str) -> Path:
+    if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
+        raise ValueError(digest)
+    return root / "blobs" / digest.replace(":", "-")
+
+
+def _lm_studio_folders() -> list[Path]:
+    folders = []
+    for home in (Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"):
+        try:
+            folders.append(Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"]))
+        except (OSError, ValueError, KeyError, TypeError):
+            folders.append(home / "models")
+    return list(dict.fromkeys(folders))
+
+
+def _lm_studio_models() -> Iterator[Found]:
+    repositories = [repo for root in _lm_studio_folders() for publisher in entries(root) for repo in entries(publisher)]
+    models = {repository: in_folder(repository) for repository in repositories}
+    uses = Counter(filenames.stem(path).lower() for paths in models.values() for path in paths)
+    for repository, paths in models.items():
+        for path in paths:
+            name = filenames.stem(path)
+            if uses[name.lower()] > 1:
+                name = f"{repository.parent.name}/{repository.name}/{name}"
+            yield Found(name, path, 0, LM_STUDIO)
+        if not paths and any(path.suffix == ".safetensors" for path in entries(repository)):
+            yield Found(repository.name, repository, 0, LM_STUDIO, f"it is an MLX model, not GGUF; {USE_THE_HUB}")
