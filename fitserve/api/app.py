@@ -10,13 +10,18 @@ from fitserve.api.access import AccessControl, cors_config
 from fitserve.api.errors import ErrorBody, as_api_error
 from fitserve.api.exchange import new_request_id
 from fitserve.api.options import ApiOptions
-from fitserve.api.routes import completions, operations
+from fitserve.api.routes import chat, completions, embeddings, operations, reference, responses, tokens
 from fitserve.api.routes.models import list_models, retrieve_model
 from fitserve.api.service import Service, service_of
 from fitserve.supervisor.serving import Models
 
 ROUTES = (
+    chat.create_chat_completion,
     completions.create_completion,
+    responses.create_response,
+    embeddings.create_embeddings,
+    tokens.tokenize,
+    tokens.detokenize,
     list_models,
     retrieve_model,
     operations.health,
@@ -28,7 +33,7 @@ ROUTES = (
 
 def create_app(models: Models, options: ApiOptions) -> Litestar:
     return Litestar(
-        ROUTES,
+        [*ROUTES, *reference.routes_describing(ROUTES)],
         state=State({"service": Service(models)}),
         middleware=[DefineMiddleware(AccessControl, options=options)],
         cors_config=cors_config(options),

@@ -29,6 +29,10 @@ async def to_prompt(model: ServedModel, given: Input, param: str, *, trusted: bo
     return Prompt(given)
 
 
+async def to_text(model: ServedModel, given: Input) -> str:
+    return given if isinstance(given, str) else b"".join(await model.detokenize(given)).decode(errors="replace")
+
+
 def check_token_ids(ids: Iterable[int], info: ModelInfo, param: str) -> None:
     if (largest := max(ids, default=0)) >= info.vocab_size:
         message = f"`{param}` has token id {largest}, but this model's ids run from 0 to {info.vocab_size - 1}."

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from functools import cached_property
+from functools import cache, cached_property
+from importlib.metadata import version
 from typing import Any
 
 from litestar import Request
@@ -40,3 +41,8 @@ class Service:
 def service_of(request: Request[Any, Any, Any]) -> Service:
     service: Service = request.app.state.service
     return service
+
+
+@cache
+def fitserve_version() -> str:
+    return version("fitserve")

@@ -4,13 +4,13 @@ import asyncio
 import codecs
 
 from fitserve.api import limits
-from fitserve.api.conversation import check_schema_size
+from fitserve.api.conversation.turn import check_schema_size
 from fitserve.api.endpoint import model_route
 from fitserve.api.errors import ApiError
 from fitserve.api.events import DONE, event
 from fitserve.api.exchange import Exchange
 from fitserve.api.generation import Choice, Order, check_generates, generate
-from fitserve.api.inputs import Input, split_inputs, to_prompt
+from fitserve.api.inputs import Input, split_inputs, to_prompt, to_text
 from fitserve.api.sampling import sampling_for, token_limit
 from fitserve.api.wire import unsupported
 from fitserve.api.wire.chat import schema_of
@@ -28,7 +28,7 @@ async def create_completion(request: CompletionRequest, exchange: Exchange) -> C
     _check(request, len(inputs))
     async with exchange.lease(request.model) as model:
         order = await _order(request, inputs, model)
-        echoes = [await _text_of(model, given) if request.echo else "" for given in inputs]
+        echoes = [await to_text(model, given) if request.echo else "" for given in inputs]
         writers = [_Writer(echo, request.logprobs is not None) for echo in echoes for _ in range(order.n)]
         completion_id, model_id = f"cmpl-{exchange.id}", model.id
 
@@ -76,10 +76,6 @@ async def _order(request: CompletionRequest, inputs: list[Input], model: ServedM
         stops=request.stops,
         n=request.n or 1,
     )
-
-
-async def _text_of(model: ServedModel, given: Input) -> str:
-    return given if isinstance(given, str) else b"".join(await model.detokenize(given)).decode(errors="replace")
 
 
 class _Writer:

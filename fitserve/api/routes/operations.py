@@ -1,7 +1,5 @@
 """Probes, status and metrics."""
 
-from functools import cache
-from importlib.metadata import version
 from typing import Any
 
 from litestar import Request, Response
@@ -9,7 +7,7 @@ from msgspec import Struct
 
 from fitserve.api.endpoint import plain_route
 from fitserve.api.errors import ApiError
-from fitserve.api.service import service_of
+from fitserve.api.service import fitserve_version, service_of
 from fitserve.supervisor.status import ModelStatus
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4"
@@ -23,11 +21,6 @@ class ServerStatus(Struct):
     version: str
     ready: bool
     models: list[ModelStatus]
-
-
-@cache
-def fitserve_version() -> str:
-    return version("fitserve")
 
 
 @plain_route("/health", Probe, needs_key=False)

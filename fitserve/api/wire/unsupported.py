@@ -66,3 +66,5 @@ RESPONSES = GENERATION | {
     "moderation": Unsupported(),
     "truncation": Unsupported("Shorten `input` yourself.", ("disabled",)),
 }
+
+EMBEDDINGS = {"truncate_prompt_tokens": Unsupported("Shorten the input.")}

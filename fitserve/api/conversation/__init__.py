@@ -1,0 +1,1 @@
+"""From either API's messages to a prompt."""

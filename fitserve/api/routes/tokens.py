@@ -1,0 +1,58 @@
+"""Text to token ids, and back."""
+
+from fitserve.api.conversation.from_chat import from_chat
+from fitserve.api.conversation.turn import prepare_turn
+from fitserve.api.endpoint import model_route
+from fitserve.api.errors import ApiError
+from fitserve.api.exchange import Exchange
+from fitserve.api.inputs import check_token_ids, to_text
+from fitserve.api.wire.chat import ChatRequest
+from fitserve.api.wire.tokens import Detokenized, DetokenizeRequest, TokenizeRequest, TokenPiece, Tokens
+from fitserve.messages import Prompt, Text
+from fitserve.supervisor.serving import ServedModel
+
+
+@model_route("/tokenize", TokenizeRequest, Tokens)
+async def tokenize(request: TokenizeRequest, exchange: Exchange) -> Tokens:
+    """The token ids of a text, or of the prompt that a chat's messages make."""
+    if sum(given is not None for given in (request.content, request.prompt, request.messages)) != 1:
+        raise ApiError("Give exactly one of `content`, `prompt` and `messages`.", param="content")
+    async with exchange.lease(request.model) as model:
+        ids = (await _prompt(request, exchange, model)).ids
+        exchange.prompt_tokens = len(ids)
+        return Tokens(await _with_pieces(model, ids) if request.with_pieces else list(ids), len(ids), model.context)
+
+
+@model_route("/detokenize", DetokenizeRequest, Detokenized)
+async def detokenize(request: DetokenizeRequest, exchange: Exchange) -> Detokenized:
+    """The text of token ids, control tokens included."""
+    async with exchange.lease(request.model) as model:
+        check_token_ids(request.tokens, model.info, "tokens")
+        return Detokenized(await to_text(model, request.tokens))
+
+
+async def _prompt(request: TokenizeRequest, exchange: Exchange, model: ServedModel) -> Prompt:
+    if request.messages is None:
+        text = Text(request.content or request.prompt or "", trusted=request.parse_special)
+        return await model.tokenize([text], add_special=bool(request.add_special or request.add_special_tokens))
+    chat = ChatRequest(
+        messages=request.messages, tools=request.tools, chat_template_kwargs=request.chat_template_kwargs
+    )
+    _, prompt = await prepare_turn(exchange, model, lambda: from_chat(chat))
+    return prompt
+
+
+async def _with_pieces(model: ServedModel, ids: list[int]) -> list[int | TokenPiece]:
+    distinct = [token for token in set(ids) if token >= 0]  # a picture's ids are negative and have no text
+    pieces = {
+        token: TokenPiece(token, _readable(piece))
+        for token, piece in zip(distinct, await model.detokenize(distinct), strict=True)
+    }
+    return [pieces.get(token) or TokenPiece(token, "") for token in ids]
+
+
+def _readable(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

@@ -1,0 +1,182 @@
+"""/v1/responses."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from fitserve.api import limits
+from fitserve.api.errors import ErrorDetail
+from fitserve.api.wire.chat import Effort, Function, JsonObject, JsonObjectFormat, TextFormat, ToolName
+from fitserve.api.wire.common import CompletionDetails, GenerationRequest, TokenCount, TokenLogprob, TopCount
+
+ItemStatus = Literal["in_progress", "completed", "incomplete"]
+LOGPROBS = "message.output_text.logprobs"
+NEEDED_FIELDS = {
+    "message": "`role` and `content`",
+    "function_call": "`call_id` and `name`",
+    "function_call_output": "`call_id` and `output`",
+}
+
+
+class InputPart(Struct):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal", "input_image"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Annotated[str | None, Meta(description="A base64 data: URL. The server fetches nothing.")] = None
+
+
+# One struct and not a tagged union, because a message may leave out its `type`.
+class InputItem(Struct):
+    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[InputPart] | None = None
+    summary: list[InputPart] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: str | list[InputPart] | None = None
+
+
+class FunctionTool(Function, tag="function"):
+    strict: bool | None = None
+
+
+class NamedFunction(Struct, tag="function"):
+    name: ToolName
+
+
+class AllowedFunctions(Struct, tag="allowed_tools"):
+    mode: Literal["auto", "required"]
+    tools: list[NamedFunction]
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedFunction | AllowedFunctions
+
+
+class SchemaFormat(Struct, tag="json_schema"):
+    schema: JsonObject
+    name: str = "answer"
+    strict: bool | None = None
+
+
+class TextOptions(Struct):
+    format: TextFormat | JsonObjectFormat | SchemaFormat | None = None
+    verbosity: Literal["medium"] | None = None
+
+
+class ReasoningOptions(Struct):
+    effort: Effort | None = None
+
+
+class ResponseRequest(GenerationRequest, kw_only=True):
+    input: str | Annotated[list[InputItem], Meta(min_length=1)]
+    instructions: str | None = None
+    max_output_tokens: Annotated[TokenCount, Meta(description="By default, all that fit.")] | None = None
+    tools: Annotated[list[FunctionTool], Meta(max_length=limits.TOOLS)] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    include: Annotated[list[str] | None, Meta(description=f"{LOGPROBS} turns logprobs on.")] = None
+    top_logprobs: TopCount | None = None
+    metadata: Annotated[dict[str, str] | None, Meta(description="Echoed in the answer.")] = None
+    chat_template_kwargs: Annotated[JsonObject | None, Meta(description="Variables for the chat template.")] = None
+
+
+class OutputText(Struct, tag="output_text"):
+    text: str = ""
+    logprobs: list[TokenLogprob] = []
+    annotations: tuple[()] = ()
+
+
+class ReasoningText(Struct, tag="reasoning_text"):
+    text: str = ""
+
+
+class MessageItem(Struct, tag="message"):
+    id: str
+    content: list[OutputText] = []
+    role: Literal["assistant"] = "assistant"
+    status: ItemStatus = "in_progress"
+
+
+class ReasoningItem(Struct, tag="reasoning"):
+    id: str
+    content: list[ReasoningText] = []
+    summary: tuple[()] = ()
+    status: ItemStatus = "in_progress"
+
+
+class CallItem(Struct, tag="function_call"):
+    id: str
+    call_id: str
+    name: str
+    arguments: str = ""
+    status: ItemStatus = "in_progress"
+
+
+OutputItem = MessageItem | ReasoningItem | CallItem
+
+
+class InputDetails(Struct):
+    cached_tokens: int
+    cache_write_tokens: int
+
+
+class ResponseUsage(Struct):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: InputDetails
+    output_tokens_details: CompletionDetails
+
+
+class IncompleteDetails(Struct):
+    reason: Literal["max_output_tokens"]
+
+
+class ResponseError(Struct):
+    code: Literal["server_error", "invalid_prompt"]
+    message: str
+
+
+class Response(Struct, tag_field="object", tag="response", kw_only=True):
+    id: str
+    created_at: int
+    model: str
+    status: Literal["in_progress", "completed", "incomplete", "failed"] = "in_progress"
+    output: list[OutputItem] = []
+    usage: ResponseUsage | None = None
+    error: ResponseError | None = None
+    incomplete_details: IncompleteDetails | None = None
+    instructions: str | None
+    max_output_tokens: int | None
+    temperature: float
+    top_p: float
+    tools: list[FunctionTool]
+    tool_choice: ToolChoice
+    parallel_tool_calls: bool
+    text: TextOptions
+    metadata: dict[str, str]
+    store: bool = False
+
+
+class ResponseEvent(Struct, omit_defaults=True, kw_only=True):
+    """Which fields an event has depends on its type, as at OpenAI."""
+
+    type: str
+    sequence_number: int
+    response: Response | None = None
+    output_index: int | None = None
+    item: OutputItem | None = None
+    item_id: str | None = None
+    content_index: int | None = None
+    part: OutputText | ReasoningText | None = None
+    delta: str | None = None
+    text: str | None = None
+    logprobs: list[TokenLogprob] | None = None
+    name: str | None = None
+    arguments: str | None = None
+    code: str | None = None
+    message: str | None = None
+    error: ErrorDetail | None = None

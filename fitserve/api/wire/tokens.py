@@ -1,0 +1,40 @@
+"""/tokenize and /detokenize. OpenAI has neither, so the names are llama-server's, with vLLM's beside them."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from fitserve.api import limits
+from fitserve.api.wire.chat import ChatMessage, ChatTool, JsonObject
+from fitserve.api.wire.common import ModelRequest, TokenId
+
+
+class TokenizeRequest(ModelRequest, kw_only=True):
+    content: str | None = None
+    prompt: Annotated[str | None, Meta(description="Another name for content.")] = None
+    add_special: Annotated[bool | None, Meta(description="Add the BOS token, if the model wants one.")] = None
+    add_special_tokens: Annotated[bool | None, Meta(description="Another name for add_special.")] = None
+    parse_special: Annotated[bool, Meta(description="Take control tokens in content as such.")] = True
+    with_pieces: bool = False
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, description="Instead of content.")] | None = None
+    tools: Annotated[list[ChatTool], Meta(max_length=limits.TOOLS)] | None = None
+    chat_template_kwargs: JsonObject | None = None
+
+
+class TokenPiece(Struct):
+    id: int
+    piece: Annotated[str | list[int], Meta(description="Bytes, where it is only part of a character.")]
+
+
+class Tokens(Struct):
+    tokens: list[int | TokenPiece]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeRequest(ModelRequest, kw_only=True):
+    tokens: list[TokenId]
+
+
+class Detokenized(Struct):
+    content: str
