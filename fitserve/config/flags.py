@@ -1,0 +1,38 @@
+"""A flag for each key. Values stay text here, so that `load` reports every source's mistakes alike."""
+
+import argparse
+
+from fitserve.config.keys import GROUPS, SERVER, Key, Kind
+
+
+def destination(name: str) -> str:
+    """Prefixed, so that a command's own arguments (a node's --port, say) are never taken for keys."""
+    return f"key_{name}"
+
+
+def add_flags(parser: argparse.ArgumentParser, *, server: bool) -> None:
+    parser.add_argument("--config", metavar="FILE", help="TOML file of keys; flags and FITSERVE_ variables beat it")
+    for title, keys in GROUPS.items():
+        if server or keys is not SERVER:
+            group = parser.add_argument_group(title.lower())
+            for key in keys:
+                _add(group, key)
+
+
+def _add(group: argparse._ArgumentGroup, key: Key) -> None:
+    flags, dest = [key.short, key.flag] if key.short else [key.flag], destination(key.name)
+    usual = "" if key.default in ("auto", "none", "false") else f" (default: {key.default})"
+    described = (key.help + usual).replace("%", "%%")
+    if key.kind is not Kind.SWITCH:
+        action = "append" if key.kind is Kind.LIST else "store"
+        group.add_argument(*flags, dest=dest, action=action, metavar=key.metavar, help=described)
+        return
+    # Not BooleanOptionalAction, which would take --no-host for a negation.
+    negation = f"--no-{key.flag[2:]}"
+    if key.default == "true":
+        described += f"; {negation} turns it off"
+    group.add_argument(*flags, dest=dest, action="store_const", const="true", help=described)
+    # An optional value would swallow a MODEL after the flag, so each `=value` form is a flag of its own.
+    spellings = {negation: "false"} | {f"{key.flag}={value}": value for value in ("true", "false", "on", "off", "auto")}
+    for flag, value in spellings.items():
+        group.add_argument(flag, dest=dest, action="store_const", const=value, help=argparse.SUPPRESS)

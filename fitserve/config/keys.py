@@ -1,0 +1,173 @@
+"""Every key, declared once. Flags, variables, the file and the documentation all follow from this table."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from fitserve.config import values
+from fitserve.config.values import Parser, automatic, boolean, choice, count, number, seconds, several, size, text
+from fitserve.fit.sizes import parse_amount, parse_bytes
+
+PREFIX = "FITSERVE_"
+
+
+class Kind(Enum):
+    VALUE = auto()
+    SWITCH = auto()  # its flag takes no value
+    LIST = auto()  # its flag may be repeated
+    MODEL = auto()  # a path, if there is such a file
+    PATH = auto()
+    DIRECTORY = auto()  # which must exist
+    FILE = auto()  # whose content is the value
+
+
+class Key(Struct, frozen=True):
+    name: str
+    parse: Parser
+    metavar: str
+    default: str  # in words; the values are the defaults of Config, ModelConfig and Wish
+    help: str
+    kind: Kind = Kind.VALUE
+    short: str | None = None
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return PREFIX + self.name.upper()
+
+
+def _switch(name: str, default: str, help: str, short: str | None = None) -> Key:
+    return Key(name, automatic(boolean) if default == "auto" else boolean, "", default, help, Kind.SWITCH, short)
+
+
+def _setting(name: str, parse: Parser, metavar: str, help: str, short: str | None = None) -> Key:
+    return Key(name, automatic(parse), metavar, "auto", help, short=short)
+
+
+def _list(name: str, parse: Parser, metavar: str, default: str, help: str) -> Key:
+    return Key(name, parse, f"{metavar},...", default, help, Kind.LIST)
+
+
+def _duration(name: str, default: str, help: str, *, zero: bool = False) -> Key:
+    return Key(name, seconds(zero=zero), "TIME", default, help)
+
+
+_amount, _bytes = size(parse_amount), size(parse_bytes)
+_on_off = choice("on", "off", "auto", also=dict.fromkeys(values.YES, "on") | dict.fromkeys(values.NO, "off"))
+_load_mode = choice("mmap", "mlock", "direct-io", "none", also={"direct_io": "direct-io", "dio": "direct-io"})
+_layers = count(-1, 2**63, also={"all": -1})
+_idle = automatic(seconds(zero=True, also={"never": 0.0}))
+
+SETTINGS = (
+    _setting("context", count(1, also={"0": None}), "N", "tokens of context, shared by all slots", "-c"),
+    Key("min_context", automatic(count(1)), "N", "2048", "the context is never lowered below this"),
+    _setting("ubatch", count(1), "N", "prompt tokens computed at once; sets the workspace's size", "-ub"),
+    _setting("batch", count(1), "N", "tokens handed to the engine in one step", "-b"),
+    _setting("gpu_layers", _layers, "N", "layers on the GPUs; all or -1 for every one", "-ngl"),
+    _setting("cpu_moe_layers", count(0), "N", "layers whose experts stay on the host"),
+    _setting("kv_type", values.kv_type, "TYPE", "cache type such as f16 or q8_0, or K/V as in q8_0/q5_1"),
+    _switch("swa_full", "auto", "keep a full-size cache for sliding-window layers"),
+    _setting("parallel", count(1, 256, also={"-1": None}), "N", "requests answered at once, at most 256", "-np"),
+    _setting("flash_attn", _on_off, "MODE", "flash attention: on or off", "-fa"),
+    _setting("load_mode", _load_mode, "MODE", "how weights are read: mmap, mlock, direct-io or none"),
+    _switch("no_host", "auto", "keep host weights out of page-locked memory"),
+    _list("devices", values.devices, "NAME", "auto", "the GPUs to use, or none"),
+    _setting("threads", count(1, 4096, also={"-1": None, "0": None}), "N", "CPU threads", "-t"),
+    _setting("rope_scaling", choice("linear", "yarn", also={"none": None}), "KIND", "RoPE scaling: linear or yarn"),
+    _setting("rope_scale", number(1, 4096), "X", "by how much rope_scaling stretches the trained context"),
+    _setting("speculation", count(0, 32), "N", "tokens guessed ahead in one step, 0 to 32"),
+    _setting("prompt_cache", _bytes, "SIZE", "host memory for idle conversations"),
+    _setting("moe_cache", _bytes, "SIZE", "GPU memory that caches experts kept on the host"),
+    _list("pin", values.pins, "NAME", "none", "settings that must never be lowered"),
+    _switch("strict", "false", "pin every setting that is named"),
+)
+
+MODEL = (
+    Key("model", text, "MODEL", "none", "a GGUF path or org/repo[:QUANT]", Kind.MODEL, "-m"),
+    Key("id", text, "NAME", "the file's or repository's name", "the name that clients ask for"),
+    _list("aliases", several(text), "NAME", "none", "other names that reach the model"),
+    Key("revision", text, "REV", "the latest", "branch, tag or commit of the repository"),
+    Key("projector", automatic(text), "MODEL", "one beside the model", "projector for images", Kind.MODEL),
+    Key("draft", text, "MODEL", "none", "smaller model that guesses tokens ahead", Kind.MODEL),
+    Key("load", choice("auto", "start", "demand"), "WHEN", "auto", "start, demand, or auto: at start if it fits"),
+    Key("idle_unload", _idle, "TIME", "5m if loaded on demand, else never", "unload when idle this long; 0 is never"),
+    Key("chat_template", values.template, "JINJA", "the model's own", "text of the chat template"),
+    Key("chat_template_file", values.template, "FILE", "none", "file that holds the chat template", Kind.FILE),
+)
+
+SAMPLING = (
+    _setting("temperature", number(0, 100), "X", "randomness; 0 always takes the likeliest token"),
+    _setting("top_k", count(0, also={"-1": 0}), "N", "keep this many tokens; 0 keeps all"),
+    _setting("top_p", number(0, 1), "X", "keep the likeliest tokens up to this total probability"),
+    _setting("min_p", number(0, 1), "X", "drop tokens below this share of the likeliest one's probability"),
+    _setting("repeat_penalty", number(0.01, 100), "X", "divides the odds of recent tokens; 1 is off"),
+    _setting("presence_penalty", number(-2, 2), "X", "penalty for a token that has appeared"),
+    _setting("frequency_penalty", number(-2, 2), "X", "penalty for each time that a token has appeared"),
+)
+
+LIMITS = (
+    Key("max_vram", automatic(_amount), "SIZE", "all that is free", "the most to use of each GPU; a size or a share"),
+    Key("max_ram", automatic(_amount), "SIZE", "all that is free", "the most to use of the host; a size or a share"),
+    Key("margin", automatic(_amount), "SIZE", "512MiB, at most 10%", "memory left free on each device and the host"),
+)
+
+GENERAL = (
+    Key("state_dir", text, "DIR", "the user's state directory", "where the ledger of attempts is kept", Kind.PATH),
+    _switch("verbose", "false", "show the engine's own log", "-v"),
+)
+
+SERVER = (
+    Key("host", values.host, "HOST", "127.0.0.1", "address to listen on"),
+    Key("port", values.port, "PORT", "8080", "port to listen on"),
+    _list("api_key", values.api_keys, "KEY", "none", "keys that clients must send"),
+    Key("api_key_file", values.api_key_lines, "FILE", "none", "file with more such keys, one a line", Kind.FILE),
+    _list("cors_origins", several(values.origin), "ORIGIN", "none", "origins of web pages that may call the server"),
+    _list("allowed_hosts", several(values.host_pattern), "HOST", "none", "names to accept in the Host header"),
+    Key("log_format", choice("text", "json"), "FORMAT", "text", "text or json"),
+    Key("termination_log", text, "FILE", "none", "file that gets the reason for a fatal exit", Kind.PATH),
+    _duration("drain_seconds", "30", "time that running answers get at shutdown", zero=True),
+    _duration("hang_seconds", "30", "time without progress after which a worker counts as hung"),
+    Key("max_queue", count(0), "N", "256", "requests that may wait; more are refused"),
+    _switch("comeback", "true", "go back to better settings when memory is free again"),
+    _duration("comeback_seconds", "30", "time between checks for that"),
+    _switch("grow_context", "true", "refit with a larger automatic context when a prompt needs it"),
+    Key("models_dir", text, "DIR", "none", "also serve the GGUF files in this folder", Kind.DIRECTORY),
+    _switch("installed_models", "false", "also serve the models that Ollama and LM Studio hold"),
+    _list("rpc", several(values.endpoint), "HOST:PORT", "none", "nodes whose devices may be used"),
+)
+
+GROUPS = {
+    "Model": MODEL,
+    "Settings": SETTINGS,
+    "Sampling defaults": SAMPLING,
+    "Limits": LIMITS,
+    "General": GENERAL,
+    "Server": SERVER,
+}
+KEYS = {key.name: key for group in GROUPS.values() for key in group}
+PER_MODEL = frozenset(key.name for key in (*MODEL, *SETTINGS, *SAMPLING))
+
+# What llama.cpp, Ollama and LocalAI call our keys. These are suggested, not accepted.
+FOREIGN_NAMES = {
+    "context": ("ctx", "ctx_size", "n_ctx", "num_ctx", "context_size", "context_length", "max_model_len"),
+    "ubatch": ("ubatch_size", "n_ubatch"),
+    "batch": ("batch_size", "n_batch", "num_batch"),
+    "gpu_layers": ("ngl", "n_gpu_layers", "num_gpu"),
+    "kv_type": ("cache_type", "cache_type_k", "cache_type_v", "kv_cache_type"),
+    "parallel": ("slots", "n_parallel", "num_parallel"),
+    "model": ("path", "file", "model_path", "repo"),
+    "id": ("name",),
+    "projector": ("mmproj",),
+    "draft": ("draft_model", "model_draft"),
+    "idle_unload": ("keep_alive", "ttl"),
+    "temperature": ("temp",),
+}
+
+
+def nearest_key(name: str) -> Key | None:
+    spellings = {other: ours for ours, others in FOREIGN_NAMES.items() for other in others} | {key: key for key in KEYS}
+    guess = values.nearest(name.lower().replace("-", "_"), spellings)
+    return KEYS[spellings[guess]] if guess else None
