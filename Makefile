@@ -1,0 +1,46 @@
+# make serve ARGS="org/repo:Q4_K_M --port 9000"    with no model named, the default one
+# make serve ENGINE=prebuilt                       scripts/install-engine --help lists the builds
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# Ruff finds only files that end in .py by itself.
+CODE = . $(shell grep -ls '^.!/usr/bin/env python' scripts/*)
+
+.PHONY: serve install install-test engine lint test test-heavy
+
+serve: install
+	$(BIN)/fitserve serve $(ARGS)
+
+install: $(VENV)/installed
+
+install-test: $(VENV)/installed-test
+
+lint: install-test
+	$(BIN)/ruff check $(CODE)
+	$(BIN)/ruff format --check $(CODE)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-heavy: install-test
+	scripts/test-heavy
+
+# Runs every time, to notice changed flags, and before pip, which would compile the engine without ours.
+engine: | $(BIN)/pip
+	@$(BIN)/python scripts/install-engine $(BIN)/python
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fitserve needs Python 3.11 or later; name one, as in: make serve PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | engine
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/installed-test: pyproject.toml | engine
+	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	@touch $@ $(VENV)/installed
