@@ -58,7 +58,7 @@ def first_fitting(model: Path, projectors: list[Path]) -> Path | None:
     """Nobody asked for these, so a bad one costs the model its images but does not stop it."""
     for projector in projectors:
         try:
-            if _fits(read_header(filenames.shards(model)[0]), read_header(projector)):
+            if _fits(read_header(model), read_header(projector)):
                 return projector
             logger.warning("not using %s: it is not a projector for %s", projector, model.name)
         except ModelError as error:

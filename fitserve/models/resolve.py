@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from fitserve.models import filenames, stores
@@ -43,17 +44,18 @@ def resolve(name: str, *, revision: str | None = None, projector: str | None = N
 
         in_repository = projector if named and not _exists(named) else None
         fetched = fetch(Request(hub[1], hub[2], revision, in_repository, find_projector=not projector))
-        path, candidates = Path(fetched.model), [Path(fetched.projector)] if fetched.projector else []
-        named = candidates[0] if in_repository else named
+        path, offered = Path(fetched.model), [Path(fetched.projector)] if fetched.projector else []
+        named = offered[0] if in_repository else named
     elif path:
-        path = _model_at(path)
-        candidates = projectors_beside(path)
+        path, offered = _model_at(path), None
     else:
         found = _in_stores(name)
-        path, candidates = found.path, [found.projector] if found.projector else projectors_beside(found.path)
+        path, offered = found.path, [found.projector] if found.projector else None
 
     model = open_model(path, named)
-    return model if projector else open_model(path, first_fitting(path, candidates))
+    if projector:
+        return model
+    return replace(model, projector=first_fitting(model.path, projectors_beside(path) if offered is None else offered))
 
 
 def _as_path(name: str) -> Path | None:

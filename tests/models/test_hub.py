@@ -1,0 +1,113 @@
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from fitserve.fit.sizes import MiB
+from fitserve.models.cache import IMPORT_FORMAT
+from fitserve.models.errors import ModelError
+from fitserve.models.resolve import resolve
+from tests.models.files import write_checkpoint, write_gguf, write_projector, write_split
+from tests.rig.server import wait_until
+
+
+def test_only_the_chosen_files_are_downloaded_and_they_serve_offline(hub, monkeypatch):
+    folder = hub.commit("org/m")
+    write_gguf(folder / "m-Q4_K_M.gguf")
+    shards = write_split(folder / "Q8_0" / "m-Q8_0.gguf")
+    write_projector(folder / "mmproj-F16.gguf")
+    write_projector(folder / "mmproj-F32.gguf", width=32)
+
+    found = resolve("org/m:q8_0")
+    assert (found.path.name, found.projector.name) == (shards[0].name, "mmproj-F16.gguf")
+    assert found.fingerprint == resolve(str(shards[0])).fingerprint
+    assert [name for name, _ in hub.downloads] == [*(f"Q8_0/{shard.name}" for shard in shards), "mmproj-F16.gguf"]
+    assert resolve("org/m:Q8_0", projector="mmproj-F32.gguf").projector.name == "mmproj-F32.gguf"
+    assert len(hub.downloads) == 5
+
+    hub.close()
+    assert resolve("org/m:Q8_0") == found
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert resolve("org/m") == found
+    with pytest.raises(ModelError, match=r"HF_HUB_OFFLINE.*not in the cache"):
+        resolve("org/m:Q4_K_M")
+
+
+def test_a_revision_is_kept_to_online_and_offline(hub):
+    old = write_gguf(hub.commit("org/m", "v1") / "m.gguf", "phi3").read_bytes()
+    new = write_gguf(hub.commit("org/m") / "m.gguf").read_bytes()
+    assert resolve("org/m").path.read_bytes() == new
+    assert resolve("org/m", revision="v1").path.read_bytes() == old
+    with pytest.raises(ModelError, match="has no revision v2"):
+        resolve("org/m", revision="v2")
+
+    hub.close()
+    assert resolve("org/m").path.read_bytes() == new
+    assert resolve("org/m", revision="v1").path.read_bytes() == old
+    with pytest.raises(ModelError, match="check the network"):
+        resolve("org/m", revision="v2")
+
+
+def test_a_killed_download_ends_its_child_and_the_next_run_resumes(hub, tmp_path):
+    source = write_gguf(hub.commit("org/m") / "m.gguf", keys={"filler": "0123456789" * 2 * MiB})
+    hub.stop_at = 15 * MiB
+    code = "from fitserve.models.resolve import resolve; resolve('org/m')"
+    with subprocess.Popen([sys.executable, "-c", code]) as caller:
+        try:
+            wait_until(lambda: any(path.stat().st_size > MiB for path in tmp_path.rglob("*.incomplete")))
+            (child,) = psutil.Process(caller.pid).children()
+        finally:
+            caller.kill()
+
+    def ended() -> bool:
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(ended, 10)
+    assert resolve("org/m").path.read_bytes() == source.read_bytes()
+    assert [start > MiB for _, start in hub.downloads] == [False, True]
+
+
+def test_a_damaged_download_is_not_kept_and_a_broken_one_goes_on(hub):
+    source = write_gguf(hub.commit("org/m") / "m.gguf")
+    hub.corrupt = True
+    with pytest.raises(ModelError, match="wrong checksum"):
+        resolve("org/m")
+    hub.corrupt, hub.stop_at = False, 500
+    hub.go_on.set()
+    assert resolve("org/m").path.read_bytes() == source.read_bytes()
+
+
+def test_refusals_name_the_fix(hub):
+    with pytest.raises(ModelError, match="check the name"):
+        resolve("org/absent")
+    write_gguf(hub.commit("org/m") / "m.gguf")
+    hub.gated = True
+    with pytest.raises(ModelError, match=r"is gated.*HF_TOKEN"):
+        resolve("org/m")
+
+
+def test_another_architecture_is_refused_before_its_weights_are_downloaded(hub):
+    write_checkpoint(hub.commit("org/m"), architectures=["Qwen3ForCausalLM"])
+    with pytest.raises(ModelError, match=r"Qwen3ForCausalLM.*use a GGUF repository"):
+        resolve("org/m")
+    with pytest.raises(ModelError, match="only as Q8_0"):
+        resolve("org/m:Q4_K_M")
+    assert hub.downloads == [("config.json", 0)]
+
+
+def test_racing_processes_import_once_and_the_import_outlives_its_sources(hub, tmp_path, capfd):
+    write_checkpoint(hub.commit("org/m"), shards=2)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(resolve, ["org/m", "org/m:Q8_0"])
+    assert first == second and IMPORT_FORMAT in first.path.parts
+    assert capfd.readouterr().err.count("importing as") == 1
+
+    hub.close()
+    shutil.rmtree(tmp_path / "cache" / "hub")
+    assert resolve("org/m") == first
