@@ -7,10 +7,10 @@ from fitserve.api.errors import ApiError
 
 class Unsupported(Struct, frozen=True):
     advice: str = "Leave it out."
-    neutral: tuple[object, ...] = ()  # values that ask for nothing, besides null and empty ones
+    neutral: tuple[object, ...] = ()  # values that ask for nothing, besides null, "" and []
 
     def check(self, name: str, value: object) -> None:
-        if value not in (None, "", [], {}, *self.neutral):
+        if value not in (None, "", [], *self.neutral):
             raise ApiError(f"`{name}` is not supported. {self.advice}", code="unsupported_parameter", param=name)
 
 
@@ -61,6 +61,7 @@ RESPONSES = GENERATION | {
     "background": Unsupported("Use `stream`.", (False,)),
     "context_management": Unsupported("Shorten `input` yourself."),
     "conversation": _STATELESS,
+    "n": Unsupported("Use /v1/chat/completions for several choices.", (1,)),
     "previous_response_id": _STATELESS,
     "prompt": _STATELESS,
     "moderation": Unsupported(),

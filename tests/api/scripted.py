@@ -1,0 +1,184 @@
+"""Models that say exactly what a test tells them to, behind the real app on a real socket."""
+
+import asyncio
+import re
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+
+from fitserve.api.app import create_app
+from fitserve.api.options import ApiOptions
+from fitserve.fit.settings import ModelShape, Settings
+from fitserve.messages import ModelInfo, Picture, Prompt, Token
+from fitserve.supervisor.errors import UnknownModelError
+from fitserve.supervisor.status import ModelStatus
+
+# ChatML with reasoning and Hermes-style tool calls.
+TEMPLATE = """\
+{% if tools %}<|im_start|>system
+<tools>{{ tools | tojson }}</tools>
+Reply <tool_call>
+{"name": NAME, "arguments": OBJECT}
+</tool_call><|im_end|>
+{% endif %}
+{%- for message in messages %}<|im_start|>{{ message.role }}
+{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
+{{- message.content or "" }}
+{%- for call in message.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{% if reasoning_effort %}[effort {{ reasoning_effort }}]{% endif %}{% if mood %}[mood {{ mood }}]{% endif %}
+{%- endif %}"""
+CONTEXT = 4096
+FOREVER = object()  # a step that never comes
+
+
+def model_info(**shape) -> ModelInfo:
+    return ModelInfo(
+        architecture="scripted",
+        shape=ModelShape(blocks=2, trained_context=CONTEXT, **shape),
+        vocab_size=256,
+        chat_template=TEMPLATE,
+        eos="<|im_end|>",
+        control_tokens={"<|im_start|>": 1, "<|im_end|>": 2},
+        sampling={"temperature": 0.25, "top_k": 7.0},
+        embedding_size=2,
+    )
+
+
+def model_status(name: str, **changes) -> ModelStatus:
+    settings = Settings(context=CONTEXT)
+    fields = dict.fromkeys(("changes", "attempts", "regressions", "devices", "requests", "fallbacks"), ())
+    fields |= dict.fromkeys(("requests_running", "requests_waiting", "worker_restarts", "replays", "evictions"), 0)
+    fields |= {"state": "ready", "error": None, "engine": "scripted", "degraded": False, "pages_from_disk": False}
+    fields |= {"requested": settings, "effective": settings, "kv_cache_usage": 0.0, "last_fallback": None}
+    fields |= {"load_attempts": {"loaded": 1}, "load_seconds": (1.5,), "refits": {}}
+    return ModelStatus(id=name, **fields | changes)
+
+
+def in_pieces(text: str) -> list[str]:
+    return re.findall(r"(?s).{1,3}", text)
+
+
+class ScriptedAnswer:
+    """Each step is one read: a piece or a list of them, an error to raise, or an event to wait for."""
+
+    cached_tokens = 0
+    queue_seconds = 0.0
+
+    def __init__(self, steps, prompt, sampling, max_tokens):
+        self.prompt, self.sampling, self.max_tokens = prompt, sampling, max_tokens
+        self.finish = None
+        self.closed = threading.Event()
+        self._steps = list(steps)
+        self._count = 0
+
+    async def read(self):
+        if not self._steps or self._count == self.max_tokens:
+            self.finish = "length" if self._steps else "stop"
+            return []
+        step = self._steps.pop(0)
+        if step is FOREVER:
+            await asyncio.Future()
+        if isinstance(step, Exception):
+            raise step
+        pieces = step if isinstance(step, list) else [step]
+        self._count += len(pieces)
+        return [Token(3, piece if isinstance(piece, bytes) else piece.encode(), logprob=-0.5) for piece in pieces]
+
+    def close(self):
+        self.closed.set()
+
+
+class ScriptedModel:
+    """A token is a byte."""
+
+    context = CONTEXT
+    degraded = False
+
+    def __init__(self, name, models, info):
+        self.id, self.info, self._models = name, info, models
+
+    async def tokenize(self, parts, *, add_special):
+        pictures = [part.data for part in parts if isinstance(part, Picture)]
+        text = "".join(part.text for part in parts if not isinstance(part, Picture))
+        return Prompt(list(text.encode()), pictures)
+
+    async def detokenize(self, ids):
+        return [bytes([token]) for token in ids]
+
+    async def check_grammar(self, grammar):
+        assert grammar
+
+    async def start(self, prompt, sampling, max_tokens, *, request_id):
+        self._models.answers.append(ScriptedAnswer(self._models.steps, prompt, sampling, max_tokens))
+        self._models.started.set()
+        return self._models.answers[-1]
+
+    async def embed(self, inputs):
+        return [struct.pack("<2f", len(prompt.ids), 0.5) for prompt in inputs]
+
+
+class ScriptedModels:
+    def __init__(self):
+        infos = {
+            "talker": model_info(),
+            "org/seer": model_info(has_projector=True),
+            "sizer": model_info(embedding=True),
+        }
+        self._models = {name: ScriptedModel(name, self, info) for name, info in infos.items()}
+        self.reset()
+
+    def reset(self):
+        self.ready = True
+        self.steps = ["Hello"]
+        self.before_lease = None  # an error to raise, or FOREVER
+        self.answers = []
+        self.statuses = [model_status(name) for name in self._models]
+        self.started, self.lease_asked, self.lease_ended = threading.Event(), threading.Event(), threading.Event()
+
+    @property
+    def prompt_text(self):
+        return bytes(self.answers[-1].prompt.ids).decode()
+
+    @asynccontextmanager
+    async def lease(self, name):
+        ended = self.lease_ended
+        self.lease_asked.set()
+        try:
+            if self.before_lease is FOREVER:
+                await asyncio.Future()
+            if self.before_lease:
+                raise self.before_lease
+            name = self.aliases().get(name, name)
+            if name not in self._models:
+                raise UnknownModelError(name or "", list(self._models))
+            yield self._models[name]
+        finally:
+            ended.set()
+
+    def aliases(self):
+        return {"chatty": "talker"}
+
+    def status(self):
+        return self.statuses
+
+
+@contextmanager
+def serving(models: ScriptedModels, **options) -> Iterator[str]:
+    config = uvicorn.Config(create_app(models, ApiOptions(**options)), lifespan="off", log_config=None)
+    server = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join(10)
