@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from fitserve.api.errors import ApiError
 from fitserve.api.exchange import Exchange
-from fitserve.api.wire.common import CompletionDetails, PromptDetails, Usage
+from fitserve.api.wire.common import CompletionDetails, PromptDetails, TokenUsage
 from fitserve.chat import CallArguments, CallStart, Content, Delta, Reasoning, ReplyParser, TextStream
 from fitserve.messages import Prompt, Sampling, Token
 from fitserve.supervisor.serving import Answer, ServedModel
@@ -116,14 +116,14 @@ class Generation:
         await self.run(keep)
         return transcripts
 
-    def usage(self) -> Usage:
+    def usage(self) -> TokenUsage:
         """A prompt counts once, however many choices it has."""
         firsts = self.choices[:: self.order.n]
         prompt = sum(len(prompt.ids) for prompt in self.order.prompts[: len(firsts)])
         cached = sum(choice.answer.cached_tokens for choice in firsts)
         completion = sum(choice.token_count for choice in self.choices)
         reasoning = sum(choice.reasoning_token_count for choice in self.choices)
-        return Usage(prompt, completion, prompt + completion, PromptDetails(cached), CompletionDetails(reasoning))
+        return TokenUsage(prompt, completion, prompt + completion, PromptDetails(cached), CompletionDetails(reasoning))
 
     def close(self) -> None:
         for choice in self.choices:

@@ -1,3 +1,5 @@
+import warnings
+
 import httpx
 import openai
 import pytest
@@ -44,3 +46,8 @@ def shared_stage():
 def stage(shared_stage):
     shared_stage.models.reset()
     return shared_stage
+
+
+@pytest.fixture(autouse=True)
+def allow_legacy_completions():
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)  # the client's whole word on that route

@@ -11,7 +11,7 @@ from fitserve.api.sampling import sampling_for, token_limit
 from fitserve.api.wire import chat as wire
 from fitserve.api.wire import unsupported
 from fitserve.api.wire.chat import ChatCompletion, ChatCompletionChunk, ChatRequest, ChunkChoice, MessageDelta
-from fitserve.api.wire.common import Usage, token_logprob
+from fitserve.api.wire.common import TokenUsage, token_logprob
 from fitserve.chat import CallArguments, CallStart, Content, Delta, Reasoning
 from fitserve.messages import Token
 
@@ -66,7 +66,7 @@ def _whole_choice(choice: Choice, said: Transcript, with_logprobs: bool) -> wire
 async def _stream(
     request: ChatRequest, generation: Generation, stream: EventStream, heading: tuple[str, int, str]
 ) -> None:
-    def chunk(choices: list[ChunkChoice], usage: Usage | None = None) -> bytes:
+    def chunk(choices: list[ChunkChoice], usage: TokenUsage | None = None) -> bytes:
         return event(ChatCompletionChunk(*heading, choices, usage))
 
     async def send(choice: Choice, deltas: list[Delta], tokens: list[Token]) -> None:

@@ -14,7 +14,7 @@ from fitserve.api.inputs import Input, split_inputs, to_prompt, to_text
 from fitserve.api.sampling import sampling_for, token_limit
 from fitserve.api.wire import unsupported
 from fitserve.api.wire.chat import schema_of
-from fitserve.api.wire.common import Usage, finite_logprob, piece_text
+from fitserve.api.wire.common import TokenUsage, finite_logprob, piece_text
 from fitserve.api.wire.completions import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest
 from fitserve.chat import Content, Delta, json_grammar
 from fitserve.messages import Token
@@ -32,7 +32,7 @@ async def create_completion(request: CompletionRequest, exchange: Exchange) -> C
         writers = [_Writer(echo, request.logprobs is not None) for echo in echoes for _ in range(order.n)]
         completion_id, model_id = f"cmpl-{exchange.id}", model.id
 
-        def completion(choices: list[CompletionChoice], usage: Usage | None = None) -> Completion:
+        def completion(choices: list[CompletionChoice], usage: TokenUsage | None = None) -> Completion:
             return Completion(completion_id, exchange.created, model_id, choices, usage)
 
         async with generate(exchange, model, order) as generation:

@@ -6,7 +6,7 @@ from typing import Any
 from fitserve.api.errors import ApiError
 from fitserve.api.events import event
 from fitserve.api.wire import responses as wire
-from fitserve.api.wire.common import TokenLogprob, Usage
+from fitserve.api.wire.common import TokenLogprob, TokenUsage
 from fitserve.api.wire.responses import CallItem, MessageItem, OutputItem, ReasoningItem
 from fitserve.chat import CallArguments, CallStart, Content, Delta, Reasoning
 
@@ -44,7 +44,7 @@ class ResponseWriter:
         if deltas:
             self._logprobs = []
 
-    def finish(self, usage: Usage, *, cut_off: bool) -> None:
+    def finish(self, usage: TokenUsage, *, cut_off: bool) -> None:
         if not self.response.output:
             self._open(MessageItem(_item_id("msg")))
         self.response.status = status = "incomplete" if cut_off else "completed"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from fitserve.api import limits
-from fitserve.api.wire.common import ChoicesRequest, TokenCount, TokenLogprob, TopCount, Usage
+from fitserve.api.wire.common import ChoicesRequest, TokenCount, TokenLogprob, TokenUsage, TopCount
 
 JsonObject = dict[str, Any]
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -140,7 +140,7 @@ class ChatCompletion(Struct, tag_field="object", tag="chat.completion"):
     created: int
     model: str
     choices: list[ChatChoice]
-    usage: Usage
+    usage: TokenUsage
 
 
 class FunctionDelta(Struct, omit_defaults=True):
@@ -174,4 +174,4 @@ class ChatCompletionChunk(Struct, tag_field="object", tag="chat.completion.chunk
     created: int
     model: str
     choices: list[ChunkChoice]
-    usage: Usage | None = None
+    usage: TokenUsage | None = None

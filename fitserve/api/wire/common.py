@@ -66,7 +66,7 @@ class CompletionDetails(Struct):
     reasoning_tokens: int
 
 
-class Usage(Struct):
+class TokenUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from fitserve.api.wire.chat import ResponseFormat
-from fitserve.api.wire.common import ChoicesRequest, Inputs, TokenCount, TopCount, Usage
+from fitserve.api.wire.common import ChoicesRequest, Inputs, TokenCount, TokenUsage, TopCount
 
 
 class CompletionRequest(ChoicesRequest, kw_only=True):
@@ -36,4 +36,4 @@ class Completion(Struct, tag_field="object", tag="text_completion", omit_default
     created: int
     model: str
     choices: list[CompletionChoice]
-    usage: Usage | None = None
+    usage: TokenUsage | None = None
