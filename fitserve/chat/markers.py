@@ -47,6 +47,7 @@ class MarkerRemover:
 
     def __init__(self, markers: Markers) -> None:
         self._markers = markers
+        self._recent = ""  # the end of what is out
         self._held = ""
         self._released = 0  # this much of `_held` is already out
 
@@ -64,11 +65,11 @@ class MarkerRemover:
         kept = ""
         while True:
             start, marker = self._markers.find(self._held, final=final)
-            kept += self._held[self._released : start]
+            clean = self._held[self._released : start]
+            kept += clean
+            self._recent = (self._recent + clean)[-self._markers.longest - 1 :]
             if marker is None:
                 self._held, self._released = self._held[start:], max(0, self._released - start)
                 return kept
             # The text on both sides of a removed marker could spell another, so search across the seam.
-            before = self._held[: max(start, self._released)][-self._markers.longest :]
-            after = self._held[max(start + len(marker), self._released + 1) :]
-            self._held, self._released = before + after, len(before)
+            self._held, self._released = self._recent + self._held[start + len(marker) :], len(self._recent)

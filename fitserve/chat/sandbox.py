@@ -27,7 +27,7 @@ class GenerationTag(Extension):
 
 
 class TracingSandbox(ImmutableSandboxedEnvironment):
-    concat = staticmethod(concat)  # type: ignore[assignment]
+    concat = staticmethod(concat)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
         format_text = super().wrap_str_format(value)
@@ -72,7 +72,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Unlike jinja2's own filter, this escapes no HTML and keeps the order of keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
 def _join(items: Iterable[Any], d: str = "", attribute: str | int | None = None) -> str:

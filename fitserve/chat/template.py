@@ -1,49 +1,138 @@
 """From a conversation to a prompt, a grammar and a parser for the answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 from msgspec import Struct
 
-from fitserve.chat.conversation import Conversation
-from fitserve.chat.grammar import json_grammar
+from fitserve.chat.conversation import ChatError, Conversation, NamedTool, Schema, Tool
+from fitserve.chat.dialect import Dialect, learn_dialect
+from fitserve.chat.formats import GENERIC
+from fitserve.chat.formats.base import Demand, Format
+from fitserve.chat.grammar import Grammar
+from fitserve.chat.history import entries_for, in_strictest_form, tool_entry
 from fitserve.chat.markers import Markers
-from fitserve.chat.reader import Reading
+from fitserve.chat.pictures import Pictures
+from fitserve.chat.reader import NAME
 from fitserve.chat.reply import Reply, ReplyParser
-from fitserve.chat.sandbox import SandboxedTemplate
-from fitserve.chat.traced import own, to_texts
-from fitserve.messages import ModelInfo, Part
+from fitserve.chat.sandbox import SANDBOX
+from fitserve.chat.schemas import ANY_OBJECT, arguments_schema, enforceable
+from fitserve.chat.thinking import thinking_of
+from fitserve.chat.traced import own
+from fitserve.messages import ModelInfo, Part, Text
 
 CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant{{ '\\n' }}"
+    r"{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
+    r"{% endfor %}{{ '<|im_start|>assistant\n' }}"
 )
+RESERVED = {"messages", "tools", "custom_tools", "bos_token", "eos_token", "add_generation_prompt", *SANDBOX.globals}
 
 
 class Turn(Struct, frozen=True):
     parts: list[Part]
-    grammar: str | None
-    parser: Callable[[], ReplyParser]
+    grammar: str | None  # in llguidance's Lark dialect
+    parser: Callable[[], ReplyParser]  # makes a fresh one for each choice
 
 
 class ChatTemplate:
+    """A model's way of chatting. It never changes once made, so threads can share it."""
+
     def __init__(self, info: ModelInfo) -> None:
-        self._template = SandboxedTemplate(info.chat_template or CHATML)
-        self._variables = {"bos_token": own(info.bos), "eos_token": own(info.eos), "add_generation_prompt": True}
+        source = info.chat_template or info.tool_template or CHATML
+        self._token_ids = info.control_tokens
         self._control_tokens = Markers(info.control_tokens)
+        self._thinking = thinking_of(source, info.control_tokens)
+        self._for_chat = _learn(source, info)
+        self._for_tools = _learn(info.tool_template, info) if info.tool_template else self._for_chat
 
     def prepare(self, conversation: Conversation) -> Turn:
-        messages = []
-        for message in conversation.messages:
-            parts = message.content if isinstance(message.content, list) else [message.content]
-            messages.append({"role": message.role, "content": "\n".join(p for p in parts if isinstance(p, str))})
-        prompt = self._template.render({**conversation.template_kwargs, **self._variables, "messages": messages})
-        grammar = None if conversation.schema is None else json_grammar(conversation.schema)
-        return Turn(list(to_texts(prompt)), grammar, self._parser)
+        try:
+            return self._prepare(conversation)
+        except RecursionError:
+            raise ChatError("A schema or a tool call's arguments are nested too deeply. Flatten them.") from None
 
-    def _parser(self) -> ReplyParser:
-        reply = Reply({}, self._control_tokens)
+    def _prepare(self, conversation: Conversation) -> Turn:
+        tools = _offered_tools(conversation)
+        dialect = self._for_tools if tools else self._for_chat
+        if isinstance(dialect, str):
+            raise ChatError(dialect)
+        parts = _prompt(dialect, conversation, tools)
+        ending = parts[-1] if parts else None
+        thinking = self._thinking.after(ending.text if isinstance(ending, Text) and ending.trusted else "")
+        schemas = {tool.name: arguments_schema(tool.parameters) for tool in tools}
 
-        def read() -> Reading[None]:
-            yield from reply.until(reply.content.write)
+        lark = None
+        if demand := _demand(conversation, schemas, dialect.format):
+            grammar = Grammar(self._token_ids, self._control_tokens)
+            lark = grammar.finish(dialect.format.answer_rule(grammar, demand, thinking))
 
-        return ReplyParser(reply, read())
+        def parser() -> ReplyParser:
+            reply = Reply(schemas, self._control_tokens)
+            return ReplyParser(reply, dialect.format.read_answer(reply, thinking))
+
+        return Turn(parts, lark, parser)
+
+
+def _learn(source: str, info: ModelInfo) -> Dialect | str:
+    """Or what is wrong with the template: a model that cannot chat still serves plain completions."""
+    try:
+        return learn_dialect(source, {"bos_token": own(info.bos), "eos_token": own(info.eos)})
+    except ChatError as error:
+        return str(error)
+
+
+def _offered_tools(conversation: Conversation) -> list[Tool]:
+    names: set[str] = set()
+    for tool in conversation.tools:
+        if not tool.name or not NAME.fullmatch(tool.name):
+            raise ChatError(f"{tool.name[:80]!r} cannot name a tool. Use only letters, digits and any of _-.:/")
+        if tool.name in names:
+            raise ChatError(f"Two tools are named {tool.name!r}. Give each its own name.")
+        names.add(tool.name)
+    choice = conversation.tool_choice
+    if isinstance(choice, NamedTool) and choice.name not in names:
+        raise ChatError(f"tool_choice names {choice.name[:80]!r}, which is not in tools. Add it there.")
+    if choice == "required" and not names:
+        raise ChatError('tool_choice is "required", but there are no tools. Add one, or leave tool_choice out.')
+    return [] if choice == "none" else conversation.tools
+
+
+def _variables(conversation: Conversation) -> dict[str, Any]:
+    if reserved := sorted(RESERVED & conversation.template_kwargs.keys()):
+        raise ChatError(f"chat_template_kwargs cannot set {', '.join(reserved)}: the server does. Leave that out.")
+    effort = conversation.reasoning_effort
+    implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return {**implied, **conversation.template_kwargs}
+
+
+def _prompt(dialect: Dialect, conversation: Conversation, tools: Sequence[Tool]) -> list[Part]:
+    if not conversation.messages:
+        raise ChatError("messages is empty. Send at least one message.")
+    variables, pictures = _variables(conversation), Pictures()
+    entries = entries_for(dialect, conversation.messages, tools, pictures)
+    listed = [tool_entry(tool) for tool in tools if dialect.lists_tools]
+    try:
+        prompt = dialect.render(entries, listed, variables)
+    except ChatError:
+        with suppress(ChatError):
+            return pictures.parts(dialect.render(in_strictest_form(entries), listed, variables))
+        raise
+    return pictures.parts(prompt)
+
+
+def _demand(conversation: Conversation, tools: Mapping[str, Schema], answers: Format) -> Demand | None:
+    """What a grammar must hold the answer to, if anything."""
+    choice, schema = conversation.tool_choice, conversation.schema
+    many = conversation.parallel_tool_calls and answers.parallel
+    if isinstance(choice, NamedTool):
+        return Demand({choice.name: tools[choice.name]}, many=False, schema=None, free_text=False)
+    if choice == "required":
+        return Demand(tools, many, schema=None, free_text=False)
+    # With "auto" nothing is promised about arguments, so no tool's schema may get the request refused.
+    # A model that was trained on its format also writes better ones unaided, in the order that it likes.
+    guided = answers is GENERIC
+    if schema is None and not (tools and (guided or many != answers.parallel)):
+        return None
+    allowed = {name: enforceable(parameters) if guided else ANY_OBJECT for name, parameters in tools.items()}
+    return Demand(allowed, many, schema, free_text=schema is None)

@@ -46,7 +46,7 @@ def to_texts(text: str) -> list[Text]:
     return [piece for piece in texts if piece.text]
 
 
-def _on_text_and_shadow(method: Callable[..., str]) -> Any:
+def _on_text_and_shadow(method: Callable[..., str]) -> Callable[..., str]:
     def apply(self: "Traced", *arguments: Any) -> "Traced":
         return traced(method(self, *arguments), method(shadow_of(self), *arguments))
 

@@ -1,0 +1,59 @@
+"""gpt-oss: an answer is a series of messages, whose headers say which are reasoning, content or a call."""
+
+import re
+
+from fitserve.chat.formats.base import Demand, Entry, Format, content_as_reasoning
+from fitserve.chat.grammar import Grammar
+from fitserve.chat.reader import Reading
+from fitserve.chat.reply import Reply
+from fitserve.chat.thinking import Thinking
+
+START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:/-]+)")
+HEADER_WORDS = re.compile(r"<\|start\|>\w*|<\|channel\|>\w*")
+
+
+class Harmony(Format):
+    parallel = False  # a call ends the answer
+
+    def adapt(self, entry: Entry) -> Entry:
+        # Beside a call the template refuses to take both, and writes either as reasoning.
+        return content_as_reasoning(entry, "thinking")
+
+    def read_answer(self, reply: Reply, thinking: Thinking) -> Reading[None]:
+        while (yield from reply.peek()):
+            space = yield from reply.space()
+            if opener := (yield from reply.accept(START, CHANNEL, MESSAGE, "to=")):
+                yield from _read_message(reply, opener)
+            else:
+                reply.content.write(space)
+                yield from reply.until(reply.content.write, END)
+
+    def answer_rule(self, grammar: Grammar, demand: Demand, thinking: Thinking) -> str:
+        analysis = f"{grammar.literal(f'{CHANNEL}analysis{MESSAGE}')} {grammar.text_through(END)}"
+        kind = f'(" "? {grammar.literal(CONSTRAIN)})? " "? "json"'
+        body = f"({kind})? {grammar.literal(MESSAGE)}"
+        answers = []
+        if demand.schema is not None:
+            answers.append(f"{grammar.literal(f'{CHANNEL}final')} {body} {grammar.json(demand.schema)}")
+        channel = grammar.literal(f"{CHANNEL}commentary")
+        for name, schema in demand.tools.items():
+            recipient = f'" " {grammar.literal(f"to=functions.{name}")}'
+            answers.append(f"({recipient} {channel} | {channel} {recipient}) {body} {grammar.json(schema)}")
+        return f"({analysis} {grammar.literal(f'{START}assistant')})? {grammar.either(*answers)}"
+
+
+def _read_message(reply: Reply, opener: str) -> Reading[None]:
+    rest, complete = ("", MESSAGE) if opener == MESSAGE else (yield from reply.collect(MESSAGE))
+    header = opener + rest
+    recipient = RECIPIENT.search(header)
+    if not complete:
+        reply.content.write(header if recipient else HEADER_WORDS.sub("", header))
+    elif recipient and reply.tools and recipient[1] != "assistant":
+        reply.start_call(recipient[1])
+        if (yield from reply.peek()) in ("", "<"):
+            reply.arguments("{}")
+        yield from reply.until(reply.arguments, END)
+    else:
+        channel = reply.reasoning if f"{CHANNEL}analysis" in header else reply.content
+        yield from reply.until(channel.write, END)

@@ -1,0 +1,141 @@
+"""Look into a tool's JSON Schema, for the formats that do not write arguments as JSON."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from llguidance import LLMatcher
+from msgspec import Struct
+
+from fitserve.chat.conversation import Schema
+from fitserve.chat.grammar import json_grammar
+
+ANY_OBJECT: Schema = {"type": "object"}
+OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
+CONSTRAINTS = OBJECT_KEYWORDS | {
+    *("$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "minItems", "maxItems", "uniqueItems"),
+    *("patternProperties", "propertyNames", "unevaluatedProperties", "minProperties", "maxProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
+
+
+class Keywords(Struct, rename="camel"):
+    type: str | list[str] | None = None
+    enum: list[Any] | None = None
+    any_of: list[Schema | bool] = []
+    ref: str = msgspec.field(default="", name="$ref")
+    min_length: int = 0
+    max_length: int | None = None
+    items: Schema | bool = True
+    min_items: int = 0
+    max_items: int | None = None
+    properties: dict[str, Schema | bool] = {}
+    required: list[str] = []
+    additional_properties: Schema | bool = True
+
+
+class Shape:
+    """A part of a schema. Whatever it does not understand is left for llguidance to enforce as JSON."""
+
+    def __init__(self, schema: Schema | bool, root: Schema) -> None:
+        self.schema = schema if isinstance(schema, dict) else {} if schema else {"enum": []}
+        self.root = root
+        self.constraints = CONSTRAINTS & self.schema.keys()
+        try:
+            self.keywords = msgspec.convert(self.schema, Keywords)
+        except msgspec.ValidationError:
+            self.keywords, self.constraints = Keywords(), self.constraints | {"a malformed keyword"}
+
+    def child(self, schema: Schema | bool) -> "Shape":
+        return Shape(schema, self.root)
+
+    def is_plain(self, kind: str, *keywords: str) -> bool:
+        return self.keywords.type == kind and self.constraints <= {"type", *keywords}
+
+    @property
+    def is_text(self) -> bool:
+        return self.is_plain("string", "minLength", "maxLength")
+
+    @property
+    def is_object(self) -> bool:
+        listed = self.keywords.properties.keys() >= set(self.keywords.required)
+        return listed and self.is_plain("object", *OBJECT_KEYWORDS)
+
+    @property
+    def choices(self) -> list[Any]:
+        """The values, if the schema does nothing but list them."""
+        if self.constraints - {"type"} not in ({"enum"}, {"const"}):
+            return []
+        values = self.keywords.enum or ([self.schema["const"]] if "const" in self.schema else [])
+        if self.keywords.type is None:
+            return values
+        return [value for value in values if isinstance(value, str)] if self.keywords.type == "string" else []
+
+    def branches(self, followed: set[str] | None = None) -> list["Shape"]:
+        """The alternatives that references, `anyOf` and lists of types stand for."""
+        followed = set() if followed is None else followed
+        if self.constraints == {"$ref"} and (target := self._target()) is not None:
+            if self.keywords.ref in followed:
+                return []
+            followed.add(self.keywords.ref)
+            options: list[Schema | bool] = [target]
+        elif self.constraints == {"anyOf"} and self.keywords.any_of:
+            options = self.keywords.any_of
+        elif isinstance(self.keywords.type, list) and self.keywords.type:
+            options = [self._narrowed(kind) for kind in self.keywords.type if self._may_be(kind)]
+        else:
+            return [self]
+        return [branch for option in options for branch in self.child(option).branches(followed)]
+
+    def standalone(self) -> Schema:
+        """This part as a schema of its own, whose references still find their targets."""
+        if self.schema is self.root or '"$ref"' not in json.dumps(self.schema):
+            return self.schema
+        return combined(_moved(self.schema, "root"), {"root": self.root})
+
+    def _may_be(self, kind: str) -> bool:
+        return kind != "null" or self.keywords.enum is None or None in self.keywords.enum
+
+    def _narrowed(self, kind: str) -> Schema:
+        return {"type": kind} if kind == "null" and "const" not in self.schema else {**self.schema, "type": kind}
+
+    def _target(self) -> Schema | None:
+        origin, *path = self.keywords.ref.split("/")
+        target: Any = self.root if origin == "#" else None
+        for step in path:
+            target = target.get(step) if isinstance(target, dict) else None
+        return target if isinstance(target, dict) else None
+
+
+def combined(outer: Schema, definitions: Mapping[str, Schema]) -> Schema:
+    """`outer`, which can refer to each of some whole schemas as `#/$defs/NAME`."""
+    return {**outer, "$defs": {name: _moved(schema, name) for name, schema in definitions.items()}}
+
+
+def _moved(schema: Schema, name: str) -> Schema:
+    inner = {keyword: value for keyword, value in schema.items() if keyword not in ("$id", "$schema", "x-guidance")}
+    moved: Schema = json.loads(json.dumps(inner).replace('"$ref": "#', f'"$ref": "#/$defs/{name}'))
+    return moved
+
+
+def arguments_schema(parameters: Schema) -> Schema:
+    """What a call must match. Where a tool lists its parameters, the model may not invent more."""
+    schema = {**ANY_OBJECT, **parameters} if "$ref" not in parameters else parameters
+    if (not parameters or "properties" in parameters) and Shape(schema, schema).is_object:
+        return {"additionalProperties": False, **schema}
+    return schema
+
+
+def enforceable(schema: Schema) -> Schema:
+    """The schema if llguidance supports it, and otherwise any object."""
+    return schema if _compiles(json_grammar(schema)) else ANY_OBJECT
+
+
+@lru_cache(maxsize=256)
+def _compiles(grammar: str) -> bool:
+    return not LLMatcher.validate_grammar(grammar)
