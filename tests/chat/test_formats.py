@@ -1,0 +1,196 @@
+"""Each family's parser and grammar against what its real template writes."""
+
+import random
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+import pytest
+
+from fitserve.chat import CallArguments, ChatError, NamedTool, Tool
+from tests.chat.families import ARGUMENTS, FAMILIES, THOUGHT, ask, written
+from tests.chat.support import END, model_of, parse, parse_every_way
+
+CALL = ("plan_trip", ARGUMENTS)
+SECOND_CALL = ("clock", {})
+UNSUPPORTED = {
+    "type": "object",
+    "properties": {"a": {"type": "array", "items": {"type": "string"}, "uniqueItems": True}},
+}
+
+
+@pytest.fixture(params=FAMILIES.values(), ids=list(FAMILIES))
+def family(request):
+    return request.param
+
+
+@pytest.fixture(params=[True, False], ids=["tokens", "text"])
+def model(request, family):
+    return model_of(family.template, request.param)
+
+
+def reasoning_of(text):
+    return "".join(text.rpartition("</think>")[:2])
+
+
+def test_calls_round_trip_at_every_chunk_boundary(family):
+    model = model_of(family.template)
+    calls = [CALL, SECOND_CALL] if family.parallel else [CALL]
+    answer = parse_every_way(model.prepare(ask()), written(model, family, calls))
+    assert answer.decoded_calls() == calls
+    assert answer.content == ""
+    assert answer.reasoning == (THOUGHT if family.keeps_reasoning else "")
+
+
+def test_calls_parse_when_markers_are_ordinary_text(family):
+    model = model_of(family.template, False)
+    answer = parse(model.prepare(ask()), written(model, family, [CALL]))
+    assert (answer.decoded_calls(), answer.content) == ([CALL], "")
+
+
+def test_a_long_string_streams_before_it_ends(family):
+    model = model_of(family.template)
+    text = written(model, family, [("plan_trip", {"city": "Llanfair-pwllgwyngyll"})])
+    deltas = model.prepare(ask()).parser().feed(text[: text.index("gwyngyll")])
+    assert "".join(delta.text for delta in deltas if isinstance(delta, CallArguments)).endswith('"Llanfair-pwll')
+
+
+def test_a_call_that_is_cut_short_keeps_its_text(family):
+    model = model_of(family.template)
+    text = written(model, family, [("plan_trip", {"city": "Paris", "days": 12})])
+    for cut in range(len(text)):
+        answer = parse(model.prepare(ask()), [text[:cut]])
+        for word in ("plan_trip", "Paris", "12"):
+            assert word not in text[:cut] or word in repr(answer), text[:cut]
+
+
+def test_damaged_calls_parse_alike_however_they_are_cut(family):
+    model, rng = model_of(family.template), random.Random(1)
+    turn, text = model.prepare(ask()), written(model, family, [CALL, SECOND_CALL][: 1 + family.parallel])
+    for _ in range(40):
+        start, other = rng.randrange(len(text)), rng.randrange(len(text))
+        damaged = text[:start] + text[other : other + rng.randrange(12)] + text[start + rng.randrange(12) :]
+        answer = parse(turn, [damaged])
+        assert parse(turn, damaged) == answer, damaged
+        assert not any(token in answer.content for token in model.info.control_tokens)
+        assert ("Zürich" in repr(answer)) == ("Zürich" in damaged), damaged
+
+
+def test_required_call_is_held_to_the_schema(model, family):
+    grammar = model.prepare(ask(tool_choice="required")).grammar
+    assert model.accepts(grammar, written(model, family, [CALL]))
+    assert model.accepts(grammar, written(model, family, [SECOND_CALL]))
+    assert not model.accepts(grammar, "It will be sunny.")
+    for wrong in (
+        ("other", ARGUMENTS),
+        ("plan_trip", {"city": "Paris"}),
+        ("plan_trip", {"city": "Paris", "days": 0}),
+        ("plan_trip", {"city": "Paris", "days": "many"}),
+        ("plan_trip", {"city": "Paris", "days": 1, "unit": "feet"}),
+        ("plan_trip", {"city": "Paris", "days": 1, "stops": [{}]}),
+        ("clock", {"zone": "UTC"}),
+    ):
+        assert not model.accepts(grammar, written(model, family, [wrong])), wrong
+
+
+def test_named_call_allows_no_other_tool(model, family):
+    grammar = model.prepare(ask(tool_choice=NamedTool("clock"))).grammar
+    assert model.accepts(grammar, written(model, family, [SECOND_CALL]))
+    assert not model.accepts(grammar, written(model, family, [CALL]))
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_parallel_calls_can_be_forbidden(model, family, choice):
+    if not family.parallel:
+        assert model.prepare(ask(parallel_tool_calls=False)).grammar is None
+        return
+    one, two = written(model, family, [CALL]), written(model, family, [CALL, SECOND_CALL])
+    single = model.prepare(ask(tool_choice=choice, parallel_tool_calls=False)).grammar
+    assert model.accepts(single, one)
+    assert not model.accepts(single, two)
+    assert model.accepts(single, reasoning_of(one) + "No need.") == (choice == "auto")
+    assert model.accepts(model.prepare(ask(tool_choice="required")).grammar, two)
+
+
+def test_tools_with_a_schema_allow_either(model, family):
+    turn = model.prepare(ask(schema={"type": "object", "properties": {"name": {"const": "Ann"}}, "required": ["name"]}))
+    call = written(model, family, [CALL])
+    before = "<|channel|>final<|message|>" if "oss" in family.template else reasoning_of(call)
+    assert model.accepts(turn.grammar, call)
+    assert model.accepts(turn.grammar, before + '{"name": "Ann"}')
+    assert not model.accepts(turn.grammar, before + '{"name": "Bob"}')
+    answer = parse(turn, before + '{"name": "Ann"}')
+    assert (answer.content, answer.calls) == ('{"name": "Ann"}', [])
+
+
+def test_an_unsupported_schema_is_an_error_only_where_it_would_be_promised(family):
+    model, tools = model_of(family.template), [Tool("odd", "Odd", UNSUPPORTED)]
+    model.matcher(model.prepare(ask(tools=tools, schema={"type": "object"})).grammar)
+    with pytest.raises(AssertionError, match="uniqueItems"):
+        model.matcher(model.prepare(ask(tools=tools, tool_choice="required")).grammar)
+
+
+def test_tagged_arguments_refuse_a_rule_about_the_whole_object():
+    tools = [Tool("odd", "Odd", {"type": "object", "minProperties": 1})]
+    with pytest.raises(ChatError, match="minProperties"):
+        model_of("Qwen3-Coder").prepare(ask(tools=tools, tool_choice="required"))
+
+
+def only(key, kind):
+    return {"type": "object", "properties": {key: {"type": kind}}, "required": [key]}
+
+
+@pytest.mark.parametrize("name", ["qwen3-coder", "glm4.7", "gemma4", "deepseek-v4"])
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, ["12", "", None]),
+        ({"type": ["integer", "boolean", "null"]}, [-12, False, None]),
+        ({"anyOf": [{"enum": ["all", "all but one"]}, {"type": "number"}]}, ["all", "all but one", 1.5]),
+        ({"anyOf": [only("a", "integer"), only("ab", "string")]}, [{"a": 1}, {"ab": "c"}]),
+        ({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}, ["a", ["a", "b"], []]),
+        ({"type": "object"}, [{}, {"a": {"b": [1, "c", None]}}]),
+        ({}, ["words", 1, [True]]),
+    ],
+)
+def test_values_keep_their_type_in_formats_that_are_not_json(name, schema, values):
+    model = model_of(FAMILIES[name].template)
+    tool = Tool("f", "", {"type": "object", "properties": {"value": schema}})
+    turn = model.prepare(ask(tools=[tool], tool_choice="required"))
+    for value in values:
+        text = written(model, FAMILIES[name], [("f", {"value": value})])
+        assert parse(turn, text).decoded_calls() == [("f", {"value": value})]
+        assert model.accepts(turn.grammar, text), text
+
+
+Short = Annotated[str, msgspec.Meta(min_length=1, max_length=4)]
+
+
+class Node(msgspec.Struct, forbid_unknown_fields=True):
+    label: Short
+    children: Annotated[list["Node"], msgspec.Meta(max_length=1)] = []
+
+
+class Order(msgspec.Struct, forbid_unknown_fields=True):
+    code: Annotated[str, msgspec.Meta(pattern="^[A-C]{2}[0-9]$")]
+    count: Annotated[int, msgspec.Meta(ge=1, le=99)]
+    note: Short | None
+    size: Literal["s", "small", "10"]
+    tree: Node
+    pair: Annotated[list[bool], msgspec.Meta(min_length=2, max_length=3)] | None = None
+
+
+@pytest.mark.parametrize("name", ["qwen3-coder", "glm4.7", "gemma4", "deepseek-v4", "mistral-nemo", "llama3.1"])
+def test_whatever_the_grammar_allows_parses_to_valid_arguments(name):
+    model, rng = model_of(FAMILIES[name].template), random.Random(2)
+    schema = msgspec.json.schema(Order)
+    tool = Tool("order", "Order", {**schema["$defs"]["Order"], "$defs": schema["$defs"]})
+    turn = model.prepare(ask(tools=[tool], tool_choice=NamedTool("order"), reasoning_effort="none"))
+    for _ in range(15):
+        matcher, text = model.matcher(turn.grammar), b""
+        while (token := rng.choice(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)))) != END:
+            assert matcher.consume_token(token), matcher.get_error()
+            text += model.tokens[token].removeprefix(b"\xff")
+        [(called, arguments)] = parse(turn, [text.decode()]).calls
+        assert called == "order"
+        msgspec.json.decode(arguments, type=Order)
