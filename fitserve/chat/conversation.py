@@ -32,6 +32,7 @@ class Tool(Struct, frozen=True):
     name: str
     description: str = ""
     parameters: Schema = {}
+    strict: bool = False  # hold calls to the parameters even when the model is free not to call
 
 
 class NamedTool(Struct, frozen=True):

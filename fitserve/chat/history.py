@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 from fitserve.chat.conversation import ChatError, Message, Tool, ToolCall
 from fitserve.chat.dialect import Dialect
@@ -61,6 +62,20 @@ def in_strictest_form(entries: Sequence[Entry]) -> list[Entry]:
     return [_filled_in(entry) if entry["role"] == ASSISTANT else entry for entry in result]
 
 
+def plainer(listing: Any) -> Any:
+    """Tools without the lists of types and the non-string defaults that some templates trip over."""
+    if isinstance(listing, list):
+        return list(map(plainer, listing))
+    if not isinstance(listing, dict):
+        return listing
+    plain = {key: plainer(value) for key, value in listing.items()}
+    if isinstance(kinds := plain.get("type"), list):
+        plain["type"] = next((kind for kind in kinds if kind != "null"), "string")
+    if not isinstance(plain.get("default", ""), str | dict):
+        plain["default"] = to_json(plain["default"])
+    return plain
+
+
 def _filled_in(answer: Entry) -> Entry:
     content = answer["content"] or ("" if "tool_calls" in answer else " ")
     return {"reasoning_content": "", **answer, "content": content}
@@ -115,8 +130,10 @@ def _one_call_each(entries: Sequence[Entry]) -> Iterator[Entry]:
 
 def _results_as_user(entries: Sequence[Entry]) -> Iterator[Entry]:
     for are_results, run in groupby(entries, lambda entry: entry["role"] == TOOL):
-        adapted = [GENERIC.adapt(entry) for entry in run]
-        yield from [_merged(adapted)] if are_results else adapted
+        if are_results:
+            yield GENERIC.results(run)
+        else:
+            yield from map(GENERIC.adapt, run)
 
 
 def _merged(entries: Sequence[Entry]) -> Entry:

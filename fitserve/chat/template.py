@@ -11,7 +11,7 @@ from fitserve.chat.dialect import Dialect, learn_dialect
 from fitserve.chat.formats import GENERIC
 from fitserve.chat.formats.base import Demand, Format
 from fitserve.chat.grammar import Grammar
-from fitserve.chat.history import entries_for, in_strictest_form, tool_entry
+from fitserve.chat.history import entries_for, in_strictest_form, plainer, tool_entry
 from fitserve.chat.markers import Markers
 from fitserve.chat.pictures import Pictures
 from fitserve.chat.reader import NAME
@@ -116,7 +116,7 @@ def _prompt(dialect: Dialect, conversation: Conversation, tools: Sequence[Tool])
         prompt = dialect.render(entries, listed, variables)
     except ChatError:
         with suppress(ChatError):
-            return pictures.parts(dialect.render(in_strictest_form(entries), listed, variables))
+            return pictures.parts(dialect.render(in_strictest_form(entries), plainer(listed), variables))
         raise
     return pictures.parts(prompt)
 
@@ -129,10 +129,11 @@ def _demand(conversation: Conversation, tools: Mapping[str, Schema], answers: Fo
         return Demand({choice.name: tools[choice.name]}, many=False, schema=None, free_text=False)
     if choice == "required":
         return Demand(tools, many, schema=None, free_text=False)
-    # With "auto" nothing is promised about arguments, so no tool's schema may get the request refused.
-    # A model that was trained on its format also writes better ones unaided, in the order that it likes.
+    strict = {tool.name: tools[tool.name] for tool in conversation.tools if tool.strict and tools}
     guided = answers is GENERIC
-    if schema is None and not (tools and (guided or many != answers.parallel)):
+    if schema is None and not (tools and (strict or guided or many != answers.parallel)):
         return None
+    # Nothing is promised about the other tools' arguments, so their schemas must not get the request refused.
+    # A model that was trained on its format also writes better ones unaided, in the order that it likes.
     allowed = {name: enforceable(parameters) if guided else ANY_OBJECT for name, parameters in tools.items()}
-    return Demand(allowed, many, schema, free_text=schema is None)
+    return Demand(allowed | strict, many, schema, free_text=schema is None)

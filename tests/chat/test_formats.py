@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from fitserve.chat import CallArguments, ChatError, NamedTool, Tool
-from tests.chat.families import ARGUMENTS, FAMILIES, THOUGHT, ask, written
-from tests.chat.support import END, model_of, parse, parse_every_way
+from tests.chat.families import ARGUMENTS, CLOCK, FAMILIES, THOUGHT, TRIP, ask, written
+from tests.chat.support import END, model_of, parse, parse_every_way, prompt_of
 
 CALL = ("plan_trip", ARGUMENTS)
 SECOND_CALL = ("clock", {})
@@ -29,8 +29,8 @@ def model(request, family):
     return model_of(family.template, request.param)
 
 
-def reasoning_of(text):
-    return "".join(text.rpartition("</think>")[:2])
+def before_content(family, call):
+    return "<|channel|>final<|message|>" if "oss" in family.template else "".join(call.rpartition("</think>")[:2])
 
 
 def test_calls_round_trip_at_every_chunk_boundary(family):
@@ -108,14 +108,38 @@ def test_parallel_calls_can_be_forbidden(model, family, choice):
     single = model.prepare(ask(tool_choice=choice, parallel_tool_calls=False)).grammar
     assert model.accepts(single, one)
     assert not model.accepts(single, two)
-    assert model.accepts(single, reasoning_of(one) + "No need.") == (choice == "auto")
+    assert model.accepts(single, before_content(family, one) + "No need.") == (choice == "auto")
     assert model.accepts(model.prepare(ask(tool_choice="required")).grammar, two)
+
+
+def test_a_strict_tool_is_held_to_its_schema_though_text_is_allowed(model, family):
+    grammar = model.prepare(ask(tools=[msgspec.structs.replace(TRIP, strict=True), CLOCK])).grammar
+    call = written(model, family, [CALL])
+    assert model.accepts(grammar, call)
+    assert model.accepts(grammar, written(model, family, [SECOND_CALL]))
+    assert model.accepts(grammar, before_content(family, call) + "No need.")
+    assert not model.accepts(grammar, written(model, family, [("plan_trip", {"city": "Paris"})]))
+
+
+def test_schemas_that_clients_generate_render_and_compile(family):
+    properties = {
+        "optional": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
+        "either": {"type": ["string", "null"]},
+        "level": {"type": "integer", "enum": [1, 2], "default": 1},
+        "link": {"type": "string", "format": "uri"},
+        "links": {"type": "array", "items": {"$ref": "#/properties/link"}},
+        "anything": {},
+    }
+    model, tool = model_of(family.template), Tool("f", "", {"type": "object", "properties": properties})
+    turn = model.prepare(ask(tools=[tool], tool_choice="required"))
+    assert "either" in prompt_of(turn)
+    assert model.accepts(turn.grammar, written(model, family, [("f", {"level": 2})]))
 
 
 def test_tools_with_a_schema_allow_either(model, family):
     turn = model.prepare(ask(schema={"type": "object", "properties": {"name": {"const": "Ann"}}, "required": ["name"]}))
     call = written(model, family, [CALL])
-    before = "<|channel|>final<|message|>" if "oss" in family.template else reasoning_of(call)
+    before = before_content(family, call)
     assert model.accepts(turn.grammar, call)
     assert model.accepts(turn.grammar, before + '{"name": "Ann"}')
     assert not model.accepts(turn.grammar, before + '{"name": "Bob"}')
@@ -128,6 +152,14 @@ def test_an_unsupported_schema_is_an_error_only_where_it_would_be_promised(famil
     model.matcher(model.prepare(ask(tools=tools, schema={"type": "object"})).grammar)
     with pytest.raises(AssertionError, match="uniqueItems"):
         model.matcher(model.prepare(ask(tools=tools, tool_choice="required")).grammar)
+
+
+def test_the_generic_format_cannot_repeat_calls_without_end():
+    family = FAMILIES["generic"]
+    model = model_of(family.template)
+    grammar = model.prepare(ask(tool_choice="required")).grammar
+    assert model.accepts(grammar, written(model, family, [SECOND_CALL] * 8))
+    assert not model.accepts(grammar, written(model, family, [SECOND_CALL] * 9))
 
 
 def test_tagged_arguments_refuse_a_rule_about_the_whole_object():

@@ -36,6 +36,8 @@ class Harmony(Format):
         answers = []
         if demand.schema is not None:
             answers.append(f"{grammar.literal(f'{CHANNEL}final')} {body} {grammar.json(demand.schema)}")
+        if demand.free_text:
+            answers.append(f"{grammar.literal(f'{CHANNEL}final{MESSAGE}')} {grammar.text_without(END)}")
         channel = grammar.literal(f"{CHANNEL}commentary")
         for name, schema in demand.tools.items():
             recipient = f'" " {grammar.literal(f"to=functions.{name}")}'

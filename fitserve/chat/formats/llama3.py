@@ -9,6 +9,8 @@ from fitserve.chat.reply import Reply
 from fitserve.chat.schemas import ANY_OBJECT, combined
 from fitserve.chat.thinking import Thinking
 
+PROSE = r"/\s*[^{\s](?s:.*)/"  # anything that cannot be taken for a call
+
 
 class Llama3(CallFormat):
     opener = "<|python_tag|>"
@@ -26,6 +28,9 @@ class Llama3(CallFormat):
         yield from read_json_call(reply)
 
     def answer_rule(self, grammar: Grammar, demand: Demand, thinking: Thinking) -> str:
+        if demand.free_text:
+            call = self.calls_rule(grammar, demand)
+            return f"{thinking.rule(grammar)} ({PROSE} | {PROSE}? {grammar.literal(self.opener)} {call} | {call})"
         if demand.schema is None or not demand.tools:
             return super().answer_rule(grammar, demand, thinking)
         # An answer and a call both begin with a brace, and llguidance can only keep both open within one schema.
