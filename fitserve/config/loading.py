@@ -39,14 +39,15 @@ def load(arguments: argparse.Namespace, environ: Mapping[str, str]) -> Config:
     api_keys = tuple(dict.fromkeys(server.pop("api_key", ()) + server.pop("api_key_file", ())))
     models = tuple(_model(_merged(top, entry, variables, flags)) for entry in entries)
     _check_names(models)
+    serves_unlisted = bool(server.get("models_dir") or server.get("installed_models"))
     # With nothing else to serve, an id goes to the model that the command falls back on.
-    serves_others = bool(models or server.get("models_dir") or server.get("installed_models"))
+    defaults = _without(everything, NAMING) if models or serves_unlisted else everything
     return Config(
         **server,
         api_keys=api_keys,
         limits=Limits(**_read(everything, LIMITS)),
         models=models,
-        model_defaults=_model(_without(everything, NAMING) if serves_others else everything, check=not models),
+        model_defaults=_model(defaults, check=serves_unlisted or not models),
         warnings=sources.unknown_variables(environ),
     )
 
@@ -99,7 +100,7 @@ def _read(layer: Layer, keys: Iterable[Key]) -> dict[str, Any]:
 
 
 def _model(layer: Layer, check: bool = True) -> ModelConfig:
-    fields = {"model": ""} | _read(layer, MODEL)
+    fields: dict[str, Any] = {"model": ""} | _read(layer, MODEL)
     if "chat_template_file" in fields:
         fields["chat_template"] = fields.pop("chat_template_file")
     wish = Wish(**_read(layer, SETTINGS))
@@ -129,7 +130,7 @@ def _default_id(model: str) -> str:
     name = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
     if name.lower().endswith(".gguf"):
         return re.sub(r"-\d{5}-of-\d{5}$", "", name[:-5])
-    return name.partition(":")[0] if "/" in model else name
+    return name.partition(":")[0] if model.count("/") == 1 else model
 
 
 def _check_names(models: Sequence[ModelConfig]) -> None:

@@ -112,8 +112,8 @@ def from_file(name: str, source: str) -> tuple[Layer, list[Layer]]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         # The line itself is not shown, as it may hold an API key.
         raise ConfigError(
-            f"{path} is not valid TOML: {error}. Write key = value, with text and sizes in straight quotes "
-            "and Windows paths in 'single' ones"
+            f"{path} is not valid TOML: {error}. Write key = value with plain spaces, text and sizes in "
+            "straight quotes, and Windows paths in 'single' ones"
         ) from None
     except ValueError as error:
         raise ConfigError(f"{source}: {error}") from None

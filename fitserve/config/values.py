@@ -200,7 +200,7 @@ def api_keys(value: object) -> tuple[str, ...]:
     items = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise ValueError("takes text in quotes, or a list of such")
-    keys = [key.strip() for item in items for key in item.split(",")]
+    keys = [key.strip() for item in items for key in str(item).split(",")]
     if not keys or not all(keys):
         raise ValueError("has an empty key; give one, or leave the setting out to serve without keys")
     if not all(re.fullmatch(r"[!-~]+", key) for key in keys):

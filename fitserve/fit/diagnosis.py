@@ -17,6 +17,16 @@ from fitserve.fit.sizes import MiB
 MAX_LINES = 6
 BACKEND_PREFIXES = {"hip": "ROCm", "musa": "MUSA", "aclrt": "CANN"}
 
+# In each pair the second is a consequence of the first, or its echo.
+AFTERMATHS = {
+    (Cause.PINNED_HOST, Cause.RUNTIME_OOM),
+    (Cause.RUNTIME_OOM, Cause.DEVICE_LOST),
+    (Cause.PROJECTOR, Cause.GRAPH_REALLOC),
+    (Cause.COMPUTE, Cause.GRAPH_REALLOC),
+    (Cause.RECURRENT_STATE, Cause.KV_CACHE),
+    (Cause.RPC, Cause.WEIGHTS),
+}
+
 
 def diagnose(chunks: Iterable[str]) -> Failure:
     """Reads the chunks once, in constant memory. They may be cut anywhere."""
@@ -77,8 +87,9 @@ class _Incident:
                 self.size = size
         if "device" in captured:
             self.device = "".join(filter(str.isprintable, captured["device"]))
-        elif "index" in captured and not self.device:
-            self.device = BACKEND_PREFIXES.get(captured.get("backend", "").lower(), backend) + captured["index"]
+        elif "index" in captured:
+            prefix = BACKEND_PREFIXES.get(captured.get("backend", "").lower(), backend)
+            self.implied_device = prefix + captured["index"]
         self.implied_device = self.implied_device or message.rule.device
         if len(self.lines) < MAX_LINES and message.offset + message.start >= self.quoted_until:
             line, self.quoted_until = message.excerpt()
@@ -179,14 +190,3 @@ class _Reader:
         if message.rule.cause and incident.verdict is Cause.RUNTIME_OOM:
             incident.verdict = message.rule.cause
         incident.note(message, self.backend)
-
-
-# In each pair the second is a consequence of the first, or its echo.
-AFTERMATHS = {
-    (Cause.PINNED_HOST, Cause.RUNTIME_OOM),
-    (Cause.RUNTIME_OOM, Cause.DEVICE_LOST),
-    (Cause.PROJECTOR, Cause.GRAPH_REALLOC),
-    (Cause.COMPUTE, Cause.GRAPH_REALLOC),
-    (Cause.RECURRENT_STATE, Cause.KV_CACHE),
-    (Cause.RPC, Cause.WEIGHTS),
-}

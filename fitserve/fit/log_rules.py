@@ -32,7 +32,7 @@ class Rule(Struct, frozen=True):
     pattern: str
     cause: Cause | None = None
     stage: Cause | None = None
-    device: str | None = None  # implied by the wording
+    device: str | None = None  # implied by the wording; for BACKEND, the prefix of its devices
     cased: bool = False  # the pattern is matched as written, capitals included
 
 
@@ -49,19 +49,16 @@ def _verdicts(cause: Cause, *patterns: str, device: str | None = None) -> tuple[
 BYTES = r"(?P<bytes>\d{1,20})"
 SIZE = r" {0,12}(?P<size>\d{1,15}(?:[.,]\d{1,6})?) ?(?P<unit>[kmgt])i?b"
 DEVICE = r"(?P<device>[a-z][\w.-]{0,40}(?:\[[^\s]{1,100}\]|\([^\s]{1,100}\))?)"
+SHELL_KILLED = r'Killed(?<!OOMKilled)(?=\Z|[\r\n\x1b"]|  |: 9|\\n)'
 
 HARMLESS = (
     *_rules(
         Role.IGNORED,
         r"failed to allocate graph, reserving",
-        r"failed to allocate (?:the layer input|the h_nextn|host buffer for async|memory for prompt cache)[^\n]{0,25}",
-        r"failed to (?:mlock|virtuallock) \d+-byte buffer \([^)]{0,80}\): (?:cannot allocate memory)?",
+        r"failed to allocate memory for prompt cache state: (?:std::bad_alloc|bad allocation)",
         r"failed to initialize the context: [^\n]{0,100}this warning is normal",
     ),
-    *_rules(
-        Role.WARNING,
-        rf"failed to allocate(?:{SIZE} of)? pinned memory(?:: out of memory)?",
-    ),
+    *_rules(Role.WARNING, rf"failed to allocate(?:{SIZE} of)? pinned memory"),
     *_rules(
         Role.RECOVERED,
         r"retrying without pipeline parallelism",
@@ -115,7 +112,13 @@ SHORTAGES = (
         rf"failed to allocate (?:input|hbm) buffer of size {BYTES}",
         rf"failed to allocate {DEVICE} buffer of size {BYTES}",
         rf"failed to allocate{SIZE}",
+        rf"memory allocation of size {BYTES} failed",
+        rf"failed to allocate buffer, size ={SIZE}",
+        rf"failed to allocate metal buffer of {BYTES} bytes",
+        rf"malloc {BYTES} bytes (?:of )?memory on device",
+        rf"allocate {BYTES} bytes of memory on device",
         r"malloc failed: out of memory",
+        r"erroroutof(?:device|host)memory",
         r"error_out_of_(?:device_memory|host_memory|resources)",
         r"error_mem_object_allocation_failure",
         r"out of memory for virtual memory pool",
@@ -131,34 +134,17 @@ SHORTAGES = (
         r"bad_alloc(?! error while reading)",
         r"bad allocation",
         r"memoryerror(?<![a-z:]memoryerror)\b",
-        r"failed: (?:cannot allocate memory|not enough (?:memory|space)|the paging file is too small)",
+        r"mmap failed: (?:cannot allocate|out of) memory",
+        r"file(?:mappinga)? failed: (?:not enough (?:memory|storage)|the paging file is too small)",
         r"out of memory(?<=runtime: out of memory)",
         r"mem_buffer != null\) failed",
         device=HOST,
     ),
     *_rules(
         Role.SHORTAGE,
-        rf"memory allocation of size {BYTES} failed",
-        r"erroroutof(?:device|host)memory",
-        device="Vulkan",
-    ),
-    *_rules(
-        Role.SHORTAGE,
-        rf"failed to allocate buffer, size ={SIZE}",
-        rf"failed to allocate metal buffer of {BYTES} bytes",
-        device="Metal",
-    ),
-    *_rules(
-        Role.SHORTAGE,
-        rf"malloc {BYTES} bytes (?:of )?memory on device",
-        rf"allocate {BYTES} bytes of memory on device",
-        device="SYCL",
-    ),
-    *_rules(
-        Role.SHORTAGE,
         r"exceeds device (?:buffer size|memory allocation) limit",
         r"requested preallocation size is too large",
-        r"is too large to fit in a \S{1,40} buffer \(tensor size: " + BYTES,
+        rf"is too large to fit in a {DEVICE} buffer \(tensor size: {BYTES}",
         r"is larger than (?:buffer maximum|the maximum buffer)",
         cause=Cause.BUFFER_LIMIT,
     ),
@@ -198,13 +184,12 @@ CRASHES = (
         r"erroroutofmemory",
         r"cublas_status_alloc_failed",
         r"error_out_of_memory",
-        r"status_error_out_of_resources",
     ),
     *_rules(Role.DETAIL, r"current device: (?P<index>\d{1,3})"),
     *_rules(Role.DETAIL, r"cuda(?:mallochost|hostalloc|hostregister)\(", cause=Cause.PINNED_HOST),
     *_rules(Role.BACKEND, r"rocm(?= error| devices|\d{1,2} )", device="ROCm"),
     *_rules(Role.BACKEND, r"musa(?= error| devices|\d{1,2} )", device="MUSA"),
-    *_verdicts(Cause.GRAPH_SPLIT, r"_max_split(?:_inputs|s)\b"),
+    *_verdicts(Cause.GRAPH_SPLIT, r"_max_split(?:_inputs|s)\b(?!=)"),
     *_verdicts(
         Cause.BAD_OUTPUT,
         r"encountered nan\b",
@@ -268,14 +253,15 @@ ENDINGS = (
         cause=Cause.OOM_KILLED,
         device=HOST,
     ),
-    Rule(Role.GAVE_UP, r'Killed(?<![A-Za-z]Killed)(?=\Z|[\r\n\x1b"]|  |: 9|\\n)', Cause.OOM_KILLED, None, HOST, True),
-    *_rules(Role.GAVE_UP, r"failed with status 5\b", cause=Cause.RUNTIME_OOM, device="Metal"),
+    Rule(Role.GAVE_UP, SHELL_KILLED, Cause.OOM_KILLED, device=HOST, cased=True),
+    *_rules(Role.GAVE_UP, r"failed with status 5\b", cause=Cause.RUNTIME_OOM),
     *_rules(Role.GAVE_UP, r"memory layout cannot be allocated", cause=Cause.WEIGHTS),
     *_rules(Role.GAVE_UP, r"error loading model: ", cause=Cause.NOT_MEMORY, stage=Cause.WEIGHTS),
     *_rules(
         Role.GAVE_UP,
         r"failed to load (?:multimodal|mmproj|vision) model",
         r"failed to encode (?:image|audio|mtmd)",
+        r"ggml_assert\(buffer\) failed",  # only a projector's loader leaves a failed allocation unchecked
         cause=Cause.UNKNOWN,
         stage=Cause.PROJECTOR,
     ),

@@ -15,8 +15,9 @@ REPEATS = 32  # of one message in one block, only the last few can matter
 BEFORE, AFTER = 160, 200  # of a long line, what is quoted around a message
 
 # Words that many rules share: one search that misses spares a search for each of those rules.
-CUES = ("fail", "error", "alloc", "memory", "kill", " buffer", "load", "encod", "graph", "rpc", "exit", "sig", "cache")
+CUES = tuple(b"fail error alloc memory kill buffer load encod graph rpc exit sig cache model start unk".split())
 
+_COLONS_TO_BREAKS = bytes.maketrans(b":", b"\n")
 _LITERAL = re.compile(r"[^\\()\[\]{}.?*+|]*(?![?*{])")
 _ESCAPES = re.compile(r"(?:\x1b|\\u001b|\\x1b|#033)\[[\d;]*[A-Za-z]")
 
@@ -40,15 +41,27 @@ class Message(Struct, frozen=True):
         return " ".join("".join(char if char.isprintable() else " " for char in line).split()), self.offset + last
 
 
+class _Search(Struct, frozen=True):
+    rank: int
+    rule: Rule
+    pattern: re.Pattern[bytes]
+    phrase: bytes  # every match holds it
+
+
+def _phrases(text: bytes) -> bytes:
+    """Each distinct phrase once, without digits. Logs repeat themselves, so this is quick to search."""
+    return b"\n".join(set(text.translate(_COLONS_TO_BREAKS, b"0123456789").split(b"\n")))
+
+
 @cache
-def _searches() -> dict[bytes, list[tuple[int, Rule, re.Pattern[bytes]]]]:
-    """The rules, by a piece of text that each one's matches must hold."""
-    searches: dict[bytes, list[tuple[int, Rule, re.Pattern[bytes]]]] = {}
+def _searches() -> dict[bytes, list[_Search]]:
+    by_cue: dict[bytes, list[_Search]] = {}
     for rank, rule in enumerate(RULES):
-        literal = _LITERAL.findall(rule.pattern)[0].lower()
-        cue = next((cue for cue in CUES if cue in literal), literal)
-        searches.setdefault(cue.encode(), []).append((rank, rule, re.compile(rule.pattern.encode())))
-    return searches
+        literal = _LITERAL.findall(rule.pattern)[0].lower().encode()
+        phrase = max(sorted(_phrases(literal).split(b"\n")), key=len)
+        cue = next((cue for cue in CUES if cue in phrase), phrase)
+        by_cue.setdefault(cue, []).append(_Search(rank, rule, re.compile(rule.pattern.encode()), phrase))
+    return by_cue
 
 
 def _blocks(chunks: Iterable[str]) -> Iterator[tuple[bytes, int, int]]:
@@ -68,12 +81,14 @@ def messages(chunks: Iterable[str]) -> Iterator[Message]:
     covered = 0
     for number, (text, first, last) in enumerate(_blocks(chunks)):
         offset, lowered = number * BLOCK, text.lower()
+        phrases = _phrases(lowered)
         found = [
-            (match.start(), rank, rule, match)
+            (match.start(), search.rank, search.rule, match)
             for cue, searches in _searches().items()
-            if cue in lowered
-            for rank, rule, pattern in searches
-            for match in _latest(pattern, text if rule.cased else lowered, first, last)
+            if cue in phrases
+            for search in searches
+            if search.phrase in phrases
+            for match in _latest(search.pattern, text if search.rule.cased else lowered, first, last)
         ]
         for start, _, rule, match in sorted(found, key=lambda each: each[:2]):
             if offset + start >= covered:

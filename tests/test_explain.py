@@ -1,0 +1,53 @@
+import gzip
+import io
+import json
+from argparse import Namespace
+
+import pytest
+
+from fitserve.cli import explain
+from fitserve.cli.errors import CommandError
+from tests.fit.failure_logs import CUDA, NO_CACHE, SERVING, SIZE
+
+LOG = "modèle 模型\n" + CUDA + NO_CACHE
+SAVED = {
+    **{name: LOG.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "stray bytes": b"\xff\x80\x00" + LOG.encode().replace(b"\n", b"\xc3\n"),
+    "UTF-16 cut short": LOG.encode("utf-16")[:-1],
+    "UTF-16 after UTF-8": SERVING.encode() * 40 + LOG.encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_is_read_however_it_was_saved(form, tmp_path, capsys):
+    (tmp_path / "log").write_bytes(SAVED[form])
+    assert explain.run(Namespace(file=str(tmp_path / "log"), json=True)) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert "--context" in found.pop("advice")
+    assert found == {"cause": "kv_cache", "device": "CUDA1", "bytes": SIZE}
+
+
+@pytest.mark.parametrize("file", [None, "-"])
+def test_standard_input_gets_a_readable_report(file, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(LOG.encode())))
+    explain.run(Namespace(file=file, json=False))
+    report = capsys.readouterr().out
+    assert report.startswith("cause   kv_cache\ndevice  CUDA1\nsize    1,537 MiB\nadvice  ")
+    assert report.endswith("> " + NO_CACHE)
+
+
+def test_what_the_log_does_not_say_is_null(tmp_path, capsys):
+    (tmp_path / "log").write_text("")
+    explain.run(Namespace(file=str(tmp_path / "log"), json=True))
+    found = json.loads(capsys.readouterr().out)
+    assert (found["cause"], found["device"], found["bytes"]) == ("none", None, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("absent", "No such file"), (".", "cannot read"), ("log.gz", "zcat"), ("m.gguf", "a model")]
+)
+def test_what_is_no_log_is_refused(name, message, tmp_path):
+    (tmp_path / "log.gz").write_bytes(gzip.compress(LOG.encode()))
+    (tmp_path / "m.gguf").write_bytes(b"GGUF\x03\0\0\0")
+    with pytest.raises(CommandError, match=message):
+        explain.run(Namespace(file=str(tmp_path / name), json=False))
