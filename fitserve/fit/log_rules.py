@@ -48,7 +48,7 @@ def _verdicts(cause: Cause, *patterns: str, device: str | None = None) -> tuple[
 
 BYTES = r"(?P<bytes>\d{1,20})"
 SIZE = r" {0,12}(?P<size>\d{1,15}(?:[.,]\d{1,6})?) ?(?P<unit>[kmgt])i?b"
-DEVICE = r"(?P<device>[a-z][\w.-]{0,40}(?:\[[^\s]{1,100}\]|\([^\s]{1,100}\))?)"
+DEVICE = r"(?P<device>[a-z][\w.-]{0,40}(?:\[[^\s]{1,100}\]|\([^\s]{0,100}\))?)"
 SHELL_KILLED = r'Killed(?<!OOMKilled)(?=\Z|[\r\n\x1b"]|  |: 9|\\n)'
 
 HARMLESS = (

@@ -33,6 +33,7 @@ LOGS = {
         (HOST_MALLOC + NO_CACHE, "CPU", SIZE),
         ("error: failed to allocate buffer, size =  1536.00 MiB\n" + buffer("MTL0") + NO_CACHE, "MTL0", SIZE),
         (buffer("RPC0[10.0.0.2:50052]") + NO_CACHE, "RPC0[10.0.0.2:50052]", SIZE),
+        (CUDA + buffer("Meta()") + NO_CACHE, "Meta()", SIZE),
         (CONTEXT + CUDA, "CUDA1", SIZE),
         (CONTEXT + NO_CONTEXT + "std::bad_alloc", "CPU", None),
         (CUDA + NO_CACHE + TERMINATED + 'signal: killed"', "CUDA1", SIZE),
