@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 from litestar.config.cors import CORSConfig
@@ -27,7 +28,7 @@ class AccessControl:
     def __init__(self, app: ASGIApp, options: ApiOptions) -> None:
         self._app = app
         self._loopback = options.loopback
-        self._hosts = {"localhost", *map(_host_name, options.allowed_hosts)}
+        self._hosts = {"localhost", "*.localhost", *map(_host_name, options.allowed_hosts)}
         self._cors = cors_config(options)
         self._key_digests = [_digest(key.encode()) for key in options.api_keys]
 
@@ -45,7 +46,7 @@ class AccessControl:
     def _check_host(self, host: str) -> None:
         """A page can point its own domain at 127.0.0.1, but it cannot change the Host that the browser sends."""
         name = _host_name(host)
-        if name not in self._hosts and not name.endswith(".localhost") and not _is_loopback_address(name):
+        if not _is_loopback_address(name) and not any(fnmatchcase(name, pattern) for pattern in self._hosts):
             message = f"This server is on loopback and does not answer to {host[:100]!r}. Add it to --allowed-hosts."
             raise ApiError(message, status=403, code="host_not_allowed")
 

@@ -90,7 +90,9 @@ def test_own_page_passes_and_cors_is_off(stage):
     assert "access-control-allow-origin" not in response.headers
 
 
-@pytest.mark.parametrize("options", [{"allowed_hosts": ("LLM.example",)}, {"loopback": False}])
+@pytest.mark.parametrize(
+    "options", [{"allowed_hosts": ("LLM.example",)}, {"allowed_hosts": ("*.example",)}, {"loopback": False}]
+)
 def test_further_hosts_and_keys(options):
     with serving(ScriptedModels(), api_keys=("one", "two"), **options) as url:
         headers = {"Host": "llm.example:443", "Authorization": "Bearer two"}

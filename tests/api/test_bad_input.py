@@ -12,6 +12,7 @@ from fitserve.api.errors import ApiError
 from tests.api.asking import CHAT_TOOL, GENERATING_ROUTES, user
 
 COMPLETIONS, CHAT, RESPONSES = GENERATING_ROUTES
+ALLOWED_TOOLS = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CHAT_TOOL]}}
 HUGE_SCHEMA = {"type": "object", "description": "x" * limits.SCHEMA_BYTES}
 
 
@@ -55,8 +56,8 @@ def error_of(response, status=400):
         (CHAT, {"messages": [{"role": "x" * 10_000}]}, "messages[0].role"),
         (CHAT, {"messages": user([{"type": "input_audio"}])}, "messages[0].content[0].type"),
         (CHAT, {"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools[0].type"),
-        (CHAT, {"tool_choice": "required"}, "tool_choice"),
-        (CHAT, {"tools": [CHAT_TOOL], "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice"),
+        (CHAT, {"tool_choice": "required"}, None),
+        (CHAT, {"tool_choice": ALLOWED_TOOLS}, "tool_choice"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"ignore_eos": True, "response_format": {"type": "json_object"}}, "ignore_eos"),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": HUGE_SCHEMA}}}, None),

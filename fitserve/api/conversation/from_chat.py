@@ -13,7 +13,7 @@ def from_chat(request: wire.ChatRequest) -> Conversation:
     mode, allowed = _tool_choice(request)
     return Conversation(
         messages=list(map(_message, request.messages)),
-        tools=offered_tools([tool.function for tool in request.tools or ()], mode, allowed),
+        tools=offered_tools([tool.function for tool in request.tools or ()], allowed),
         tool_choice=mode,
         parallel_tool_calls=request.parallel_tool_calls is not False,
         schema=wire.schema_of(request.response_format),

@@ -22,7 +22,7 @@ def from_responses(request: wire.ResponseRequest) -> Conversation:
     text_format = request.text.format if request.text else None
     return Conversation(
         messages=messages,
-        tools=offered_tools(list(request.tools or ()), mode, allowed),
+        tools=offered_tools(list(request.tools or ()), allowed),
         tool_choice=mode,
         parallel_tool_calls=request.parallel_tool_calls is not False,
         schema=text_format.schema if isinstance(text_format, wire.SchemaFormat) else schema_of(text_format),
