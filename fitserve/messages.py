@@ -196,6 +196,7 @@ class Opened(Reply):
 
 class Surveyed(Reply):
     engine: str  # identifies the build
+    engine_source: str  # the same for builds that can work together over RPC
     backends: tuple[str, ...]
     devices: tuple[Device, ...]
 
@@ -229,8 +230,8 @@ class Progress(Struct, array_like=True):
     error: str = ""
 
 
-class Step(Struct, tag=True, array_like=False):
-    """One message for everything that one decode advanced."""
+class Step(Struct, tag=True):
+    """Everything that advanced since the last one. Quick decodes share a message."""
 
     progress: list[Progress]
     running: list[int]
@@ -242,7 +243,9 @@ ToWorker = (
 ) | (Generate | Cancel)
 ToFront = Done | Refused | Failed | Opened | Surveyed | Planned | Measured | Tokenized | Detokenized | Embedded | Step
 
+NO_RPC = "this engine was built without RPC; rebuild it with CMAKE_ARGS=-DGGML_RPC=ON, as `make serve` does"
 LENGTH_BYTES = 4
+LOG_MARK = b"\x00"  # ends a line of the worker's stderr; what came before has no bearing on a later crash
 
 
 def frame(message: ToWorker | ToFront | Call | Reply) -> bytes:

@@ -36,6 +36,7 @@ class Attempt(Struct, frozen=True, kw_only=True):
     settings: Settings
     predicted: Memory
     actual: Memory = ()
+    pages_from_disk: bool = False
     failure: Failure | None = None
     fallbacks: tuple[Fallback, ...] = ()  # how these settings differ from those before, and why
 

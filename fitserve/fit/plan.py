@@ -22,7 +22,7 @@ class Ceilings(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class Plan(Struct, frozen=True, kw_only=True):
     settings: Settings
-    memory: Memory  # the host's cache includes the room for the prompt cache
+    memory: Memory  # without the prompt cache, which fills later
     budget: Budget
     wanted: Settings  # where the planner started
     changes: tuple[Change, ...] = ()
@@ -31,3 +31,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 class NoFitError(Exception):
     """Says what is missing and what would help."""
+
+
+class EngineRefusesError(Exception):
+    """Raised by a dry run of settings that the engine will not take at any size."""

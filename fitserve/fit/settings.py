@@ -64,6 +64,7 @@ class ModelShape(Struct, frozen=True, kw_only=True):
 
     blocks: int
     trained_context: int
+    vocab_size: int = 0
     experts: int = 0
     sliding: bool = False
     recurrent: bool = False
@@ -108,7 +109,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     def placement(self) -> tuple[Any, ...]:
         """Settings with the same placement can share loaded weights."""
         where = self.devices, self.layer_split, self.gpu_layers, self.cpu_moe_layers
-        return *where, self.load_mode, self.no_host, self.repack
+        return *where, self.load_mode, self.no_host, self.repacks
+
+    @property
+    def repacks(self) -> bool:
+        """The expert cache cannot upload repacked weights."""
+        return self.repack and not self.moe_cache
 
     @property
     def outputs(self) -> int:

@@ -1,0 +1,107 @@
+"""What is given up, and in which order."""
+
+from typing import Any, NamedTuple
+
+from fitserve.fit.settings import DEFAULT_MIN_CONTEXT, ModelShape, Wish, kv_bits
+
+ROOMY_CONTEXT = 32768
+MODEST_CONTEXT = 8192
+LEAST_UBATCH = 32
+
+
+class Step(NamedTuple):
+    setting: str
+    value: Any
+    must_save: float = 0.0  # as a share of the budget
+
+
+class Ladder:
+    """Each list leaves out pinned settings and stays above the floors."""
+
+    def __init__(self, wish: Wish, shape: ModelShape) -> None:
+        self._wish, self._shape = wish, shape
+        self._floors = {"context": wish.min_context or DEFAULT_MIN_CONTEXT, "ubatch": shape.min_ubatch}
+
+    def to_keep_in_place(self) -> list[Step]:
+        """To keep the whole model on the GPUs; with none, in RAM; with a named placement, where it was put."""
+        return self._allowed(
+            Step("draft", False),
+            Step("swa_full", False),
+            self._automatic(Step("context", ROOMY_CONTEXT)),
+            Step("moe_cache", 0),
+            Step("prompt_cache", 0),
+            Step("speculation", 0),
+            Step("ubatch", 256),
+            self._automatic(Step("kv_type", "q8_0")),
+            self._automatic(Step("parallel", 1, must_save=0.05)),
+            Step("context", ROOMY_CONTEXT),
+            None if self._shape.experts else Step("context", MODEST_CONTEXT),
+            Step("projector_on_gpu", False),
+        )
+
+    def before_spilling(self, *, keep_ubatch: bool) -> list[Step]:
+        """All taken at once, when part of the model must go to the host anyway."""
+        return self._allowed(
+            Step("draft", False),
+            Step("swa_full", False),
+            self._automatic(Step("context", ROOMY_CONTEXT if self._shape.experts else MODEST_CONTEXT)),
+            Step("projector_on_gpu", False),
+            self._automatic(Step("kv_type", "q8_0")),
+            None if keep_ubatch else Step("ubatch", 512),
+            Step("context", ROOMY_CONTEXT),
+        )
+
+    def to_spill(self, *, partly: bool) -> list[Step]:
+        """To relieve the GPUs."""
+        some = [
+            Step("cpu_moe_layers", self._shape.blocks) if self._shape.experts else None,
+            Step("moe_cache", 0),
+            Step("gpu_layers", 0),
+            Step("op_offload", False),
+        ]
+        must_stay = self._wish.pins("gpu_layers") and self._wish.gpu_layers != 0
+        return self._allowed(*(some if partly else ()), None if must_stay else Step("devices", ()))
+
+    def when_host_is_short(self) -> list[Step]:
+        return self._allowed(
+            Step("prompt_cache", 0),
+            Step("speculation", 0),
+            Step("repack", False),
+            Step("context", MODEST_CONTEXT),
+            Step("ubatch", 128),
+            self._automatic(Step("parallel", 1)),
+            Step("context", 0),
+            Step("ubatch", LEAST_UBATCH),
+            Step("parallel", 1),
+            Step("kv_type", "q8_0"),
+        )
+
+    def to_page_from_disk(self) -> list[Step]:
+        """All taken at once, when the weights cannot stay in RAM."""
+        return self._allowed(
+            Step("repack", False),
+            Step("load_mode", "mmap"),
+            Step("prompt_cache", 0),
+            self._automatic(Step("context", MODEST_CONTEXT)),
+        )
+
+    def _automatic(self, step: Step) -> Step | None:
+        return None if self._wish.names(step.setting) else step
+
+    def _allowed(self, *steps: Step | None) -> list[Step]:
+        return [
+            step._replace(value=max(step.value, self._floors[step.setting])) if step.setting in self._floors else step
+            for step in steps
+            if step and not self._wish.pins(step.setting) and not (self._shape.embedding and step.setting == "ubatch")
+        ]
+
+
+def is_lower(setting: str, value: Any, than: Any) -> bool:
+    """Whether going from `than` to `value` gives something up."""
+    if setting == "kv_type":
+        return kv_bits(value) < kv_bits(than)
+    if setting == "cpu_moe_layers":
+        return bool(value > than)
+    if setting == "devices":
+        return len(value) < len(than)
+    return bool(value < than if isinstance(value, int) else value != than)

@@ -1,0 +1,101 @@
+"""Put a plan's losses into words."""
+
+from collections.abc import Mapping
+
+from fitserve.fit.attempt import Change, Value
+from fitserve.fit.budget import Budget
+from fitserve.fit.ladder import is_lower
+from fitserve.fit.memory import HOST
+from fitserve.fit.scales import GPUS, Reading
+from fitserve.fit.settings import ModelShape, Settings, Wish
+from fitserve.fit.sizes import mib
+
+# In the order in which people care. The others follow from these or are never changed.
+REPORTED = (
+    "context",
+    "ubatch",
+    "gpu_layers",
+    "cpu_moe_layers",
+    "kv_type",
+    "parallel",
+    "swa_full",
+    "draft",
+    "moe_cache",
+    "projector_on_gpu",
+    "devices",
+    "op_offload",
+    "repack",
+    "load_mode",
+    "no_host",
+    "speculation",
+    "prompt_cache",
+)
+SPILLED = ("gpu_layers", "cpu_moe_layers", "devices", "op_offload")
+
+
+def changes_between(
+    wanted: Settings, chosen: Settings, wish: Wish, shape: ModelShape, reasons: Mapping[str, str]
+) -> tuple[Change, ...]:
+    spilled = chosen.gpu_layers < wanted.gpu_layers or chosen.cpu_moe_layers > wanted.cpu_moe_layers
+    if spilled:
+        for_memory = "to move as little of the model to the host as will do"
+    elif chosen.gpu_layers == shape.layers and not chosen.cpu_moe_layers:
+        for_memory = "to keep the whole model on the GPU"
+    else:
+        for_memory = "to keep the model where it was put" if chosen.devices else "to fit in RAM"
+
+    def reason(setting: str) -> str:
+        if setting in reasons:
+            return reasons[setting]
+        if setting in SPILLED:
+            return "there is too little GPU memory"
+        if setting in ("prompt_cache", "repack"):
+            return "there is too little RAM"
+        if setting == "context" and wish.context and chosen.devices:
+            return f"{for_memory}; --pin context or --min-context moves layers instead"
+        return for_memory
+
+    return tuple(
+        Change(setting, before, after, reason(setting))
+        for setting in REPORTED
+        if (before := getattr(wanted, setting)) != (after := getattr(chosen, setting))
+        and (setting in reasons or is_lower(setting, after, before))
+    )
+
+
+def shown(setting: str, value: Value) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, int):
+        return mib(value) if setting.endswith("_cache") else f"{value:,}"
+    return ",".join(value) or "none" if isinstance(value, tuple) else str(value)
+
+
+def transition(setting: str, before: Value, after: Value) -> str:
+    return f"{setting} {shown(setting, before)} -> {shown(setting, after)}"
+
+
+def shortage(least: Reading, wish: Wish, budget: Budget) -> str:
+    """What even the smallest allowed settings lack, and what would help."""
+    rooms = least.device_room | {limit: left for limit, left in least.room.items() if limit != GPUS}
+    lacks = []
+    for limit, left in rooms.items():
+        if left < 0 and (limit == HOST or limit in least.device_room):
+            where = "of RAM" if limit == HOST else f"on {limit}"
+            lacks.append(f"{mib(-left)} more {where} (the budget is {mib(budget.of(limit))})")
+        elif left < 0:
+            lacks.append(f"{mib(-left)} more than {limit} that the backend allows")
+    pinned = [setting for setting in REPORTED if wish.pins(setting) and setting != "draft"]
+    helps = [
+        *([f"unpin {', '.join(pinned)} (--pin, --strict)"] if pinned else []),
+        *([] if wish.pins("context") else ["lower --min-context"]),
+        "free some memory",
+        "raise --max-vram, --max-ram or the container's limit if one is set",
+        "lower --margin",
+        "or use a smaller model or quantization",
+    ]
+    settings = least.settings
+    return (
+        f"nothing fits: even context {settings.context:,}, ubatch {settings.ubatch:,} and {settings.gpu_layers} GPU "
+        f"layers need {' and '.join(lacks)}. What would help: {'; '.join(helps)}"
+    )

@@ -1,0 +1,127 @@
+"""Weigh settings against a budget, sharing the layers out among the GPUs on the way."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+from msgspec.structs import replace
+
+from fitserve.fit.budget import Budget
+from fitserve.fit.memory import HOST, Memory, usage_on
+from fitserve.fit.plan import Ceilings, EngineRefusesError
+from fitserve.fit.settings import ModelShape, Settings
+
+DryRun = Callable[[Settings], Memory]
+
+GPUS = "GPUs"
+
+# Host memory that the engine takes but does not report.
+BYTES_PER_VOCABULARY_ENTRY = 400
+BYTES_PER_LOGIT = 4
+BYTES_PER_CACHE_CELL = 64
+
+
+@dataclass(frozen=True)
+class Reading:
+    settings: Settings  # as the engine would get them: layers shared out, idle devices left out
+    memory: Memory
+    room: dict[str, int]  # what would be left under each limit; negative where it is exceeded
+    device_room: dict[str, int]
+
+    @property
+    def fits(self) -> bool:
+        return all(left >= 0 for left in self.room.values())
+
+    def saves_over(self, other: "Reading") -> int:
+        """How much better this is on the limits that `other` exceeds."""
+        return sum(self.room[limit] - left for limit, left in other.room.items() if left < 0)
+
+
+class Scales:
+    def __init__(self, shape: ModelShape, budget: Budget, ceilings: Ceilings, dry_run: DryRun) -> None:
+        self.budget = budget
+        self.paging = False  # whether mapped weights may be left to page from disk
+        self.refusal = ""
+        self._shape = shape
+        self._ceilings = ceilings
+        self._dry_run = dry_run
+        self._estimates: dict[Settings, Memory | None] = {}
+        self._last_split: dict[tuple[tuple[str, ...], int], tuple[int, ...]] = {}
+
+    def weigh(self, settings: Settings) -> Reading | None:
+        """None if the engine refuses them."""
+        if not settings.devices:
+            return self._read(settings, ())
+        if not settings.gpu_layers:
+            roomiest = max(settings.devices, key=self.budget.of)
+            return self._read(replace(settings, devices=(roomiest,)), (0,))
+        key = settings.devices, settings.gpu_layers
+        budgets = [self.budget.of(name) for name in settings.devices]
+        split = self._last_split.get(key) or proportional(settings.gpu_layers, budgets)
+        reading = self._read(settings, split)
+        while reading and (better := self._rebalance(settings, split, reading)):
+            split, reading = better
+        if reading and reading.room[GPUS] >= 0:
+            self._last_split[key] = split
+        return reading
+
+    def _rebalance(
+        self, settings: Settings, split: tuple[int, ...], reading: Reading
+    ) -> tuple[tuple[int, ...], Reading] | None:
+        """Move layers off the fullest device, if the devices together have room and that helps."""
+        rooms = list(reading.device_room.values())
+        if min(rooms) >= 0 or sum(rooms) < 0:
+            return None
+        source, target = rooms.index(min(rooms)), rooms.index(max(rooms))
+        usage = usage_on(reading.memory, settings.devices[source])
+        layer_bytes = max(1, (usage.weights + usage.cache) // split[source])
+        count = min(split[source], ceil(-rooms[source] / layer_bytes))
+        while count:  # layers differ in size, so the first guess can overshoot
+            moved = tuple(n - count * (i == source) + count * (i == target) for i, n in enumerate(split))
+            trial = self._read(settings, moved)
+            if trial and overflow(trial) < overflow(reading):
+                return moved, trial
+            count //= 2
+        return None
+
+    def _read(self, settings: Settings, split: tuple[int, ...]) -> Reading | None:
+        used = [(name, n) for name, n in zip(settings.devices, split, strict=True) if n or not settings.gpu_layers]
+        placed = replace(settings, devices=tuple(name for name, _ in used), layer_split=tuple(n for _, n in used))
+        memory = self._estimate(placed)
+        if memory is None:
+            return None
+        device_room = {name: self.budget.of(name) - usage_on(memory, name).total for name in settings.devices}
+        together, least = sum(device_room.values()), min(device_room.values(), default=0)
+        room = {GPUS: least if least < 0 <= together else together, HOST: self._host_room(placed, memory)}
+        for buffer, largest in self._ceilings.largest_buffer.items():
+            sizes = (getattr(usage, buffer) for usage in memory if usage.device != HOST)
+            room[f"the largest {buffer} buffer"] = largest - max(sizes, default=0)
+        return Reading(placed, memory, room, device_room)
+
+    def _host_room(self, settings: Settings, memory: Memory) -> int:
+        host = usage_on(memory, HOST)
+        unified = [device for device in self.budget.devices if device.unified]
+        shared = sum(max(0, usage_on(memory, device.name).total - device.reserved) for device in unified)
+        unreported = self._shape.vocab_size * (BYTES_PER_VOCABULARY_ENTRY + BYTES_PER_LOGIT * settings.outputs)
+        unreported += BYTES_PER_CACHE_CELL * settings.context
+        needed = (host.anonymous if self.paging else host.total) + shared + unreported + settings.prompt_cache
+        return self.budget.host - needed
+
+    def _estimate(self, settings: Settings) -> Memory | None:
+        settings = replace(settings, prompt_cache=0)
+        if settings not in self._estimates:
+            try:
+                self._estimates[settings] = self._dry_run(settings)
+            except EngineRefusesError as error:
+                self._estimates[settings], self.refusal = None, str(error)
+        return self._estimates[settings]
+
+
+def overflow(reading: Reading) -> int:
+    return sum(-left for left in reading.device_room.values() if left < 0)
+
+
+def proportional(count: int, weights: Sequence[int]) -> tuple[int, ...]:
+    weights = weights if any(weights) else [1] * len(weights)
+    ends = [round(count * sum(weights[: index + 1]) / sum(weights)) for index in range(len(weights))]
+    return tuple(end - start for start, end in zip([0, *ends], ends, strict=False))

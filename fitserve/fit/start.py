@@ -1,0 +1,138 @@
+"""Where planning starts: the wish with its automatic settings filled in, and then what ceilings leave of it."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from fitserve.fit.budget import Budget
+from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT
+from fitserve.fit.plan import Ceilings, NoFitError
+from fitserve.fit.settings import ModelShape, Settings, Wish, is_quantized
+from fitserve.fit.sizes import GiB
+
+DEFAULT_SPECULATION = 24
+PIPELINE_BATCH = 2048  # several GPUs overlap their work only within one batch
+FAILURE = "an earlier attempt failed"
+
+
+def longest_context(wish: Wish, shape: ModelShape) -> int:
+    return int(shape.trained_context * (wish.rope_scale or 1))
+
+
+def automatic_context(wish: Wish, shape: ModelShape, budget: Budget, settings: Settings) -> int:
+    unified = {device.name for device in budget.devices if device.unified and not device.reserved}
+    in_ram = settings.gpu_layers < shape.layers or bool(unified & set(settings.devices))
+    most = longest_context(wish, shape)
+    usual = MODEST_CONTEXT if shape.embedding else ROOMY_CONTEXT if in_ram and not budget.host_limited else most
+    return min(most, max(usual, wish.min_context or 0))
+
+
+def devices_to_use(wish: Wish, budget: Budget, *, remote: bool) -> tuple[str, ...]:
+    known = [device.name for device in budget.devices]
+    if wish.devices is not None:
+        if unknown := [name for name in wish.devices if name not in known]:
+            raise NoFitError(f"there is no device {unknown[0]!r}; --devices takes: {', '.join([*known, 'none'])}")
+        return wish.devices
+    local = [device for device in budget.devices if not device.remote]
+    # As llama.cpp does: an integrated GPU would only slow a discrete one down, and the output layer stays local.
+    local = [device for device in local if not device.unified] or local
+    return tuple(device.name for device in [*(each for each in budget.devices if remote and each.remote), *local])
+
+
+def wanted_settings(wish: Wish, shape: ModelShape, budget: Budget, devices: tuple[str, ...]) -> Settings:
+    layers = shape.layers if devices else 0
+    if wish.gpu_layers is not None:
+        layers = shape.layers if wish.gpu_layers < 0 else min(wish.gpu_layers, shape.layers)
+    generates = not shape.embedding
+    settings = Settings(
+        context=0,
+        ubatch=wish.ubatch or min(512, wish.batch or 512),
+        gpu_layers=layers,
+        cpu_moe_layers=min(wish.cpu_moe_layers or 0, shape.blocks) if shape.experts else 0,
+        kv_type=wish.kv_type or "f16",
+        swa_full=bool(wish.swa_full),
+        parallel=wish.parallel or (4 if generates else 32),
+        flash_attn=wish.flash_attn or "auto",
+        load_mode=wish.load_mode or "mmap",
+        no_host=bool(wish.no_host),
+        devices=devices,
+        rope_scaling=wish.rope_scaling,
+        rope_scale=wish.rope_scale,
+        speculation=_named_or(wish.speculation, DEFAULT_SPECULATION if generates and not shape.recurrent else 0),
+        prompt_cache=_named_or(wish.prompt_cache, _usual_prompt_cache(budget) if generates else 0),
+        moe_cache=wish.moe_cache or 0,
+        draft=shape.has_draft,
+        projector_on_gpu=shape.has_projector and bool(devices),
+    )
+    context = wish.context or automatic_context(wish, shape, budget, settings)
+    if shape.embedding:
+        context = min(context, wish.ubatch or context)
+    return tied(replace(settings, context=context), wish, shape)
+
+
+def allowed_settings(
+    wanted: Settings, wish: Wish, shape: ModelShape, budget: Budget, ceilings: Ceilings
+) -> tuple[Settings, dict[str, str]]:
+    """What is left of `wanted` whatever the memory, and the reason for each difference."""
+    settings, reasons = wanted, {}
+
+    def force(setting: str, value: Any, reason: str) -> None:
+        nonlocal settings
+        if getattr(settings, setting) == value:
+            return
+        if wish.pins(setting):
+            raise NoFitError(f"{setting} is pinned, but {reason}; drop --pin or --strict, or name another value")
+        settings, reasons[setting] = replace(settings, **{setting: value}), reason
+
+    most = longest_context(wish, shape)
+    beyond = f"the model holds {most:,} tokens; more needs --rope-scaling and --rope-scale"
+    if (wish.min_context or 0) > most:
+        raise NoFitError(f"--min-context is {wish.min_context:,}, but {beyond}")
+    force("context", min(settings.context, most), beyond)
+    if ceilings.ubatch:
+        capped = "context" if shape.embedding else "ubatch"
+        force(capped, min(getattr(settings, capped), ceilings.ubatch), FAILURE)
+    force("ubatch", max(settings.ubatch, shape.min_ubatch), "an image must fit in one ubatch")
+    force("parallel", min(settings.parallel, ceilings.parallel or settings.parallel), FAILURE)
+
+    dropped = set(ceilings.dropped_devices)
+    if ceilings.no_risky_options:
+        dropped |= {device.name for device in budget.devices if device.remote}
+        if not wish.pins("no_host"):
+            force("no_host", False, FAILURE)
+        if is_quantized(settings.kv_type) and not wish.pins("kv_type"):
+            force("kv_type", "f16", FAILURE)
+    force("devices", tuple(name for name in settings.devices if name not in dropped), FAILURE)
+    if not settings.devices:
+        force("gpu_layers", 0, FAILURE if wanted.devices else "the engine has no GPU to use")
+    elif ceilings.no_partial_offload and settings.gpu_layers:
+        force("gpu_layers", shape.layers, FAILURE)
+        force("cpu_moe_layers", 0, FAILURE)
+    if ceilings.projector_on_host or not settings.devices:
+        force("projector_on_gpu", False, FAILURE)
+    if not (settings.devices and shape.experts):
+        force("moe_cache", 0, "an expert cache needs a GPU and a model with experts")
+    if shape.recurrent or shape.embedding:
+        force("speculation", 0, "this model's cache cannot be rolled back")
+    if not settings.speculation:
+        force("draft", False, reasons.get("speculation", "speculation is off"))
+    return tied(settings, wish, shape), reasons
+
+
+def tied(settings: Settings, wish: Wish, shape: ModelShape) -> Settings:
+    """Bring the settings that follow from others into line."""
+    if not settings.devices:
+        settings = replace(settings, gpu_layers=0, cpu_moe_layers=0, moe_cache=0, projector_on_gpu=False)
+    if shape.embedding:
+        return replace(settings, ubatch=settings.context, batch=settings.context)
+    batch = wish.batch or (PIPELINE_BATCH if len(settings.devices) > 1 else 0)
+    return replace(settings, batch=max(batch, settings.ubatch, settings.outputs))
+
+
+def _named_or(named: int | None, automatic: int) -> int:
+    return automatic if named is None else named
+
+
+def _usual_prompt_cache(budget: Budget) -> int:
+    """About a quarter of the host's budget; a power of two, so that it does not vary from start to start."""
+    return min(4 * GiB, (1 << (budget.host // 4).bit_length()) // 2)
