@@ -1,0 +1,77 @@
+"""A copy of the CPU device that calls itself a GPU, so that dry runs can size a card that is not here.
+
+It leans on the layout of ggml's private structs, which is checked before anything is changed.
+"""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
+from typing import Any
+
+from fitserve.engine.library import CPU, GPU, BadInputError, DeviceProperties, ggml
+
+# Words of `ggml_backend_device`, then of `ggml_backend_buffer_type`.
+NAME, DESCRIPTION, MEMORY, TYPE, PROPERTIES, INIT, BUFFER_TYPE, HOST_BUFFER_TYPE = range(8)
+SUPPORTS_BUFFER_TYPE, OFFLOAD_OP, REGISTRY, DEVICE_WORDS = 10, 11, 15, 17
+IS_HOST, OWNER, BUFFER_TYPE_WORDS = 7, 8, 10
+BACKEND_WORDS_AT_MOST = 32
+LEAST_OFFLOADED_BATCH = 32  # as CUDA's backend has it
+
+
+class AssumedGpu:
+    def __init__(self, name: str, size: int) -> None:
+        self.name, self._size = name, size
+        self._label = ctypes.create_string_buffer(name.encode())
+        self._description = ctypes.create_string_buffer(b"assumed")
+        self._callbacks: list[Any] = []
+        self._cpu = ggml.backend_dev_by_type(CPU)
+        self._device = _copy(self._cpu, DEVICE_WORDS)
+        self._buffer_type = _copy(ggml.backend_cpu_buffer_type(), BUFFER_TYPE_WORDS)
+        if self._device[REGISTRY] != ggml.backend_dev_backend_reg(self._cpu) or self._buffer_type[OWNER]:
+            raise BadInputError("--assume-gpu does not work with this engine: its devices have an unknown layout")
+        self.handle, buffer_type = ctypes.addressof(self._device), ctypes.addressof(self._buffer_type)
+
+        label = self._function(lambda _: ctypes.addressof(self._label), c_void_p)
+        self._buffer_type[NAME], self._buffer_type[IS_HOST], self._buffer_type[OWNER] = label, None, self.handle
+        for word, function in {
+            NAME: label,
+            DESCRIPTION: self._function(lambda _: ctypes.addressof(self._description), c_void_p),
+            MEMORY: self._function(self._report_memory, None, POINTER(c_size_t), POINTER(c_size_t)),
+            TYPE: self._function(lambda _: GPU, c_int),
+            PROPERTIES: self._function(self._describe, None, POINTER(DeviceProperties)),
+            INIT: self._function(self._start_backend, c_void_p, c_void_p),
+            BUFFER_TYPE: self._function(lambda _: buffer_type, c_void_p),
+            HOST_BUFFER_TYPE: self._function(lambda _: ggml.backend_cpu_buffer_type(), c_void_p),  # as CUDA has one
+            SUPPORTS_BUFFER_TYPE: self._function(lambda _, other: other == buffer_type, c_bool, c_void_p),
+            OFFLOAD_OP: self._function(_worth_offloading, c_bool, c_void_p),
+        }.items():
+            self._device[word] = function
+
+    def _function(self, body: Callable[..., Any], result: Any, *arguments: Any) -> int | None:
+        self._callbacks.append(ctypes.CFUNCTYPE(result, c_void_p, *arguments)(body))
+        return ctypes.cast(self._callbacks[-1], c_void_p).value
+
+    def _report_memory(self, _: int, free: Any, total: Any) -> None:
+        free[0] = total[0] = self._size
+
+    def _describe(self, _: int, pointer: Any) -> None:
+        about = pointer.contents
+        about.name, about.description = ctypes.cast(self._label, c_char_p), ctypes.cast(self._description, c_char_p)
+        about.free, about.total, about.type = self._size, self._size, GPU
+
+    def _start_backend(self, *_: int) -> int | None:
+        backend: int = ggml.backend_dev_init(self._cpu, None)
+        words = ctypes.cast(backend, POINTER(c_void_p))
+        for index in range(BACKEND_WORDS_AT_MOST):
+            if words[index] == self._cpu:
+                words[index] = self.handle
+                return backend
+        return None
+
+
+def _worth_offloading(_: int, op: int) -> bool:
+    return bool(ggml.op_desc(op) != b"GET_ROWS" and ggml.nrows(op) >= LEAST_OFFLOADED_BATCH)
+
+
+def _copy(address: int, words: int) -> Any:
+    return (c_void_p * words).from_buffer_copy(ctypes.string_at(address, words * ctypes.sizeof(c_void_p)))

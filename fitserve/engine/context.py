@@ -1,0 +1,172 @@
+"""One llama.cpp context: its memory, its decode call and its cache operations."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_void_p
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitserve.engine.cpp_maps import context_breakdown
+from fitserve.engine.devices import Devices
+from fitserve.engine.library import CPU, backend_function, declare, ggml, llama, native
+from fitserve.engine.log import engine_log
+from fitserve.engine.model_file import ModelFile
+from fitserve.engine.sampling import Floats
+from fitserve.engine.weights import Weights
+from fitserve.fit.memory import HOST, Memory, Usage, combined
+from fitserve.fit.settings import Settings, kv_types
+
+State = NDArray[np.uint8]
+
+KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30}
+FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+ROPE_SCALING = {"linear": 1, "yarn": 2}
+MEAN_POOLING = 1
+NO_ROOM = 1
+PARTIAL_STATE = 1  # only what cannot be cut back: the sliding window or the recurrent state
+
+_logits_at = declare(native, "llama_get_logits_ith", c_void_p, c_void_p, ctypes.c_int32)
+
+
+class Piece(NamedTuple):
+    """A run of one sequence's tokens in a batch. Logits are wanted for the last `outputs` of them."""
+
+    slot: int
+    position: int
+    tokens: Sequence[int]
+    outputs: int
+
+
+class Context:
+    def __init__(self, file: ModelFile, weights: Weights, settings: Settings, threads: int) -> None:
+        self.file, self.settings = file, settings
+        params = llama.llama_context_default_params()
+        params.n_ctx, params.n_batch, params.n_ubatch = settings.context, settings.batch, settings.ubatch
+        params.n_seq_max, params.kv_unified = settings.parallel, True
+        params.n_threads = params.n_threads_batch = threads
+        params.type_k, params.type_v = (KV_TYPES[name] for name in kv_types(settings.kv_type))
+        params.flash_attn_type = FLASH_ATTENTION[settings.flash_attn]
+        params.swa_full, params.op_offload, params.no_perf = settings.swa_full, settings.op_offload, True
+        params.moe_cache_size = settings.moe_cache
+        if settings.rope_scaling:
+            params.rope_scaling_type = ROPE_SCALING[settings.rope_scaling]
+        if settings.rope_scale:
+            params.rope_freq_scale = 1 / settings.rope_scale
+        if file.shape.embedding:
+            params.embeddings, params.pooling_type = True, file.pooling or MEAN_POOLING
+        else:
+            params.n_outputs_max = settings.outputs
+        self.handle: int = llama.llama_init_from_model(weights.handle, params)
+        if not self.handle:
+            raise engine_log.error("the engine could not create a context")
+        self._cache = llama.llama_get_memory(self.handle)
+        self._threads = threads
+        self._batch: _Batch | None = None
+
+    def free(self) -> None:
+        llama.llama_free(self.handle)
+
+    def memory(self, devices: Devices) -> Memory:
+        usages = []
+        for kind, weights, cache_bytes, compute in context_breakdown(self.handle):
+            on_host = ggml.backend_buft_is_host(kind)  # repacked weights are in RAM too, but are no file's pages
+            device = HOST if on_host else devices.name_of(ggml.backend_buft_get_device(kind))
+            mapped = weights if on_host and self.settings.load_mode == "mmap" else 0
+            usages.append(Usage(device, weights, cache_bytes, compute, mapped))
+        return combined(usages)
+
+    def decode(self, pieces: Sequence[Piece]) -> bool:
+        """False, with nothing changed, if the cache has no room for the batch."""
+        if self._batch is None:  # dry runs never get here
+            self._batch = _Batch(self.settings.batch, self.settings.parallel)
+            llama.llama_attach_threadpool(self.handle, _thread_pool(self._threads), None)
+        status = llama.llama_decode(self.handle, self._batch.filled(pieces))
+        if status not in (0, NO_ROOM):
+            raise engine_log.error(f"the engine failed to decode (status {status})")
+        return bool(status == 0)
+
+    def synchronize(self) -> None:
+        llama.llama_synchronize(self.handle)
+
+    def logits(self, index: int) -> Floats:
+        """A view of the engine's own buffer, valid until the next decode."""
+        address = _logits_at(self.handle, index)
+        if not address:
+            raise engine_log.error("the engine returned no logits")
+        row = (ctypes.c_float * self.file.vocabulary.size).from_address(address)
+        return np.frombuffer(memoryview(row), np.float32)
+
+    def embedding(self, slot: int) -> Floats:
+        size = llama.llama_model_n_embd_out(self.file.header.handle)
+        return np.ctypeslib.as_array(llama.llama_get_embeddings_seq(self.handle, slot), (size,)).copy()
+
+    def clear(self) -> None:
+        if self._cache:  # an encoder has none
+            llama.llama_memory_clear(self._cache, False)
+
+    def cut(self, slot: int, position: int) -> bool:
+        return bool(llama.llama_memory_seq_rm(self._cache, slot, position or -1, -1))
+
+    def share(self, source: int, target: int, position: int) -> None:
+        llama.llama_memory_seq_cp(self._cache, source, target, 0, position)
+
+    def first_position(self, slot: int) -> int:
+        return int(llama.llama_memory_seq_pos_min(self._cache, slot))
+
+    def state_size(self, slot: int, flags: int = 0) -> int:
+        return int(llama.llama_state_seq_get_size_ext(self.handle, slot, flags))
+
+    def save(self, slot: int, size: int, flags: int = 0) -> State | None:
+        state = np.empty(size, np.uint8)
+        written = llama.llama_state_seq_get_data_ext(self.handle, _bytes_pointer(state), size, slot, flags)
+        return state if written == size else None
+
+    def restore(self, slot: int, state: State, flags: int = 0) -> bool:
+        with engine_log.quiet():
+            restored = llama.llama_state_seq_set_data_ext(self.handle, _bytes_pointer(state), len(state), slot, flags)
+        if not restored:
+            engine_log.forget()
+        return bool(restored)
+
+
+class _Batch:
+    """A `llama_batch` over numpy arrays, so that filling it takes no Python loop over tokens."""
+
+    def __init__(self, size: int, slots: int) -> None:
+        self._tokens, self._positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        self._offsets, self._ones = np.arange(size, dtype=np.int32), np.ones(size, np.int32)
+        self._slot_ids, self._slots = np.arange(slots, dtype=np.int32), np.zeros(size, np.uintp)
+        self._first_slot = self._slot_ids.ctypes.data
+        self._outputs = np.zeros(size, np.int8)
+        self._struct = llama.llama_batch()
+        arrays: tuple[NDArray[Any], ...] = self._tokens, self._positions, self._ones, self._slots, self._outputs
+        for field, array in zip(("token", "pos", "n_seq_id", "seq_id", "logits"), arrays, strict=True):
+            c_void_p.from_buffer(self._struct, getattr(llama.llama_batch, field).offset).value = array.ctypes.data
+
+    def filled(self, pieces: Sequence[Piece]) -> object:
+        end = 0
+        for slot, position, tokens, outputs in pieces:
+            start, end = end, end + len(tokens)
+            self._tokens[start:end] = tokens
+            self._positions[start:end] = self._offsets[: end - start] + position
+            self._slots[start:end] = self._first_slot + slot * self._slot_ids.itemsize
+            self._outputs[start : end - outputs] = 0
+            self._outputs[end - outputs : end] = 1
+        self._struct.n_tokens = end
+        return self._struct
+
+
+def _bytes_pointer(state: State) -> object:
+    return state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+
+
+@cache
+def _thread_pool(threads: int) -> int:
+    """Without one, the engine sets up its threads anew for every decode."""
+    params = ctypes.create_string_buffer(4096)  # far larger than `ggml_threadpool_params`
+    ggml.threadpool_params_init(params, threads)
+    registry = ggml.backend_dev_backend_reg(ggml.backend_dev_by_type(CPU))
+    return int(backend_function(registry, "ggml_threadpool_new", c_void_p, c_void_p)(params))

@@ -1,0 +1,43 @@
+"""Embed inputs, as many in one ubatch as fit."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fitserve.engine.context import Context, Piece
+from fitserve.engine.library import BadInputError
+from fitserve.engine.log import engine_log
+from fitserve.engine.sampling import BadLogitsError
+
+# Attention runs over a whole batch, so packing costs more than it saves beyond this.
+PACKED_TOKENS = 1024
+
+
+def embed(context: Context, inputs: list[list[int]]) -> list[bytes]:
+    vectors = []
+    for pieces in _batches(context, inputs):
+        context.clear()
+        if not context.decode(pieces):
+            raise engine_log.error("the cache has no room for an input")
+        for piece in pieces:
+            vector = context.embedding(piece.slot)
+            if not np.isfinite(vector).all():
+                raise BadLogitsError
+            vectors.append((vector / (np.linalg.norm(vector) or 1)).astype("<f4").tobytes())
+    return vectors
+
+
+def _batches(context: Context, inputs: list[list[int]]) -> Iterator[list[Piece]]:
+    settings = context.settings
+    pieces: list[Piece] = []
+    size = 0
+    for ids in inputs:
+        if len(ids) > settings.context:
+            raise BadInputError(f"an input has {len(ids):,} tokens, but the context is now {settings.context:,}")
+        if pieces and (size + len(ids) > min(settings.context, PACKED_TOKENS) or len(pieces) == settings.parallel):
+            yield pieces
+            pieces, size = [], 0
+        pieces.append(Piece(len(pieces), 0, ids, len(ids)))
+        size += len(ids)
+    if pieces:
+        yield pieces

@@ -1,0 +1,77 @@
+"""Ask the installed engine what settings would take, without allocating any of it."""
+
+from typing import Any
+
+from fitserve.engine.context import Context
+from fitserve.engine.cpp_maps import LAYOUT
+from fitserve.engine.devices import Devices
+from fitserve.engine.library import EngineError, llama
+from fitserve.engine.log import engine_log
+from fitserve.engine.model_file import ModelFile
+from fitserve.engine.weights import Weights
+from fitserve.fit.memory import HOST, Memory, Usage, combined
+from fitserve.fit.plan import EngineRefusesError
+from fitserve.fit.settings import Settings, kv_bits
+
+KEPT_PLACEMENTS = 8
+
+
+class Estimator:
+    def __init__(self, file: ModelFile, devices: Devices) -> None:
+        self._file, self._devices = file, devices
+        self._placed: dict[tuple[Any, ...], Weights] = {}
+        # Reading the vocabulary is most of a dry load. Encoders need theirs for the shape of a tensor.
+        without_vocabulary: dict[str, int | str] = {"tokenizer.ggml.model": "none"}
+        without_vocabulary[f"{file.architecture}.vocab_size"] = file.vocabulary.size
+        self._overrides = {} if file.shape.embedding else without_vocabulary
+
+    def dry_run(self, settings: Settings) -> Memory:
+        if LAYOUT is None:
+            return rough_estimate(self._file, settings)
+        with engine_log.quiet():
+            try:
+                context = Context(self._file, self._weights(settings), settings, threads=1)
+            except EngineError as error:
+                raise EngineRefusesError(engine_log.errors() or str(error)) from error
+            memory = context.memory(self._devices)
+            context.free()
+        return memory
+
+    def release(self) -> None:
+        while self._placed:
+            self._placed.popitem()[1].free()
+
+    def _weights(self, settings: Settings) -> Weights:
+        weights = self._placed.pop(settings.placement, None) or self._load(settings)
+        self._placed[settings.placement] = weights
+        if len(self._placed) > KEPT_PLACEMENTS:
+            self._placed.pop(next(iter(self._placed))).free()
+        return weights
+
+    def _load(self, settings: Settings) -> Weights:
+        try:
+            return Weights(self._file.path, settings, self._devices, dry=True, overrides=self._overrides)
+        except EngineError:
+            if not self._overrides:
+                raise
+            self._overrides = {}
+            return self._load(settings)
+
+
+def rough_estimate(file: ModelFile, settings: Settings) -> Memory:
+    """For an engine whose sizes cannot be read. It errs low, and only has to fall as settings do: real loads decide."""
+    model, shape = file.header.handle, file.shape
+    width, heads = llama.llama_model_n_embd(model), llama.llama_model_n_head(model)
+    cached_width = width * llama.llama_model_n_head_kv(model) / heads if heads else 0
+    growing_layers = shape.blocks / (16 if shape.recurrent or (shape.sliding and not settings.swa_full) else 1)
+    cache = 2 * cached_width * growing_layers * settings.context * kv_bits(settings.kv_type) / 8
+    compute = settings.ubatch * (16 * width + 2 * settings.context)
+    weights = llama.llama_model_size(model)
+    on_gpus = 1 - 0.9 * settings.cpu_moe_layers / shape.blocks
+    usages = [
+        Usage(name, int(weights * on_gpus * layers / shape.layers), int(cache * layers / shape.layers), compute)
+        for name, layers in zip(settings.devices, settings.layer_split, strict=True)
+    ]
+    left = weights - sum(usage.weights for usage in usages)
+    host_cache = int(cache * (1 - settings.gpu_layers / shape.layers))
+    return combined([*usages, Usage(HOST, left, host_cache, compute, left if settings.load_mode == "mmap" else 0)])

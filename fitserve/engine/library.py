@@ -1,0 +1,109 @@
+"""The engine's shared libraries, with the ggml functions that the binding leaves out."""
+
+import ctypes
+import hashlib
+import os
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import llama_cpp
+
+from fitserve.fit.causes import Failure
+
+llama: Any = llama_cpp.llama_cpp
+# Symbols are looked up through libllama, because `llama_cpp._ggml` loads a second ggml with devices of its own.
+native: Any = llama._lib
+
+CPU, GPU, INTEGRATED_GPU, ACCELERATOR = range(4)
+
+
+class EngineError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.words)
+        self.failure = failure
+
+
+class BadInputError(Exception):
+    """The call is at fault, not the engine."""
+
+
+class DeviceProperties(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("description", c_char_p),
+        ("free", c_size_t),
+        ("total", c_size_t),
+        ("type", c_int),
+        ("pci_id", c_char_p),
+        ("capabilities", c_bool * 32),  # with room for more than there are today
+    )
+
+
+def declare(library: Any, name: str, result: Any, *arguments: Any) -> Any:
+    function = library[name]
+    function.restype, function.argtypes = result, arguments
+    return function
+
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "backend_load": (c_void_p, c_char_p),
+    "backend_reg_count": (c_size_t,),
+    "backend_reg_get": (c_void_p, c_size_t),
+    "backend_reg_by_name": (c_void_p, c_char_p),
+    "backend_reg_name": (c_char_p, c_void_p),
+    "backend_reg_dev_count": (c_size_t, c_void_p),
+    "backend_reg_dev_get": (c_void_p, c_void_p, c_size_t),
+    "backend_reg_get_proc_address": (c_void_p, c_void_p, c_char_p),
+    "backend_dev_count": (c_size_t,),
+    "backend_dev_get": (c_void_p, c_size_t),
+    "backend_dev_by_type": (c_void_p, c_int),
+    "backend_dev_name": (c_char_p, c_void_p),
+    "backend_dev_type": (c_int, c_void_p),
+    "backend_dev_get_props": (None, c_void_p, POINTER(DeviceProperties)),
+    "backend_dev_backend_reg": (c_void_p, c_void_p),
+    "backend_dev_buffer_type": (c_void_p, c_void_p),
+    "backend_dev_init": (c_void_p, c_void_p, c_char_p),
+    "backend_cpu_buffer_type": (c_void_p,),
+    "backend_buft_name": (c_char_p, c_void_p),
+    "backend_buft_is_host": (c_bool, c_void_p),
+    "backend_buft_get_device": (c_void_p, c_void_p),
+    "backend_buft_get_max_size": (c_size_t, c_void_p),
+    "backend_buft_alloc_buffer": (c_void_p, c_void_p, c_size_t),
+    "backend_buffer_free": (None, c_void_p),
+    "type_name": (c_char_p, c_int),
+    "op_desc": (c_char_p, c_void_p),
+    "nrows": (ctypes.c_int64, c_void_p),
+    "threadpool_params_init": (None, c_void_p, c_int),
+    "commit": (c_char_p,),
+}
+ggml = SimpleNamespace(**{name: declare(native, f"ggml_{name}", *types) for name, types in _SIGNATURES.items()})
+
+
+def start_backends() -> None:
+    llama.llama_backend_init()
+    plugin = os.environ.get("GGML_BACKEND_PATH")
+    if plugin and not ggml.backend_load(os.fsencode(plugin)):
+        raise BadInputError(f"GGML_BACKEND_PATH names {plugin}, which is not a backend that this engine can load")
+
+
+def backend_names() -> tuple[str, ...]:
+    return tuple(ggml.backend_reg_name(ggml.backend_reg_get(i)).decode() for i in range(ggml.backend_reg_count()))
+
+
+def backend_function(registry: int, name: str, result: Any, *arguments: Any) -> Any:
+    address = ggml.backend_reg_get_proc_address(registry, name.encode())
+    return ctypes.CFUNCTYPE(result, *arguments)(address) if address else None
+
+
+def engine_source() -> str:
+    """The same for any two builds of the same source, whatever their backends."""
+    return f"{llama_cpp.__version__}-{ggml.commit().decode()}"
+
+
+def engine_build() -> str:
+    """Differs whenever the libraries or their compile-time features do."""
+    libraries = sorted((path.name, path.stat().st_size) for path in Path(native._name).parent.iterdir())
+    digest = hashlib.sha256(repr((libraries, backend_names(), llama.llama_print_system_info())).encode())
+    return f"{engine_source()}+{digest.hexdigest()[:8]}"

@@ -1,0 +1,64 @@
+"""Keep the engine's recent words, to name the cause when it fails."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from fitserve.engine.library import EngineError, llama
+from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.diagnosis import diagnose
+from fitserve.messages import LOG_MARK
+
+INFO, WARNING, ERROR, CONTINUED = 2, 3, 4, 5
+STDERR = 2
+
+
+class EngineLog:
+    """Warnings and errors also go to stderr, where the front finds them after an abort."""
+
+    def __init__(self) -> None:
+        self.shown_from = WARNING
+        self._level = INFO
+        self._recent: deque[tuple[int, bytes]] = deque(maxlen=200)
+        self.callback = llama.llama_log_callback(self._record)
+
+    def _record(self, level: int, text: bytes, _: object) -> None:
+        if level != CONTINUED:
+            self._level = level
+        if self._level >= INFO:
+            self._recent.append((self._level, text))
+        if self._level >= self.shown_from:
+            _write(text)
+
+    def forget(self) -> None:
+        """What was said so far has no bearing on a later failure."""
+        self._recent.clear()
+        _write(LOG_MARK + b"\n")
+
+    @contextmanager
+    def quiet(self) -> Iterator[None]:
+        shown_from, self.shown_from = self.shown_from, ERROR
+        self._recent.clear()
+        try:
+            yield
+        finally:
+            self.shown_from = shown_from
+
+    def errors(self) -> str:
+        text = b"".join(text for level, text in self._recent if level >= ERROR).decode(errors="replace")
+        return " ".join(text.split())[:600]
+
+    def error(self, what: str, otherwise: Cause = Cause.UNKNOWN) -> EngineError:
+        failure = diagnose(text.decode(errors="replace") for _, text in list(self._recent))
+        if failure.cause in (Cause.NONE, Cause.UNKNOWN):
+            failure = Failure(otherwise, words=self.errors() or what)
+        return EngineError(failure)
+
+
+def _write(text: bytes) -> None:
+    with suppress(OSError):  # the front is gone, and this process is about to follow
+        os.write(STDERR, text)
+
+
+engine_log = EngineLog()

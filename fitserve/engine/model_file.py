@@ -1,0 +1,83 @@
+"""A GGUF file's metadata and vocabulary, read once and kept through every load."""
+
+from fitserve.engine.devices import Devices
+from fitserve.engine.library import BadInputError, llama
+from fitserve.engine.log import engine_log
+from fitserve.engine.vocabulary import Vocabulary
+from fitserve.engine.weights import Weights
+from fitserve.fit.scales import proportional
+from fitserve.fit.settings import ModelShape, Settings
+from fitserve.messages import ModelInfo
+
+RANK_POOLING = 4
+SAMPLING_KEYS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+SAMPLING_KEYS |= {"penalty_repeat": "repeat_penalty", "penalty_last_n": "repeat_last_n"}
+
+
+class ModelFile:
+    def __init__(self, path: str, devices: Devices) -> None:
+        self.path = path
+        with engine_log.quiet():
+            self.header = Weights(path, Settings(context=0, repack=False), devices, dry=True)
+        model = self.header.handle
+        self.architecture = self.header.metadata("general.architecture") or ""
+        self.pooling = self._number("pooling_type")
+        if llama.llama_model_is_diffusion(model) or self.pooling == RANK_POOLING or _is_encoder_decoder(model):
+            raise BadInputError(
+                f"{path} is a diffusion, reranking or encoder-decoder model, which fitserve cannot serve"
+            )
+        self.vocabulary = Vocabulary(llama.llama_model_get_vocab(model))
+        self.window: int = llama.llama_model_n_swa(model)
+        self.shape = ModelShape(
+            blocks=self._number("block_count"),
+            trained_context=llama.llama_model_n_ctx_train(model),
+            vocab_size=self.vocabulary.size,
+            experts=self._number("expert_count"),
+            sliding=self.window > 0,
+            recurrent=llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model),
+            embedding=self.pooling > 0 or self.header.metadata(f"{self.architecture}.attention.causal") == "false",
+        )
+
+    def info(self, shape: ModelShape) -> ModelInfo:
+        sampling = {name: self.header.metadata(f"general.sampling.{key}") for key, name in SAMPLING_KEYS.items()}
+        return ModelInfo(
+            architecture=self.architecture,
+            shape=shape,
+            vocab_size=self.vocabulary.size,
+            chat_template=self._template(None),
+            tool_template=self._template(b"tool_use"),
+            bos=self.vocabulary.bos,
+            eos=self.vocabulary.eos,
+            control_tokens=self.vocabulary.control_tokens,
+            sampling={name: float(value) for name, value in sampling.items() if value},
+            embedding_size=llama.llama_model_n_embd_out(self.header.handle),
+        )
+
+    def as_draft(self, main: Settings) -> Settings:
+        """A draft is worth having only where it is fast: whole, on the devices of the model that it drafts for."""
+        layers = self.shape.layers if main.gpu_layers else 0
+        return Settings(
+            context=main.context,
+            ubatch=min(main.ubatch, 512),
+            batch=max(min(main.ubatch, 512), main.parallel),
+            gpu_layers=layers,
+            kv_type=main.kv_type,
+            parallel=main.parallel,
+            flash_attn=main.flash_attn,
+            load_mode=main.load_mode,
+            devices=main.devices if layers else (),
+            layer_split=proportional(layers, main.layer_split) if layers else (),
+            repack=main.repack,
+        )
+
+    def _number(self, key: str) -> int:
+        value = self.header.metadata(f"{self.architecture}.{key}") or ""
+        return int(value) if value.isdigit() else 0
+
+    def _template(self, name: bytes | None) -> str | None:
+        source = llama.llama_model_chat_template(self.header.handle, name)
+        return source.decode(errors="replace") if source else None
+
+
+def _is_encoder_decoder(model: int) -> bool:
+    return bool(llama.llama_model_has_encoder(model) and llama.llama_model_has_decoder(model))

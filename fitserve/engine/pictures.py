@@ -1,0 +1,138 @@
+"""Turn pictures into cache cells with the engine's mtmd."""
+
+import ctypes
+import hashlib
+import io
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+from llama_cpp import mtmd_cpp
+from PIL import Image, ImageOps
+
+from fitserve.engine.context import FLASH_ATTENTION, Context
+from fitserve.engine.cpp_maps import LAYOUT, projector_usage
+from fitserve.engine.devices import Devices
+from fitserve.engine.library import BadInputError, EngineError
+from fitserve.engine.log import engine_log
+from fitserve.engine.model_file import ModelFile
+from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.memory import Memory, Usage, combined
+from fitserve.fit.settings import Settings
+
+mtmd: Any = mtmd_cpp
+
+MOST_PIXELS = 8192 * 4096
+MOST_ELONGATED = 200
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+TEXT_CHUNK = 0
+
+
+class Tile:
+    """Part of a picture that the projector encodes in one go. Its ids are negative, and depend on its pixels."""
+
+    def __init__(self, chunk: int, identity: bytes) -> None:
+        self.chunk = mtmd.mtmd_input_chunk_copy(chunk)
+        weakref.finalize(self, mtmd.mtmd_input_chunk_free, self.chunk)
+        self.cells: int = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        self.positions: int = mtmd.mtmd_input_chunk_get_n_pos(chunk)
+        noise = np.frombuffer(hashlib.shake_128(identity).digest(4 * self.cells), np.int32)
+        self.ids: list[int] = (noise | np.int32(-(2**31))).tolist()
+
+
+class ProjectorFile:
+    def __init__(self, path: str, devices: Devices) -> None:
+        self.path, self._devices = os.fsencode(path), devices
+        self._usages: dict[tuple[str | None, str], tuple[Memory, int]] = {}
+        mtmd.mtmd_helper_log_set(engine_log.callback, None)
+        memory, self.min_ubatch = self._usage(Settings(context=0))
+        if (LAYOUT and not memory) or not mtmd.mtmd_get_cap_from_file(self.path).inp_vision:
+            reason = engine_log.errors() or "it is not a vision projector"
+            raise BadInputError(f"cannot use the projector {path}: {reason}; name another, or --projector none")
+
+    def memory(self, settings: Settings) -> Memory:
+        return self._usage(settings)[0]
+
+    def params(self, settings: Settings, threads: int) -> Any:
+        params, device = mtmd.mtmd_context_params_default(), _device_for(settings)
+        params.use_gpu, params.device = bool(device), self._devices.handle(device) if device else None
+        params.n_threads, params.print_timings = threads, False
+        params.flash_attn_type = FLASH_ATTENTION[settings.flash_attn]
+        return params
+
+    def _usage(self, settings: Settings) -> tuple[Memory, int]:
+        key = _device_for(settings), settings.flash_attn
+        if key not in self._usages:
+            sizes, min_ubatch = projector_usage(mtmd._libmtmd, self.path, self.params(settings, threads=1))
+            memory = combined(Usage(self._devices.name_of(device), weights=size) for device, size in sizes)
+            self._usages[key] = memory, min_ubatch
+        return self._usages[key]
+
+
+class Projector:
+    def __init__(self, file: ProjectorFile, model: ModelFile, settings: Settings, threads: int) -> None:
+        self._handle = mtmd.mtmd_init_from_file(file.path, model.header.handle, file.params(settings, threads))
+        if not self._handle:
+            failure = engine_log.error("the engine could not load the projector", Cause.NOT_MEMORY).failure
+            cause = Cause.NOT_MEMORY if failure.cause is Cause.NOT_MEMORY else Cause.PROJECTOR
+            raise EngineError(Failure(cause, failure.device, failure.bytes, failure.words))
+
+    def free(self) -> None:
+        mtmd.mtmd_free(self._handle)
+
+    def split(self, data: bytes) -> tuple[list[int], list[Tile]]:
+        """The picture's ids, the model's markers included, and its tiles."""
+        image, digest = _decoded(data), hashlib.sha256(data).digest()
+        pixels = (ctypes.c_uint8 * (3 * image.width * image.height)).from_buffer_copy(image.tobytes())
+        bitmap, chunks = mtmd.mtmd_bitmap_init(image.width, image.height, pixels), mtmd.mtmd_input_chunks_init()
+        marker = mtmd.mtmd_default_marker()
+        try:
+            text = mtmd.mtmd_input_text(marker, len(marker), False, True)
+            if mtmd.mtmd_tokenize(self._handle, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1):
+                raise BadInputError(f"the projector cannot take a picture of {image.width}x{image.height} pixels")
+            ids: list[int] = []
+            tiles = []
+            for index in range(mtmd.mtmd_input_chunks_size(chunks)):
+                chunk = mtmd.mtmd_input_chunks_get(chunks, index)
+                if mtmd.mtmd_input_chunk_get_type(chunk) == TEXT_CHUNK:
+                    count = ctypes.c_size_t()
+                    ids += mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))[: count.value]
+                else:
+                    tiles.append(Tile(chunk, digest + b"%d" % index))
+                    ids += tiles[-1].ids
+            return ids, tiles
+        finally:
+            mtmd.mtmd_input_chunks_free(chunks)
+            mtmd.mtmd_bitmap_free(bitmap)
+
+    def read(self, tile: Tile, context: Context, slot: int, position: int) -> None:
+        after, batch = ctypes.c_int32(), min(context.settings.batch, context.settings.context)
+        arguments = self._handle, context.handle, tile.chunk, position, slot, batch, False, ctypes.byref(after)
+        if mtmd.mtmd_helper_eval_chunk_single(*arguments):
+            raise engine_log.error("the engine failed to read a picture")
+
+    def prove(self, context: Context) -> None:
+        blank = io.BytesIO()
+        Image.new("RGB", (224, 224)).save(blank, "PNG")
+        # Encoding is where a projector first touches its workspace, but on a CPU it takes seconds.
+        tile = self.split(blank.getvalue())[1][0]
+        if context.settings.projector_on_gpu and tile.cells <= context.settings.context:
+            self.read(tile, context, slot=0, position=0)
+
+
+def _device_for(settings: Settings) -> str | None:
+    return settings.devices[-1] if settings.projector_on_gpu else None
+
+
+def _decoded(data: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        width, height = image.size
+        if width * height > MOST_PIXELS or max(width, height) > MOST_ELONGATED * min(width, height):
+            limits = f"{MOST_PIXELS:,} pixels and sides within {MOST_ELONGATED} to 1"
+            raise BadInputError(f"a picture of {width}x{height} pixels is over the limits of {limits}; scale it down")
+        upright = ImageOps.exif_transpose(image).convert("RGBA")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise BadInputError(f"a picture is damaged, too large, or not one of {', '.join(FORMATS)}") from error
+    return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")

@@ -1,0 +1,182 @@
+"""Continuous batching: each step decodes one batch that mixes answers with pieces of prompts."""
+
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+from fitserve.engine.admission import Admission
+from fitserve.engine.context import Context, Piece
+from fitserve.engine.draft import DraftGuesser
+from fitserve.engine.log import engine_log
+from fitserve.engine.prefixes import Slot
+from fitserve.engine.sequence import Sequence
+from fitserve.engine.shared_cache import SharedCache
+from fitserve.messages import Progress, Token
+
+if TYPE_CHECKING:
+    from fitserve.engine.pictures import Projector
+
+FAIR_STEP_SECONDS = 0.2  # how long a prompt may hold up the answers being written
+LEAST_FAIR_TOKENS = 64
+
+
+class Entry(NamedTuple):
+    sequence: Sequence
+    slot: Slot
+    piece: Piece
+    guess: list[int]
+
+
+class Scheduler:
+    def __init__(
+        self, context: Context, *, rolls_back: bool, draft: DraftGuesser | None, projector: "Projector | None"
+    ) -> None:
+        self._context, self._draft, self._projector = context, draft, projector
+        self.cache = SharedCache(context, cuts_anywhere=rolls_back and not context.file.window)
+        self.requests = Admission(self.cache)
+        self._batch_size = min(context.settings.batch, context.settings.context)
+        self._speculation = context.settings.speculation if rolls_back else 0
+        self._fair_tokens = LEAST_FAIR_TOKENS
+        self._narrowed = 0  # how often the batch was halved for lack of room
+        self._tiles_turn = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.requests.running or self.requests.waiting)
+
+    @property
+    def only_writing(self) -> bool:
+        """Whether the next step will be as quick as any."""
+        running = self.requests.running
+        joins = self.requests.waiting and len(running) < len(self.cache.slots)
+        return bool(running) and not joins and all(_unread(*entry) == 1 for entry in running.items())
+
+    def step(self) -> list[Progress]:
+        batch = self._pick()
+        if not batch:
+            return self._read_tile()
+        return self._advance(batch) if self._decode(batch) else []
+
+    def _pick(self) -> list[Entry]:
+        if self.requests.waiting:
+            self.requests.admit()
+        running = self.requests.running
+        # A tile of a picture cannot share a decode with text, so the two take turns.
+        self._tiles_turn = self._projector is not None and not self._tiles_turn
+        if self._tiles_turn and any(len(slot.tokens) in sequence.tiles for sequence, slot in running.items()):
+            return []
+        writing = [entry for entry in running.items() if _unread(*entry) == 1]
+        room = self._batch_size >> self._narrowed or 1
+        batch: list[Entry] = []
+        guesses = min(self._speculation, room - len(writing), self.cache.capacity // 16)
+        for index, (sequence, slot) in enumerate(writing[:room]):
+            guess = self._guess(sequence, slot, -(-guesses // (len(writing) - index))) if guesses > 0 else []
+            batch.append(_entry(sequence, slot, 1, guess))
+            guesses, room = guesses - len(guess), room - 1 - len(guess)
+        if len(writing) < len(running):
+            room = min(room, self._fair_tokens) if writing else room
+            reading = [entry for entry in running.items() if _unread(*entry) > 1]
+            # The oldest always advances, but short prompts go first so that they need not wait for a long one.
+            oldest = reading[0][0]
+            reading.sort(key=lambda entry: (_unread(*entry) >= room, entry[0] is not oldest))
+            for sequence, slot in reading:
+                read = len(slot.tokens)
+                if room > 0 and read not in sequence.tiles:
+                    count = min(room, sequence.next_stop(read) - read)
+                    batch.append(_entry(sequence, slot, count, []))
+                    room -= count
+        return sorted(batch, key=lambda entry: entry.slot.id)
+
+    def _guess(self, sequence: Sequence, slot: Slot, most: int) -> list[int]:
+        most = min(most, sequence.limit - len(sequence.tokens) - 1, self.cache.capacity - len(sequence.tokens))
+        if most <= 0 or not sequence.pace.may_guess():
+            return []
+        guess = sequence.ngrams.guess(sequence.tokens, sequence.pace.length(most))
+        if self._draft and len(guess) <= 2:
+            return self._draft.guess(slot.id, sequence.tokens, most)
+        return guess
+
+    def _decode(self, batch: list[Entry]) -> bool:
+        size = sum(len(entry.piece.tokens) for entry in batch)
+        started = time.monotonic()
+        if not (self.cache.make_room(size) and self._context.decode([entry.piece for entry in batch])):
+            self._find_room()
+            return False
+        self._narrowed = 0
+        if size >= LEAST_FAIR_TOKENS:
+            self._context.synchronize()
+            affordable = int(size * FAIR_STEP_SECONDS / max(time.monotonic() - started, 1e-6))
+            self._fair_tokens = max(LEAST_FAIR_TOKENS, affordable)
+        return True
+
+    def _find_room(self) -> None:
+        if self.cache.evict_idle():
+            return
+        if self.requests.set_aside_newest():
+            self.cache.evict_idle()
+            return
+        if self._batch_size >> self._narrowed <= 1:
+            raise engine_log.error("the cache has no room for a single token")
+        self._narrowed += 1
+
+    def _advance(self, batch: list[Entry]) -> list[Progress]:
+        progress, end = [], 0
+        for sequence, slot, piece, guess in batch:
+            end += len(piece.tokens)
+            slot.tokens.extend(piece.tokens)
+            tokens = self._sample(sequence, range(end - piece.outputs, end), guess)
+            if guess:
+                self._settle(sequence, slot, guess, tokens)
+            progress.append(self._progress(sequence, slot, tokens))
+        for sequence, slot, _, _ in batch:  # only now, as saving a state may disturb the logits
+            if len(slot.tokens) in sequence.checkpoints_due:
+                sequence.checkpoints_due.discard(len(slot.tokens))
+                self.cache.checkpoint(slot)
+            if sequence.finish:
+                self.requests.remove(sequence)
+        return progress
+
+    def _sample(self, sequence: Sequence, rows: range, guess: list[int]) -> list[Token]:
+        tokens = []
+        for row, guessed in zip(rows, [*guess, None], strict=False):
+            if token := sequence.extend(self._context.logits(row)):
+                tokens.append(token)
+            if token is None or sequence.finish or token.id != guessed:
+                break
+        return tokens
+
+    def _settle(self, sequence: Sequence, slot: Slot, guess: list[int], tokens: list[Token]) -> None:
+        """Take the wrong guesses out of the cache."""
+        right = sum(token.id == guessed for token, guessed in zip(tokens, guess, strict=False))
+        sequence.pace.record(len(guess), right)
+        if right < len(guess):
+            length = len(slot.tokens) - len(guess) + right
+            if not self.cache.cut(slot, length, sequence.position(length)):
+                self._speculation = 0
+
+    def _read_tile(self) -> list[Progress]:
+        for sequence, slot in self.requests.running.items():
+            if self._projector and (tile := sequence.tiles.get(len(slot.tokens))):
+                if not self.cache.make_room(tile.cells):
+                    self._find_room()
+                    return []
+                self._projector.read(tile, self._context, slot.id, sequence.position(len(slot.tokens)))
+                slot.tokens.extend(tile.ids)
+                return [self._progress(sequence, slot, [])]
+        return []
+
+    @staticmethod
+    def _progress(sequence: Sequence, slot: Slot, tokens: list[Token]) -> Progress:
+        cached = sequence.cached or 0
+        return Progress(sequence.request, len(slot.tokens), cached, tokens, sequence.finish, sequence.error)
+
+
+def _unread(sequence: Sequence, slot: Slot) -> int:
+    return len(sequence.tokens) - len(slot.tokens)
+
+
+def _entry(sequence: Sequence, slot: Slot, count: int, guess: list[int]) -> Entry:
+    start = len(slot.tokens)
+    tokens = sequence.tokens[start : start + count]
+    tokens.extend(guess)
+    outputs = 1 + len(guess) if start + count == len(sequence.tokens) else 0
+    return Entry(sequence, slot, Piece(slot.id, sequence.position(start), tokens, outputs), guess)

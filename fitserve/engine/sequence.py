@@ -1,0 +1,86 @@
+"""One request inside the worker: its tokens, and how the next ones are chosen."""
+
+from array import array
+from typing import TYPE_CHECKING, Literal
+
+from fitserve.engine.library import BadInputError
+from fitserve.engine.prefixes import Tokens
+from fitserve.engine.sampling import Floats, Sampler, best, log_normalizer
+from fitserve.engine.speculation import NgramGuesser, Pace
+from fitserve.engine.vocabulary import Vocabulary
+from fitserve.messages import Alternative, Generate, Token
+
+if TYPE_CHECKING:  # these load libraries that most requests do not need
+    from fitserve.engine.grammar import Constraint
+    from fitserve.engine.pictures import Tile
+
+
+class Sequence:
+    def __init__(
+        self, order: Generate, vocabulary: Vocabulary, constraint: "Constraint | None", tiles: "list[Tile]"
+    ) -> None:
+        self.request = order.request
+        self.tokens: Tokens = array("i", order.prompt.ids + order.answer)
+        self.prompt_length = len(order.prompt.ids)
+        self.limit = self.prompt_length + order.max_tokens
+        self.cached: int | None = None
+        self.checkpoints_due: set[int] = set()
+        self.finish: Literal["stop", "length", "error"] | None = None
+        self.error = ""
+        self.pace, self.ngrams = Pace(), NgramGuesser()
+
+        self.tiles: dict[int, Tile] = {}  # by the index of their first token
+        start = 0
+        for tile in tiles:
+            start = self.tokens.index(tile.ids[0], start)
+            self.tiles[start] = tile
+            start += tile.cells
+
+        self._vocabulary, self._constraint, self._logprobs = vocabulary, constraint, order.sampling.logprobs
+        banned = [*vocabulary.suppressed_ids, *(vocabulary.end_ids if order.sampling.ignore_eos else ())]
+        self._sampler = Sampler(order.sampling, order.answer, banned)
+
+    def position(self, index: int) -> int:
+        """Some models give a picture fewer positions than cells."""
+        return index - sum(tile.cells - tile.positions for start, tile in self.tiles.items() if start < index)
+
+    def boundary(self, index: int) -> int:
+        """The nearest index at or before this one that is not inside a picture."""
+        return next((start for start, tile in self.tiles.items() if start < index < start + tile.cells), index)
+
+    def next_stop(self, index: int) -> int:
+        """Where a piece of text that starts at `index` must end."""
+        return min((stop for stop in (*self.tiles, *self.checkpoints_due) if stop > index), default=len(self.tokens))
+
+    def extend(self, logits: Floats) -> Token | None:
+        """Sample one more token. None if that ended the answer."""
+        raw = None if self._logprobs is None else logits - log_normalizer(logits)
+        try:
+            token = self._pick(logits)
+        except BadInputError as error:
+            self.finish, self.error = "error", str(error)
+            return None
+        if token is None:
+            self.finish = "stop"
+            return None
+        self.tokens.append(token)
+        if self._constraint and self._constraint.complete:
+            self.finish = "stop"
+        elif len(self.tokens) >= self.limit:
+            self.finish = "length"
+        piece, control = self._vocabulary.piece, token in self._vocabulary.control_ids
+        if raw is None:
+            return Token(token, piece(token), control)
+        likeliest: list[int] = best(raw, self._logprobs).tolist() if self._logprobs else []
+        others = [Alternative(other, piece(other), float(raw[other])) for other in likeliest]
+        return Token(token, piece(token), control, max(float(raw[token]), -9999.0), others)
+
+    def _pick(self, logits: Floats) -> int | None:
+        if self._constraint:
+            self._constraint.mask(logits)
+        token = self._sampler.pick(logits, self.tokens, len(self.tokens) - self.prompt_length)
+        if token is None or token in self._vocabulary.end_ids:
+            return None
+        if self._constraint:
+            self._constraint.accept([token])
+        return token
