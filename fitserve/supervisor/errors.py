@@ -28,3 +28,7 @@ class UnavailableError(ServeError):
 
 class PoisonousRequestError(ServeError):
     """The worker died twice with this request alone in it."""
+
+
+class CannotServeError(UnavailableError):
+    """No retry can help: a bad file, or nothing fits."""

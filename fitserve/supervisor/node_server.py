@@ -1,0 +1,120 @@
+"""A node: llama.cpp's RPC server in a worker on loopback, behind a relay that also says what the node is.
+
+The engine's own server tells only its protocol version, and cannot answer at all while it has a client.
+"""
+
+import asyncio
+import logging
+import math
+import socket
+from contextlib import suppress
+
+import msgspec
+
+from fitserve import messages as m
+from fitserve.fit.budget import Limits
+from fitserve.fit.memory import HOST
+from fitserve.fit.settings import Wish
+from fitserve.hardware.cores import usable_cores
+from fitserve.hardware.host import read_host
+from fitserve.supervisor.nodes import GREETING, NodeInfo, OfferedDevice
+from fitserve.supervisor.worker import RefusedError, Worker, WorkerFailedError
+
+logger = logging.getLogger("fitserve")
+
+RELAY_BYTES = 2**20
+FIRST_BYTE_SECONDS = 10
+ENGINE_START_SECONDS = 30
+
+
+class NodeServer:
+    def __init__(self, wish: Wish, limits: Limits, *, verbose: bool) -> None:
+        self._wish, self._limits, self._verbose = wish, limits, verbose
+        self._worker: Worker | None = None
+        self._engine_source = ""
+        self._sizes: dict[str, int] = {}
+        self._engine_port = 0
+        self._clients = 0
+
+    async def serve(self, listener: socket.socket, address: str) -> None:
+        """Runs until cancelled, and restarts the engine whenever it aborts."""
+        worker = await self._start_worker()
+        relay = await asyncio.start_server(self._accept, sock=listener.dup(), limit=RELAY_BYTES)
+        logger.info("offering %s at %s", ", ".join(self._sizes), address)
+        try:
+            while True:
+                with socket.create_server(("127.0.0.1", 0)) as probe:
+                    self._engine_port = probe.getsockname()[1]
+                offer = m.OfferDevices(
+                    f"127.0.0.1:{self._engine_port}", tuple(self._sizes), self._wish.threads or usable_cores()
+                )
+                try:
+                    await worker.call(offer, m.Done)
+                except WorkerFailedError as error:
+                    logger.warning("the engine failed (%s): %s; restarting it", error.failure.cause, error)
+                worker = await self._start_worker()
+        finally:
+            relay.close()
+
+    async def stop(self) -> None:
+        if self._worker:
+            await self._worker.stop()
+
+    async def _start_worker(self) -> Worker:
+        await self.stop()
+        worker = self._worker = await Worker.start(verbose=self._verbose, hang_seconds=math.inf)
+        survey = await worker.call(m.Survey(), m.Surveyed)
+        if "RPC" not in survey.backends:
+            raise RefusedError(m.NO_RPC)
+        sizes = {device.name: device.total for device in survey.devices} | {HOST: read_host().total}
+        names = [device.name for device in survey.devices] if self._wish.devices is None else self._wish.devices
+        if unknown := [name for name in names if name not in sizes]:
+            raise RefusedError(f"there is no device {unknown[0]!r}; --devices takes: {', '.join(sizes)}")
+        self._sizes = {name: sizes[name] for name in names or (HOST,)}
+        self._engine_source = survey.engine_source
+        return worker
+
+    def _info(self) -> NodeInfo:
+        devices = []
+        for name, total in self._sizes.items():
+            most = self._limits.max_ram if name == HOST else self._limits.max_vram
+            devices.append(OfferedDevice(read_host().free if name == HOST else None, most.of(total) if most else total))
+        return NodeInfo(self._engine_source, busy=self._clients > 0, devices=devices)
+
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            first = await asyncio.wait_for(reader.read(RELAY_BYTES), FIRST_BYTE_SECONDS)
+            if first.startswith(GREETING[:1]):
+                writer.write(msgspec.json.encode(self._info()) + b"\n")
+            elif first:
+                await self._relay(first, reader, writer)
+        except (OSError, asyncio.CancelledError):
+            pass  # the client sees its connection close
+        finally:
+            writer.close()
+
+    async def _relay(self, first: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # A client that vanishes without closing would hold the node for ever.
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._clients += 1
+        try:
+            engine_reader, engine_writer = await self._connect_to_engine()
+            engine_writer.write(first)
+            await asyncio.gather(_copy(reader, engine_writer), _copy(engine_reader, writer))
+        finally:
+            self._clients -= 1
+
+    async def _connect_to_engine(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        async with asyncio.timeout(ENGINE_START_SECONDS):
+            while True:
+                with suppress(ConnectionRefusedError):  # it gives no sign of when it listens
+                    return await asyncio.open_connection("127.0.0.1", self._engine_port, limit=RELAY_BYTES)
+                await asyncio.sleep(0.05)
+
+
+async def _copy(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
+    with suppress(OSError):
+        while (data := await source.read(RELAY_BYTES)) and not target.is_closing():
+            target.write(data)
+            await target.drain()
+    target.close()
