@@ -1,0 +1,3 @@
+from fitserve.cli.main import main
+
+main()

@@ -1,0 +1,114 @@
+"""The command line. Each command's module is imported only when it runs, so that --help is instant."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from fitserve.cli.errors import CommandError
+from fitserve.config import ConfigError, add_flags
+from fitserve.config.flags import destination
+from fitserve.config.keys import nearest_key
+from fitserve.models.errors import ModelError
+
+MODEL_HELP = "a GGUF path, org/repo[:QUANT], or a name from `fitserve list`"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fitserve",
+        description="An OpenAI-compatible server for GGUF models that fits them to your memory.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, *, json: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(models=[], config=None)
+        if json:
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    def key(sub: argparse.ArgumentParser, name: str, metavar: str, help: str, action: str = "store") -> None:
+        sub.add_argument(
+            f"--{name.replace('_', '-')}", dest=destination(name), metavar=metavar, help=help, action=action
+        )
+
+    serve = command("serve", "serve models")
+    serve.add_argument("models", nargs="*", metavar="MODEL", help=f"{MODEL_HELP} (default: a small chat model)")
+    add_flags(serve, server=True)
+
+    plan = command("plan", "show what would be chosen, and why, without loading anything", json=True)
+    plan.add_argument("--llama-args", action="store_true", help="print the same fit as llama-server flags")
+    compare = command("compare", "dry-run a saved plan under this engine and show what grew", json=True)
+    compare.add_argument("--against", required=True, metavar="PLAN.json", help="the output of `plan --json`")
+    compare.add_argument(
+        "--threshold", default="2%", metavar="SIZE", help="growth of a device's total that fails (2%%)"
+    )
+    devices = command("devices", "show what the engine and NVML see, and the host's limit", json=True)
+    for sub in (plan, compare):
+        sub.add_argument("models", nargs=1, metavar="MODEL", help=MODEL_HELP)
+        sub.add_argument("--assume-gpu", metavar="SIZE,...", help="pretend to have these GPUs, such as 24GiB")
+        add_flags(sub, server=False)
+    for sub in (plan, compare, devices):
+        key(sub, "rpc", "HOST:PORT,...", "nodes whose devices may be used", "append")
+
+    explain = command("explain", "name the cause in a llama.cpp, Ollama or LocalAI log", json=True)
+    explain.add_argument("file", nargs="?", metavar="FILE", help="the log (default: standard input)")
+
+    history = command("history", "show the attempts that the ledger remembers", json=True)
+    history.add_argument("model", nargs="?", metavar="MODEL", help="only this model")
+    history.add_argument("--forget", metavar="MODEL", help="forget all that was learnt about a model")
+    key(history, "state_dir", "DIR", "where the ledger is")
+    history.add_argument("--config", metavar="FILE", help="TOML file that names the state directory")
+
+    pull = command("pull", "download or import a model, and print its path")
+    pull.add_argument("models", nargs=1, metavar="MODEL", help="org/repo[:QUANT]")
+    key(pull, "revision", "REVISION", "a branch, tag or commit")
+
+    command("list", "list the models that Ollama and LM Studio have downloaded", json=True)
+
+    node = command("node", "offer this machine's devices to a server elsewhere")
+    node.add_argument("--host", default="127.0.0.1", help="address to listen on (default: 127.0.0.1)")
+    node.add_argument("--port", type=int, default=50052, help="port to listen on (default: 50052)")
+    key(node, "devices", "NAME,...", "devices to offer (default: every GPU, or else the CPU)", "append")
+    key(node, "threads", "N", "threads for a CPU")
+    key(node, "max_vram", "SIZE", "the most to offer of each GPU")
+    key(node, "max_ram", "SIZE", "the most to offer of RAM")
+    node.add_argument("--verbose", dest=destination("verbose"), action="store_const", const="true", help="engine log")
+    return parser
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = build_parser()
+    arguments, unknown = parser.parse_known_args(words)
+    if arguments.command == "serve" and not any(word.startswith("-") for word in unknown):
+        arguments.models += unknown  # models that came after a flag
+    elif unknown:
+        flag = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
+        nearest = nearest_key(flag.lstrip("-")) if flag.startswith("-") else None
+        guess = nearest.flag if nearest else flag
+        hint = f"did you mean {guess}?" if guess != flag else f"see `fitserve {arguments.command or ''} --help`"
+        raise CommandError(f"unknown argument {flag}; {hint}")
+    if not arguments.command and not arguments.version:
+        parser.print_help()
+        sys.exit(2)
+    return arguments
+
+
+def main() -> NoReturn:
+    try:
+        arguments = parse(sys.argv[1:])
+        status = import_module(f"fitserve.cli.{arguments.command or 'version'}").run(arguments)
+        sys.stdout.flush()
+    except (CommandError, ConfigError, ModelError) as error:
+        print(f"fitserve: {error}", file=sys.stderr)
+        status = 1
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # piped into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(status)

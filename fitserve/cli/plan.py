@@ -1,0 +1,82 @@
+"""`fitserve plan`: what would be chosen, and why."""
+
+import argparse
+import asyncio
+import shlex
+import sys
+
+from fitserve.cli.alternatives import alternatives
+from fitserve.cli.llama_args import llama_args
+from fitserve.cli.plan_document import DeviceMemory, PlanDocument, device_memory
+from fitserve.cli.tables import print_json, table
+from fitserve.cli.wiring import configure, opened_model
+from fitserve.config import Config
+from fitserve.fit.plan import Plan
+from fitserve.fit.reasons import shown, transition
+from fitserve.fit.remedies import Lessons
+from fitserve.fit.settings import ModelShape
+from fitserve.fit.sizes import mib
+
+BAR_WIDTH = 30
+APPROXIMATION = (
+    "This is an approximation: a real card's driver takes memory too, and its kernels size some buffers differently."
+)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    asyncio.run(_plan(configure(arguments), arguments))
+    return 0
+
+
+async def _plan(config: Config, arguments: argparse.Namespace) -> None:
+    async with opened_model(config, arguments.assume_gpu) as model:
+        plan = await model.plan(model.spec.wish, model.budget(await model.survey(), Lessons()), Lessons())
+        assumed = bool(arguments.assume_gpu)
+        if arguments.json:
+            memory = device_memory(plan)
+            print_json(
+                PlanDocument(
+                    plan.settings, memory, plan.changes, model.spec.id, model.engine, plan.pages_from_disk, assumed
+                )
+            )
+        elif arguments.llama_args and model.located:
+            print(shlex.join(llama_args(model.located.files, plan.settings, embedding=model.info.shape.embedding)))
+        else:
+            print(report(plan, model.info.shape), flush=True)
+            if nearby := await alternatives(model, plan):
+                print("\nNearby", *(f"  {line}" for line in nearby), sep="\n")
+        if assumed:
+            print(f"\n{APPROXIMATION}", file=sys.stderr if arguments.json or arguments.llama_args else sys.stdout)
+
+
+def report(plan: Plan, shape: ModelShape) -> str:
+    rows = [["device", "budget", "weights", "cache", "workspace", "# weights  = cache  + workspace"]]
+    for each in device_memory(plan):
+        rows.append([each.device, *map(mib, (each.budget, each.weights, each.cache, each.compute)), _bar(each)])
+    settings = plan.settings
+    names = ["context", "ubatch", "gpu_layers", "kv_type", "parallel", "speculation", "prompt_cache"]
+    names += ["cpu_moe_layers", "moe_cache"] * bool(shape.experts) + ["swa_full"] * shape.sliding
+    names += ["projector_on_gpu"] * shape.has_projector + ["draft"] * shape.has_draft
+    values = {name: shown(name, getattr(settings, name)) for name in names}
+    values["gpu_layers"] += f" of {shape.layers}"
+    if len(settings.devices) > 1:
+        shares = zip(settings.devices, settings.layer_split, strict=True)
+        values["gpu_layers"] += f" ({', '.join(f'{count} on {device}' for device, count in shares)})"
+    lines = [table(rows), "", "Settings", table([["", name, value] for name, value in values.items()])]
+    if plan.changes:
+        lines += [
+            "",
+            "Given up",
+            *(f"  {transition(c.setting, c.requested, c.effective)}: {c.reason}" for c in plan.changes),
+        ]
+    if plan.pages_from_disk:
+        lines += ["", "The weights do not fit in RAM. They would be read from disk, which is slow."]
+    return "\n".join(lines)
+
+
+def _bar(memory: DeviceMemory) -> str:
+    scale, bar, sofar = max(memory.budget, memory.usage.total, 1), "", 0
+    for mark, size in (("#", memory.weights), ("=", memory.cache), ("+", memory.compute)):
+        sofar += size
+        bar = bar.ljust(round(BAR_WIDTH * sofar / scale), mark)
+    return f"[{bar.ljust(BAR_WIDTH, '.')}]"

@@ -1,0 +1,35 @@
+"""What `plan --json` prints and `compare` reads."""
+
+from msgspec import Struct
+
+from fitserve.fit.attempt import Change
+from fitserve.fit.memory import HOST, Usage, usage_on
+from fitserve.fit.plan import Plan
+from fitserve.fit.settings import Settings
+
+
+class DeviceMemory(Struct):
+    device: str
+    weights: int
+    cache: int
+    compute: int
+    budget: int = 0
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.device, self.weights, self.cache, self.compute)
+
+
+class PlanDocument(Struct):
+    settings: Settings
+    memory: list[DeviceMemory]
+    changes: tuple[Change, ...] = ()
+    model: str = ""
+    engine: str = ""
+    pages_from_disk: bool = False
+    approximate: bool = False  # made with --assume-gpu
+
+
+def device_memory(plan: Plan) -> list[DeviceMemory]:
+    usages = (usage_on(plan.memory, name) for name in (*plan.settings.devices, HOST))
+    return [DeviceMemory(u.device, u.weights, u.cache, u.compute, plan.budget.of(u.device)) for u in usages]

@@ -1,0 +1,27 @@
+"""Plain-text tables and JSON for the terminal."""
+
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+_NUMBER = re.compile(r"[-+]?\d[\d,.]*( MiB| s)?")
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Columns that hold numbers are aligned to the right."""
+    rows = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in rows]
+    columns = list(zip(*rows, strict=True))
+    widths = [max(map(len, column)) for column in columns]
+    numeric = [all(_NUMBER.fullmatch(cell) for cell in column[1:] if cell) for column in columns]
+    lines = (
+        "  ".join(
+            cell.rjust(w) if right else cell.ljust(w) for cell, w, right in zip(row, widths, numeric, strict=True)
+        )
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
