@@ -29,6 +29,7 @@ NO_ROOM = 1
 PARTIAL_STATE = 1  # only what cannot be cut back: the sliding window or the recurrent state
 
 _logits_at = declare(native, "llama_get_logits_ith", c_void_p, c_void_p, ctypes.c_int32)
+_attach_threads = declare(native, "llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
 
 
 class Piece(NamedTuple):
@@ -82,7 +83,7 @@ class Context:
         """False, with nothing changed, if the cache has no room for the batch."""
         if self._batch is None:  # dry runs never get here
             self._batch = _Batch(self.settings.batch, self.settings.parallel)
-            llama.llama_attach_threadpool(self.handle, _thread_pool(self._threads), None)
+            _attach_threads(self.handle, _thread_pool(self._threads), None)
         status = llama.llama_decode(self.handle, self._batch.filled(pieces))
         if status not in (0, NO_ROOM):
             raise engine_log.error(f"the engine failed to decode (status {status})")

@@ -147,6 +147,6 @@ class Worker:
         failure = diagnose(f"{line}\n" for line in self._log)
         if failure.cause in (Cause.NONE, Cause.UNKNOWN):
             how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
-            last_words = failure.words or " ".join(list(self._log)[-2:])
+            last_words = " ".join(" ".join(list(self._log)[-3:]).split())[-600:]
             failure = Failure(Cause.UNKNOWN, words=f"the worker exited with {how}. {last_words}".strip())
         return WorkerFailedError(failure)
