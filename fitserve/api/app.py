@@ -12,6 +12,7 @@ from fitserve.api.exchange import new_request_id
 from fitserve.api.options import ApiOptions
 from fitserve.api.routes import chat, completions, embeddings, operations, reference, responses, tokens
 from fitserve.api.routes.models import list_models, retrieve_model
+from fitserve.api.routes.status_page import page_routes
 from fitserve.api.service import Service, service_of
 from fitserve.supervisor.serving import Models
 
@@ -33,7 +34,7 @@ ROUTES = (
 
 def create_app(models: Models, options: ApiOptions) -> Litestar:
     return Litestar(
-        [*ROUTES, *reference.routes_describing(ROUTES)],
+        [*ROUTES, *reference.routes_describing(ROUTES), *page_routes()],
         state=State({"service": Service(models)}),
         middleware=[DefineMiddleware(AccessControl, options=options)],
         cors_config=cors_config(options),

@@ -1,0 +1,99 @@
+// Everything about one model.
+
+import { attemptsView } from "./attempts.js";
+import { el, show } from "./dom.js";
+import { count, number } from "./format.js";
+import { isLoaded, memoryView, regressionsView } from "./memory.js";
+import { PromptBox } from "./prompt.js";
+import { requestsView } from "./requests.js";
+import { settingsView } from "./settings.js";
+
+const STATES = {
+  unloaded: ["Unloaded", "idle"],
+  loading: ["Loading", "busy"],
+  ready: ["Ready", "good"],
+  recovering: ["Recovering", "busy"],
+  failed: ["Failed", "bad"],
+};
+
+export class Card {
+  #summary = el("summary");
+  #notices = el("div.notices");
+  #memory = el("section.memory");
+  #settings = el("section.settings");
+  #attempts = el("section.attempts");
+  #requests = el("section.activity");
+  #footer = el("footer.quiet");
+  #prompt;
+  #latest;
+
+  constructor(id, open) {
+    this.#prompt = new PromptBox(id);
+    const sections = [this.#memory, this.#settings, this.#attempts, this.#requests, this.#prompt.element];
+    this.element = el("details.card.model", this.#summary, this.#notices, el("div.sections", sections), this.#footer);
+    this.element.open = open;
+    this.element.addEventListener("toggle", () => this.update(...this.#latest));
+  }
+
+  update(model, models) {
+    this.#latest = [model, models];
+    show(this.#summary, summaryView(model));
+    if (!this.element.open) return;
+    show(this.#notices, noticesView(model));
+    show(this.#memory, memoryView(model, models));
+    show(this.#settings, settingsView(model));
+    show(this.#attempts, attemptsView(model));
+    show(this.#requests, requestsView(model));
+    show(this.#footer, totals(model));
+    this.#prompt.element.hidden = Boolean(model.embedding);
+  }
+
+  remove() {
+    this.#prompt.stop();
+    this.element.remove();
+  }
+}
+
+function summaryView(model) {
+  const [label, tone] = STATES[model.state];
+  const requests = model.requests_running + model.requests_waiting;
+  const facts = [
+    requests > 0 && count(requests, "request"),
+    isLoaded(model) && model.effective && `context ${number(model.effective.context)}`,
+  ];
+  return [
+    el("h2", model.id),
+    el(`span.badge.${tone}`, label),
+    model.degraded && el("span.badge.warn", "Degraded"),
+    model.regressions.length > 0 && el("span.badge.warn", "Engine regression"),
+    el("span.quiet.facts", facts.filter(Boolean).join(" · ")),
+  ];
+}
+
+function noticesView(model) {
+  const notice = (tone, lead, text) => el(`p.notice.${tone}`, el("strong", `${lead} `), text);
+  return [
+    model.state === "failed" && notice("bad", "Cannot serve.", model.error),
+    model.state === "unloaded" && notice("idle", "Not in memory.", "The next request for it loads it."),
+    model.state === "recovering" && notice("busy", "Fitting again.", "Requests wait, then carry on where they were."),
+    isLoaded(model) &&
+      model.pages_from_disk &&
+      notice("warn", "Reading from disk.", "The weights do not fit in RAM, so answers are slow."),
+    regressionsView(model),
+  ];
+}
+
+function totals(model) {
+  const counts = [
+    [model.load_attempts.loaded, "load"],
+    [model.load_attempts.failed, "failed load"],
+    [model.fallbacks.reduce((total, each) => total + each.count, 0), "fallback"],
+    [model.refits.comeback, "comeback"],
+    [model.refits.longer_prompt, "context increase"],
+    [model.worker_restarts, "worker restart"],
+    [model.replays, "replayed request"],
+    [model.evictions, "eviction"],
+  ];
+  const happened = counts.filter(([times]) => times > 0).map(([times, noun]) => count(times, noun));
+  return [happened.length > 0 && el("span", happened.join(" · ")), model.engine && el("span", `engine ${model.engine}`)];
+}

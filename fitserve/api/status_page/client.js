@@ -1,0 +1,73 @@
+// Talks to the server, with the API key if there is one.
+
+const KEY_NAME = "fitserve-api-key";
+const STATUS_TIMEOUT_MS = 8000;
+
+export class Refusal extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+let key = withStorage((storage) => storage.getItem(KEY_NAME)) ?? "";
+
+export function hasKey() {
+  return key !== "";
+}
+
+export function setKey(value) {
+  key = value;
+  withStorage((storage) => (value ? storage.setItem(KEY_NAME, value) : storage.removeItem(KEY_NAME)));
+}
+
+export async function fetchStatus() {
+  const response = await request("status", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) });
+  return response.json();
+}
+
+/** Yields each chunk of a streamed chat completion. */
+export async function* streamChat(body, signal) {
+  const response = await request("v1/chat/completions", {
+    method: "POST",
+    headers: { "content-type": "application/json" },
+    body: JSON.stringify({ ...body, stream: true, stream_options: { include_usage: true } }),
+    signal,
+  });
+  for await (const line of lines(response.body)) {
+    if (line === "data: [DONE]") return;
+    if (!line.startsWith("data: ")) continue;
+    const chunk = JSON.parse(line.slice("data: ".length));
+    if (chunk.error) throw new Refusal(chunk.error.message);
+    yield chunk;
+  }
+  throw new Error("The stream ended early.");
+}
+
+async function request(path, options) {
+  // A header holds bytes, and the server compares the key's UTF-8.
+  const bytes = String.fromCharCode(...new TextEncoder().encode(key));
+  const headers = { ...options.headers, ...(key && { authorization: `Bearer ${bytes}` }) };
+  const response = await fetch(path, { ...options, headers, cache: "no-store" });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  throw new Refusal(body?.error?.message ?? `The answer had HTTP status ${response.status}.`, response.status);
+}
+
+async function* lines(stream) {
+  const reader = stream.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    const finished = (unfinished + part.value).split("\n");
+    unfinished = finished.pop();
+    yield* finished;
+  }
+}
+
+function withStorage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null; // A browser that blocks cookies blocks storage too. The key then lasts until a reload.
+  }
+}

@@ -1,0 +1,27 @@
+// Numbers as people read them.
+
+const MIB = 2 ** 20;
+const GIB = 2 ** 30;
+
+export function number(value, decimals = 0) {
+  return value.toLocaleString("en-US", { minimumFractionDigits: decimals, maximumFractionDigits: decimals });
+}
+
+export function count(value, noun) {
+  return `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+}
+
+export function size(bytes) {
+  if (bytes >= GIB) return `${number(bytes / GIB, 1)}\u00a0GiB`;
+  return `${bytes > 0 && bytes < MIB ? "<1" : number(bytes / MIB)}\u00a0MiB`;
+}
+
+export function duration(seconds) {
+  if (seconds < 60) return `${number(seconds, 1)}\u00a0s`;
+  return `${Math.floor(seconds / 60)}\u00a0min ${Math.floor(seconds % 60)}\u00a0s`;
+}
+
+export function clock(date) {
+  const today = date.toDateString() === new Date().toDateString();
+  return date.toLocaleString(undefined, { dateStyle: today ? undefined : "medium", timeStyle: "medium" });
+}
