@@ -55,6 +55,7 @@ class Function(Struct):
     name: ToolName
     description: str | None = None
     parameters: JsonObject | None = None
+    strict: bool | None = None
 
 
 class ChatTool(Struct, kw_only=True):
