@@ -1,0 +1,67 @@
+"""Models converted by the engine's own converter, which lives with torch in an environment of its own."""
+
+import json
+import sys
+from pathlib import Path
+
+from gguf import GGUFReader
+from huggingface_hub import snapshot_download
+
+from tests.rig import engine_source
+from tests.rig.files import built, run
+
+PACKAGES = ("torch==2.13.0", "transformers==4.57.6", "sentence-transformers>=5,<6", "sentencepiece", "protobuf")
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TILE_PIXELS = 512
+REFERENCE = """
+import json, sys
+from sentence_transformers import SentenceTransformer
+
+folder, texts, target = sys.argv[1:]
+with open(target, "w") as file:
+    json.dump(SentenceTransformer(folder, device="cpu").encode(json.loads(texts)).tolist(), file)
+"""
+
+
+def embedding_model() -> Path:
+    return built("minilm.gguf", lambda path: _convert(_download(MINILM), path), MINILM)
+
+
+def reference_embeddings(texts: list[str]) -> list[list[float]]:
+    """What sentence-transformers makes of them."""
+    listed = json.dumps(texts)
+    path = built("vectors.json", lambda path: run(_python(), "-c", REFERENCE, _download(MINILM), listed, path), listed)
+    return json.loads(path.read_text())
+
+
+def vision_model() -> Path:
+    """With its projector beside it, set to cut a picture into 2 tiles and not 17: each takes a CPU seconds."""
+
+    def build(folder: Path) -> None:
+        folder.mkdir()
+        source = _download(SMOLVLM)
+        _convert(source, folder / "smolvlm.gguf")
+        _convert(source, folder / "mmproj-smolvlm.gguf", "--mmproj")
+        longest_edge = GGUFReader(folder / "mmproj-smolvlm.gguf", "r+").fields["clip.vision.preproc_image_size"]
+        longest_edge.parts[-1][0] = TILE_PIXELS
+
+    return built("smolvlm", build, SMOLVLM, str(TILE_PIXELS)) / "smolvlm.gguf"
+
+
+def _python() -> Path:
+    def install(folder: Path) -> None:
+        run(sys.executable, "-m", "venv", folder)
+        run(folder / "bin" / "python", "-m", "pip", "install", "--quiet", "--no-compile", *PACKAGES)
+
+    return built("converter", install, *PACKAGES) / "bin" / "python"
+
+
+def _download(repository: str) -> Path:
+    wanted = ["*.json", "*.txt", "model.safetensors"]
+    return Path(snapshot_download(repository, allow_patterns=wanted, ignore_patterns=["onnx/*", "openvino/*"]))
+
+
+def _convert(source: Path, target: Path, *options: str) -> None:
+    converter = engine_source() / "convert_hf_to_gguf.py"
+    run(_python(), converter, source, "--outtype=f16", f"--outfile={target}", *options)
