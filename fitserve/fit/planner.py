@@ -93,7 +93,8 @@ class _Search:
         if settings.devices and room and min(room.values()) >= 0:
             for step in reversed(moved):
                 settings = self._raise(settings, step, gpu_room)
-        return settings
+        idle = moved and not (settings.gpu_layers or settings.op_offload or self._wish.pins("devices"))
+        return self._with(settings, "devices", ()) if idle else settings
 
     def _ubatch_is_affordable(self) -> bool:
         """A named ubatch stays while its workspace is under a third of the budget."""

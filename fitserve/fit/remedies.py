@@ -151,11 +151,13 @@ def projector_to_host(case: Case) -> bool:
 
 def cap_buffer(case: Case) -> bool:
     """Cap whichever buffer is nearest in size to the one refused. The engine splits weights by itself."""
-    usages = [usage_on(case.attempt.predicted, name) for name in case.suspects()]
+    usages = [usage_on(case.attempt.predicted, name) for name in case.suspects() if name != HOST]
+    if not usages:
+        return False
     sizes = {buffer: max(getattr(usage, buffer) for usage in usages) for buffer in ("compute", "cache")}
     buffer = min(sizes, key=lambda name: abs(sizes[name] - (case.failure.bytes or sizes["compute"])))
     case.limit(largest_buffer=case.lessons.ceilings.largest_buffer | {buffer: sizes[buffer] // 2})
-    return bool(case.attempt.settings.devices)
+    return sizes[buffer] > 0
 
 
 def all_layers_or_none(case: Case) -> bool:
@@ -215,7 +217,7 @@ REMEDIES: dict[Cause, tuple[tuple[Remedy, ...], ...]] = {
     Cause.OUTPUT: ((correct_budget,),),
     Cause.PINNED_HOST: ((correct_budget,),),
     Cause.PROJECTOR: ((projector_to_host,),),
-    Cause.BUFFER_LIMIT: ((cap_buffer,),),
+    Cause.BUFFER_LIMIT: ((cap_buffer,), (shrink_budget,)),
     Cause.RUNTIME_OOM: ((measure_again, double_margin, halve_ubatch), (shrink_budget,)),
     Cause.OOM_KILLED: ((shrink_budget,),),
     Cause.GRAPH_SPLIT: ((all_layers_or_none,),),

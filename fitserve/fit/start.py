@@ -67,7 +67,8 @@ def wanted_settings(wish: Wish, shape: ModelShape, budget: Budget, devices: tupl
     context = wish.context or automatic_context(wish, shape, budget, settings)
     if shape.embedding:
         context = min(context, wish.ubatch or context)
-    return tied(replace(settings, context=context), wish, shape)
+    wanted = tied(replace(settings, context=context), wish, shape)
+    return replace(wanted, gpu_layers=layers, moe_cache=settings.moe_cache)  # with no GPU these are losses to report
 
 
 def allowed_settings(

@@ -1,0 +1,183 @@
+"""Batching, reuse and speculation must not change any logit, on every kind of cache."""
+
+import random
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from fitserve.engine.model import Model
+from fitserve.fit.settings import Settings
+from fitserve.fit.sizes import MiB
+from fitserve.messages import Generate, ModelFiles, Prompt, Sampling, Text
+from tests import rig
+
+# Unquantized caches and plain attention keep rounding far below the effect of one wrong cell.
+SETTINGS = Settings(
+    context=1024, ubatch=64, batch=64, parallel=4, prompt_cache=256 * MiB, kv_type="f32", flash_attn="off"
+)
+ROUNDING = {"tiny-sliding": 2e-3, "tiny-recurrent": 2e-3, "smollm2-135m": 0.35}  # the last has 8-bit activations
+
+
+class Driver:
+    def __init__(self, name, devices):
+        self.model, self.rounding = Model(ModelFiles(str(rig.model(name))), devices, threads=1), ROUNDING[name]
+        self.name, self.numbers = name, iter(range(10**6))
+
+    def load(self, **changes):
+        self.model.load(replace(SETTINGS, **changes))
+        self.scheduler, self.decoded = self.model.scheduler, []
+        decode = self.model.context.decode
+        self.model.context.decode = lambda pieces: (
+            self.decoded.append(sum(len(p.tokens) for p in pieces)) or decode(pieces)
+        )
+
+    def add(self, prompt, count, answer=(), **sampling):
+        order = Generate(next(self.numbers), Prompt(prompt), list(answer), Sampling(ignore_eos=True, **sampling), count)
+        sequence = self.model.sequence(order)
+        sequence.rows, extend = [], sequence.extend
+        sequence.extend = lambda logits: sequence.rows.append(logits.copy()) or extend(logits)
+        self.scheduler.requests.waiting.append(sequence)
+        return sequence
+
+    def run(self):
+        for _ in range(5000):
+            if not self.scheduler.busy:
+                return
+            self.scheduler.step()
+            assert self.scheduler.cache.store.used <= self.model.context.settings.prompt_cache
+        raise AssertionError("the requests never finished")
+
+    def ask(self, prompt, count, **sampling):
+        sequence = self.add(prompt, count, **sampling)
+        self.run()
+        return sequence
+
+    def check(self, *sequences):
+        """Compare each one's last logits with those of a fresh cache."""
+        for sequence in sequences:
+            self.load(prompt_cache=0)
+            fresh = self.ask(sequence.tokens[:-1].tolist(), 1)
+            assert sequence.finish == "length"
+            assert np.abs(sequence.rows[-1] - fresh.rows[0]).mean() < self.rounding
+
+
+@pytest.fixture(scope="module", params=ROUNDING)
+def driver(request, devices):
+    driver = Driver(request.param, devices)
+    yield driver
+    driver.model.unload()
+
+
+@pytest.fixture(scope="module")
+def real(devices):
+    return Driver("smollm2-135m", devices)
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(20, 256), k=length)
+
+
+def test_the_comparison_notices_a_wrong_cache(driver):
+    driver.load()
+    sequence = driver.ask(text(1, 60), 1)
+    sequence.tokens[40:55] = type(sequence.tokens)("i", text(2, 15))
+    with pytest.raises(AssertionError):
+        driver.check(sequence)
+
+
+def test_a_next_turn_resumes_after_another_conversation(driver):
+    driver.load()
+    history = text(1, 120)
+    driver.ask(history, 45)
+    driver.ask(text(2, 40), 2)
+    assert driver.scheduler.cache.cells() < 50, "the idle conversation has moved to the host"
+    turn = driver.ask(history[:-4] + text(3, 20), 3)  # templates rewrite the end of the last prompt
+    assert turn.cached >= 100
+    driver.check(turn)
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once(driver):
+    driver.load()
+    together = [driver.add(text(1, 130) + text(seed, 6), 3) for seed in range(2, 6)]
+    driver.run()
+    assert sum(driver.decoded) < 130 + 4 * 25
+    driver.check(together[0], together[-1])
+
+
+def test_an_edit_far_back_is_never_served_from_a_stale_window(driver):
+    driver.load()
+    driver.ask(text(1, 130), 2)
+    edited = driver.ask(text(1, 60) + text(2, 10), 2)
+    driver.check(edited)
+
+
+@pytest.mark.parametrize("prompt_cache", [0, 256 * MiB])
+def test_when_the_cache_fills_nobody_fails_or_is_cut_short(driver, prompt_cache):
+    if driver.name == "smollm2-135m" and prompt_cache:
+        pytest.skip("slow, and the tiny models cover it")
+    driver.load(context=256, prompt_cache=prompt_cache)
+    crowd = [driver.add(text(seed, 20), 125, seed=seed) for seed in range(3)]
+    driver.run()
+    assert [len(each.tokens) for each in crowd] == [145] * 3
+    driver.check(crowd[1])
+
+
+@pytest.mark.parametrize("name", ["tiny-sliding", "tiny-recurrent"])
+@pytest.mark.parametrize("seed", range(4))
+def test_random_traffic(devices, name, seed):
+    rng, driver = random.Random(seed), Driver(name, devices)
+    sliding = name == "tiny-sliding"
+    driver.load(context=512, prompt_cache=[256, 1, 24, 256][seed] * MiB, speculation=8 * sliding, swa_full=seed == 3)
+    known, asked = [text(0, 80)], []
+    for _ in range(16):
+        base = rng.choice(known)[: rng.choice([50, 80, 200])]
+        asked.append(driver.add(base + text(rng.random(), rng.randrange(1, 40)), rng.randrange(1, 40), temperature=0))
+        for _ in range(rng.randrange(30)):
+            driver.scheduler.step()
+        known.append(asked[-1].tokens.tolist())
+        if rng.random() < 0.15:
+            driver.scheduler.requests.cancel(asked.pop().request)
+    driver.run()
+    assert seed == 1 or any(each.cached for each in asked)  # one MiB holds no checkpoint
+    driver.check(*asked)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_speculation_and_replay_give_the_very_same_answer(devices, seed):
+    driver, sampling = Driver("tiny-sliding", devices), {"seed": seed, "top_k": 2, "logit_bias": {30: 20, 31: 19}}
+    driver.load()
+    plain = driver.ask(text(1, 50), 120, **sampling)
+    driver.load(speculation=16)
+    guessed = driver.ask(text(1, 50), 120, **sampling)
+    assert max(driver.decoded[3:]) > 1, "it did guess"
+    replayed = driver.ask(text(1, 50), 120, answer=plain.tokens[50:90], **sampling)
+    assert plain.tokens == guessed.tokens == replayed.tokens
+
+
+def test_copying_takes_few_steps_even_under_a_grammar(real):
+    line = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu\n"
+    prompt = real.model.tokenize([Text(line * 3, True)], add_special=True)
+    real.load(speculation=16)
+    sequence = real.ask(prompt, 40, temperature=0, grammar=r"start: /[a-z \n]+/")
+    assert b"".join(map(real.model.file.vocabulary.piece, sequence.tokens)).startswith((line * 4).encode())
+    assert len(real.decoded) < 10
+
+
+def test_guessing_backs_off_when_it_does_not_pay(devices):
+    driver = Driver("tiny-sliding", devices)
+    driver.load(speculation=16)
+    driver.ask(text(1, 10), 600, top_k=0, min_p=0, top_p=1, temperature=2, logit_bias=dict.fromkeys(range(30, 36), 60))
+    assert sum(driver.decoded) < 610 * 1.15
+
+
+def test_answers_go_on_while_a_long_prompt_is_read(devices):
+    driver = Driver("tiny-sliding", devices)
+    driver.load()
+    writer = driver.add(text(1, 5), 100)
+    driver.scheduler.step()
+    reader = driver.add(text(2, 600), 1)
+    while not reader.finish:
+        before = len(writer.tokens)
+        driver.scheduler.step()
+        assert len(writer.tokens) == before + 1

@@ -1,0 +1,209 @@
+import pytest
+from hypothesis import Phase, assume, given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from fitserve.fit.attempt import Attempt
+from fitserve.fit.budget import Limits, budget_for
+from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.memory import HOST, Device, Hardware, Host
+from fitserve.fit.plan import Ceilings, NoFitError
+from fitserve.fit.planner import make_plan
+from fitserve.fit.remedies import OUT_OF_MEMORY, REMEDIES, Lessons, learn, relaxed
+from fitserve.fit.scales import Scales
+from fitserve.fit.settings import Wish
+from fitserve.fit.sizes import GiB, MiB
+from fitserve.fit.start import tied
+from tests.fit.toy import DENSE, MOE, RECURRENT, SLIDING, fits, machine
+
+NAMED = ("context", "ubatch", "gpu_layers", "kv_type", "parallel")
+STEP_UP = {
+    "context": lambda now, wanted: min(wanted, now + 256),
+    "ubatch": lambda now, wanted: min(wanted, now * 2),
+    "gpu_layers": lambda now, _: now + 1,
+    "parallel": lambda now, _: now + 1,
+    "cpu_moe_layers": lambda now, _: now - 1,
+}
+seeded = settings(derandomize=True, max_examples=200, phases=[Phase.generate], deadline=None, database=None)
+
+toys = st.sampled_from([DENSE, MOE, SLIDING, RECURRENT])
+sizes = st.integers(0, 480).map(lambda tenths: tenths / 10)
+budgets = st.builds(
+    lambda gpus, ram, limited: machine(*gpus, ram=ram, limited=limited),
+    st.lists(sizes, max_size=3),
+    sizes,
+    st.booleans(),
+)
+ceilings = st.builds(
+    Ceilings,
+    ubatch=st.sampled_from([None, 64, 256, 2048]),
+    parallel=st.sampled_from([None, 1]),
+    no_partial_offload=st.booleans(),
+    no_risky_options=st.booleans(),
+)
+wishes = st.builds(
+    Wish,
+    context=st.none() | st.integers(16384, 131072),
+    ubatch=st.sampled_from([None, 128, 1024, 8192]),
+    gpu_layers=st.none() | st.integers(0, 33),
+    kv_type=st.sampled_from([None, "f16", "q4_0", "q8_0/q5_1"]),
+    swa_full=st.sampled_from([None, True]),
+    parallel=st.none() | st.integers(1, 8),
+    min_context=st.sampled_from([None, 512, 16384]),
+    pin=st.lists(st.sampled_from(NAMED), max_size=2).map(tuple),
+    strict=st.sampled_from([False, False, False, True]),
+)
+
+
+def planned(toy, wish, budget, ceilings):
+    try:
+        return make_plan(wish, toy.shape, budget, ceilings, toy.dry_run)
+    except NoFitError:
+        assume(False)
+
+
+@seeded
+@given(toys, wishes, budgets, ceilings)
+def test_the_result_fits_and_keeps_to_floors_pins_and_ceilings(toy, wish, budget, ceilings):
+    plan = planned(toy, wish, budget, ceilings)
+    chosen = plan.settings
+    assert plan.memory == toy.dry_run(chosen)
+    assert fits(plan.memory, budget, paging=plan.pages_from_disk, prompt_cache=chosen.prompt_cache)
+    assert chosen.context >= (wish.min_context or 2048)
+    assert chosen.ubatch <= (ceilings.ubatch or chosen.ubatch)
+    assert chosen.parallel <= (ceilings.parallel or chosen.parallel)
+    assert sum(chosen.layer_split) == chosen.gpu_layers
+    if ceilings.no_partial_offload:
+        assert chosen.gpu_layers in (0, toy.shape.layers) and not chosen.cpu_moe_layers
+    reported = {change.setting for change in plan.changes}
+    for name in NAMED:
+        if wish.pins(name):
+            assert getattr(chosen, name) == getattr(plan.wanted, name)
+        if wish.names(name):
+            assert (getattr(chosen, name) != getattr(wish, name)) == (name in reported)
+
+
+@seeded
+@given(toys, wishes, budgets)
+def test_a_wish_that_fits_comes_back_unchanged(toy, wish, budget):
+    plan = planned(toy, wish, budget, Ceilings())
+    reading = (
+        Scales(toy.shape, budget, Ceilings(), toy.dry_run).weigh(plan.wanted)
+        if budget.devices or not wish.gpu_layers
+        else None
+    )
+    if reading and reading.fits:
+        assert [change.setting for change in plan.changes if change.setting != "devices"] == []
+
+
+@seeded
+@given(toys, wishes, sizes, sizes)
+def test_no_setting_is_lower_than_it_needs_to_be(toy, wish, gpu, ram):
+    budget = machine(gpu, ram=ram, limited=True)
+    plan = planned(toy, wish, budget, Ceilings())
+    assume(not plan.pages_from_disk and plan.settings.devices and not plan.settings.moe_cache)
+    assume(not (plan.settings.cpu_moe_layers and wish.ubatch))  # there the rest is the expert cache's
+    scales = Scales(toy.shape, budget, Ceilings(), toy.dry_run)
+    for change in plan.changes:
+        now, wanted = change.effective, change.requested
+        one_step_up = STEP_UP[change.setting](now, wanted) if change.setting in STEP_UP else wanted
+        better = tied(replace(plan.settings, **{change.setting: one_step_up}), wish, toy.shape)
+        assert not scales.weigh(better).fits, change
+
+
+def hardware_with(gpus, hidden):
+    devices = tuple(
+        Device(name=f"GPU{i}", total=size * GiB, free=size * GiB, gives=max(0, size - hidden) * GiB)
+        for i, size in enumerate(gpus)
+    )
+    return Hardware(devices, Host(total=32 * GiB, free=30 * GiB))
+
+
+@settings(seeded, max_examples=60)
+@given(toys, wishes, st.lists(st.integers(1, 24), max_size=2), st.integers(0, 8), st.data())
+def test_retries_never_repeat_settings_that_ran_out_of_memory_and_they_end(toy, wish, gpus, hidden, data):
+    hardware, lessons, tried = hardware_with(gpus, hidden), Lessons(), []
+    cause = data.draw(st.sampled_from(sorted(OUT_OF_MEMORY)))
+    while lessons is not None:
+        budget = budget_for(hardware, Limits(), lessons.corrections, {}, {})
+        try:
+            plan = make_plan(wish, toy.shape, budget, lessons.ceilings, toy.dry_run)
+        except NoFitError:
+            return
+        assert plan.settings not in tried
+        tried.append(plan.settings)
+        assert len(tried) < 120
+        failure = Failure(cause, data.draw(st.sampled_from([None, *plan.settings.devices])))
+        attempt = Attempt(
+            started=0,
+            outcome="failed",
+            settings=plan.settings,
+            predicted=plan.memory,
+            pages_from_disk=plan.pages_from_disk,
+            failure=failure,
+        )
+        lessons = learn(attempt, wish, toy.shape, hardware, lessons)
+
+
+def after(cause, *, lessons=None, hidden=0, device=None, gpus=(16,), **wish):
+    hardware, lessons = hardware_with(gpus, hidden), lessons or Lessons()
+    plan = DENSE.plan(budget_for(hardware, Limits(), lessons.corrections, {}, {}), lessons.ceilings, **wish)
+    attempt = Attempt(
+        started=0, outcome="failed", settings=plan.settings, predicted=plan.memory, failure=Failure(cause, device)
+    )
+    return learn(attempt, Wish(**wish), DENSE.shape, hardware, lessons)
+
+
+def test_every_cause_has_a_row():
+    assert REMEDIES.keys() == set(Cause)
+
+
+def test_a_measurement_that_explains_the_failure_is_the_whole_correction():
+    corrections = after(Cause.KV_CACHE, hidden=4).corrections
+    assert (corrections.withheld, corrections.caps) == ({"GPU0": 4 * GiB}, {})
+
+
+def test_a_failure_that_nothing_explains_takes_a_quarter_off():
+    assert after(Cause.KV_CACHE).corrections.caps["GPU0"] == pytest.approx(0.75 * (16 * GiB - 512 * MiB), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("named", "blamed"), [("GPU1", "GPU1"), ("CUDA1", "GPU1"), ("CUDA_Host", HOST), ("CPU_REPACK", HOST)]
+)
+def test_the_device_that_the_log_names_is_the_one_corrected(named, blamed):
+    assert list(after(Cause.WEIGHTS, device=named, gpus=(16, 16)).corrections.caps) == [blamed]
+
+
+def test_compute_caps_ubatch_only_while_it_is_over_256():
+    assert after(Cause.COMPUTE, ubatch=4096, context=8192).ceilings.ubatch == 2048
+    assert after(Cause.COMPUTE, ubatch=256).ceilings.ubatch is None
+
+
+def test_bad_output_drops_risky_options_then_the_device_then_gives_up():
+    first = after(Cause.BAD_OUTPUT, kv_type="q4_0")
+    assert (first.ceilings.no_risky_options, first.ceilings.dropped_devices) == (True, ())
+    second = after(Cause.BAD_OUTPUT, lessons=first, kv_type="q4_0")
+    assert second.ceilings.dropped_devices == ("GPU0",)
+    assert after(Cause.BAD_OUTPUT, lessons=second, kv_type="q4_0") is None
+
+
+def test_a_lost_device_gets_one_more_try():
+    first = after(Cause.DEVICE_LOST)
+    assert (first.ceilings, first.corrections) == (Lessons().ceilings, Lessons().corrections)
+    assert after(Cause.DEVICE_LOST, lessons=first).ceilings.dropped_devices == ("GPU0",)
+
+
+def test_an_outgrown_graph_caps_ubatch_and_then_slots():
+    first = after(Cause.GRAPH_REALLOC)
+    assert (first.ceilings.ubatch, after(Cause.GRAPH_REALLOC, lessons=first).ceilings.parallel) == (256, 1)
+
+
+def test_an_unknown_crash_gets_one_smaller_try_and_a_bad_file_none():
+    assert after(Cause.UNKNOWN, lessons=after(Cause.UNKNOWN)) is None
+    assert after(Cause.NOT_MEMORY) is None
+
+
+def test_lessons_are_forgotten_only_when_the_device_gives_more_than_it_did():
+    lessons = after(Cause.RUNTIME_OOM, hidden=4)
+    assert relaxed(lessons, hardware_with((16,), hidden=4)) == lessons
+    assert relaxed(lessons, hardware_with((16,), hidden=0)) == Lessons()

@@ -1,0 +1,65 @@
+"""A made-up model whose dry run is a formula, so that any machine and any model fit in a test."""
+
+from dataclasses import dataclass
+
+from fitserve.fit.budget import Budget, DeviceBudget
+from fitserve.fit.memory import HOST, Usage, combined, usage_on
+from fitserve.fit.plan import Ceilings, EngineRefusesError
+from fitserve.fit.planner import make_plan
+from fitserve.fit.settings import ModelShape, Wish, is_quantized, kv_bits
+from fitserve.fit.sizes import GiB, MiB
+
+
+@dataclass(frozen=True)
+class Toy:
+    shape: ModelShape
+    layer: int = 128 * MiB
+    experts: int = 0  # bytes in each block
+    cache_per_token: int = 4096  # in each block, at 16 bits
+    projector: int = 0
+    draft: int = 0
+
+    def dry_run(self, s):
+        if s.flash_attn == "off" and is_quantized(s.kv_type):
+            raise EngineRefusesError("a quantized V cache needs flash attention")
+        shape = self.shape
+        homes = [HOST] * (shape.layers - s.gpu_layers)
+        homes += [name for name, count in zip(s.devices, s.layer_split, strict=True) for _ in range(count)]
+        cells = min(s.context, 1024 * s.parallel) if shape.sliding and not s.swa_full else s.context
+        cache = int(cells * self.cache_per_token * kv_bits(s.kv_type) / 16) + shape.recurrent * s.parallel * 8 * MiB
+        weights, parts = [(HOST, 200 * MiB)], []
+        for index, home in enumerate(homes):
+            weights.append((home, self.layer))
+            if index < shape.blocks:
+                weights.append((HOST if index < s.cpu_moe_layers else home, self.experts))
+                parts.append(Usage(home, cache=cache))
+        parts += [Usage(home, size, mapped=size * (home == HOST and s.load_mode == "mmap")) for home, size in weights]
+        workspace = s.ubatch * (200_000 + 2 * s.context) + s.outputs * MiB // 2
+        computing = s.devices if s.gpu_layers or s.op_offload else ()
+        parts += [Usage(name, compute=workspace) for name in computing]
+        parts.append(Usage(HOST, compute=workspace // 2))
+        last = s.devices[-1] if s.devices else HOST
+        parts.append(Usage(last, weights=self.draft * s.draft, cache=s.moe_cache))
+        parts.append(Usage(last if s.projector_on_gpu else HOST, weights=self.projector))
+        return combined(parts)
+
+    def plan(self, budget, ceilings=None, **wish):
+        return make_plan(Wish(**wish), self.shape, budget, ceilings or Ceilings(), self.dry_run)
+
+
+DENSE = Toy(ModelShape(blocks=32, trained_context=131072))
+MOE = Toy(ModelShape(blocks=48, trained_context=262144, experts=128), 12 * MiB, 324 * MiB, 2048)
+SLIDING = Toy(ModelShape(blocks=48, trained_context=262144, sliding=True))
+RECURRENT = Toy(ModelShape(blocks=32, trained_context=1048576, recurrent=True), cache_per_token=1024)
+
+
+def machine(*gpus, ram=64, limited=False):
+    """Sizes in GiB."""
+    devices = tuple(DeviceBudget(f"GPU{index}", int(size * GiB)) for index, size in enumerate(gpus))
+    return Budget(devices, int(ram * GiB), limited)
+
+
+def fits(memory, budget, *, paging=False, prompt_cache=0):
+    host = usage_on(memory, HOST)
+    on_host = (host.anonymous if paging else host.total) + prompt_cache
+    return on_host <= budget.host and all(usage_on(memory, d.name).total <= d.bytes for d in budget.devices)
