@@ -1,0 +1,24 @@
+{{/* Helm's toToml writes 8192 as 8192.0. JSON's scalars and lists are valid TOML. */}}
+{{- define "fitserve.tomlKeys" -}}
+{{- range $key, $value := . }}
+{{- if not (kindIs "invalid" $value) }}
+{{ $key }} = {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "fitserve.toml" -}}
+{{- $config := omit .Values.config "models" -}}
+{{- if not (or .Values.config.models .Values.config.models_dir) -}}
+{{- $_ := set $config "model" (empty .Values.model.path | ternary .Values.model.hub (printf "/models/%s" .Values.model.path)) -}}
+{{- end -}}
+{{- if .Values.nodes.count -}}
+{{- $_ := set $config "rpc" (include "fitserve.nodeEndpoints" . | splitList ",") -}}
+{{- end -}}
+{{- include "fitserve.tomlKeys" $config | trim }}
+{{- range .Values.config.models }}
+
+[[models]]
+{{- include "fitserve.tomlKeys" . }}
+{{- end }}
+{{- end -}}

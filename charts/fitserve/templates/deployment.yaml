@@ -1,0 +1,133 @@
+{{- $gpus := .Values.gpu.enabled | ternary (int .Values.gpu.count) 0 -}}
+{{- $alone := and (not .Values.autoscaling.enabled) (le (int .Values.replicas) 1) -}}
+{{- $unroutingSeconds := 5 -}}
+{{- $exitSeconds := 10 -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "fitserve.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "fitserve.labels" (list . "server") | nindent 4 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ int .Values.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
+  strategy:
+    {{- if .Values.strategy }}
+    {{- toYaml .Values.strategy | nindent 4 }}
+    {{- else if and $alone (or $gpus .Values.nodes.count .Values.persistence.enabled .Values.model.claim) }}
+    # The new pod needs what the old one holds.
+    type: Recreate
+    {{- else }}
+    type: RollingUpdate
+    # There may be no spare GPU for one more pod.
+    rollingUpdate:
+      maxSurge: {{ if $gpus }}0{{ else }}1{{ end }}
+      maxUnavailable: {{ if $gpus }}1{{ else }}0{{ end }}
+    {{- end }}
+  selector:
+    matchLabels:
+      {{- include "fitserve.selector" (list . "server") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "fitserve.labels" (list . "server") | nindent 8 }}
+      annotations:
+        checksum/config: {{ include "fitserve.toml" . | sha256sum | quote }}
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      {{- include "fitserve.pod" . | nindent 6 }}
+      {{- include "fitserve.placement" (list . .Values $gpus) | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $unroutingSeconds .Values.drainSeconds $exitSeconds }}
+      {{- if .Values.nodes.count }}
+      initContainers:
+        - name: wait-for-nodes
+          {{- include "fitserve.container" (list . .Values.gpu.enabled) | nindent 10 }}
+          {{- include "fitserve.scriptResources" . | nindent 10 }}
+          command:
+            - python
+            - -c
+            - |
+              {{- .Files.Get "files/wait_for_nodes.py" | trim | nindent 14 }}
+          args: [{{ include "fitserve.nodeEndpoints" . | quote }}, {{ int .Values.nodes.waitSeconds | quote }}]
+      {{- end }}
+      containers:
+        - name: fitserve
+          {{- include "fitserve.container" (list . .Values.gpu.enabled) | nindent 10 }}
+          {{- include "fitserve.resources" (list . .Values $gpus) | nindent 10 }}
+          args:
+            - serve
+            - --config=/etc/fitserve/fitserve.toml
+            - {{ printf "--host=%s" .Values.listen.host | quote }}
+            - --port={{ int .Values.listen.port }}
+            - --drain-seconds={{ int .Values.drainSeconds }}
+            - --termination-log=/dev/termination-log
+          terminationMessagePath: /dev/termination-log
+          env:
+            - name: FITSERVE_STATE_DIR
+              value: /var/lib/fitserve/state
+            - name: HF_HOME
+              value: /var/lib/fitserve/huggingface
+            {{- if .Values.apiKey.secret }}
+            {{- include "fitserve.secretVariable" (list "FITSERVE_API_KEY" .Values.apiKey) | nindent 12 }}
+            {{- end }}
+            {{- if .Values.hubToken.secret }}
+            {{- include "fitserve.secretVariable" (list "HF_TOKEN" .Values.hubToken) | nindent 12 }}
+            {{- end }}
+            {{- with .Values.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - name: http
+              containerPort: {{ int .Values.listen.port }}
+          startupProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: {{ div (add .Values.startupSeconds 4) 5 }}
+          # Both stay 200 through a refit, while requests wait for the model.
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 3
+          lifecycle:
+            # SIGTERM refuses new requests at once, and the Service needs a moment to stop sending them.
+            preStop:
+              exec:
+                command: [sleep, {{ quote $unroutingSeconds }}]
+          volumeMounts:
+            - {name: config, mountPath: /etc/fitserve, readOnly: true}
+            - {name: data, mountPath: /var/lib/fitserve}
+            - {name: tmp, mountPath: /tmp}
+            {{- if .Values.model.claim }}
+            - {name: models, mountPath: /models, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap:
+            name: {{ include "fitserve.name" . }}
+        - name: data
+          {{- if .Values.persistence.enabled }}
+          persistentVolumeClaim:
+            claimName: {{ .Values.persistence.existingClaim | default (include "fitserve.name" .) | quote }}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        - name: tmp
+          emptyDir: {}
+        {{- with .Values.model.claim }}
+        - name: models
+          persistentVolumeClaim:
+            claimName: {{ quote . }}
+            readOnly: true
+        {{- end }}

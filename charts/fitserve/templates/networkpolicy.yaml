@@ -1,0 +1,24 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "fitserve.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "fitserve.labels" (list . "server") | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "fitserve.selector" (list . "server") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: http
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "fitserve.selector" (list . "test") | nindent 14 }}
+        {{- with .Values.networkPolicy.from }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+{{- end }}
