@@ -19,6 +19,7 @@ from fitserve.engine.log import engine_log
 from fitserve.engine.model_file import ModelFile
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import Memory, Usage, combined
+from fitserve.fit.remedies import OUT_OF_MEMORY
 from fitserve.fit.settings import Settings
 
 mtmd: Any = mtmd_cpp
@@ -72,18 +73,21 @@ class ProjectorFile:
 
 class Projector:
     def __init__(self, file: ProjectorFile, model: ModelFile, settings: Settings, threads: int) -> None:
+        engine_log.forget()
         self._handle = mtmd.mtmd_init_from_file(file.path, model.header.handle, file.params(settings, threads))
+        failure = engine_log.error("the engine could not load the projector", Cause.NOT_MEMORY).failure
+        if failure.cause in OUT_OF_MEMORY:  # with no room for its workspace it still loads, and only the log tells
+            self.free()
+            raise EngineError(Failure(Cause.PROJECTOR, failure.device, failure.bytes, failure.words))
         if not self._handle:
-            failure = engine_log.error("the engine could not load the projector", Cause.NOT_MEMORY).failure
-            cause = Cause.NOT_MEMORY if failure.cause is Cause.NOT_MEMORY else Cause.PROJECTOR
-            raise EngineError(Failure(cause, failure.device, failure.bytes, failure.words))
+            raise EngineError(failure)
 
     def free(self) -> None:
         mtmd.mtmd_free(self._handle)
 
     def split(self, data: bytes) -> tuple[list[int], list[Tile]]:
         """The picture's ids, the model's markers included, and its tiles."""
-        image, digest = _decoded(data), hashlib.sha256(data).digest()
+        image, digest = decoded(data), hashlib.sha256(data).digest()
         pixels = (ctypes.c_uint8 * (3 * image.width * image.height)).from_buffer_copy(image.tobytes())
         bitmap, chunks = mtmd.mtmd_bitmap_init(image.width, image.height, pixels), mtmd.mtmd_input_chunks_init()
         marker = mtmd.mtmd_default_marker()
@@ -125,14 +129,19 @@ def _device_for(settings: Settings) -> str | None:
     return settings.devices[-1] if settings.projector_on_gpu else None
 
 
-def _decoded(data: bytes) -> Image.Image:
+def decoded(data: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         width, height = image.size
         if width * height > MOST_PIXELS or max(width, height) > MOST_ELONGATED * min(width, height):
             limits = f"{MOST_PIXELS:,} pixels and sides within {MOST_ELONGATED} to 1"
             raise BadInputError(f"a picture of {width}x{height} pixels is over the limits of {limits}; scale it down")
-        upright = ImageOps.exif_transpose(image).convert("RGBA")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode == "I;16":  # `convert` would clip all but the darkest greys to white
+            upright = upright.point(lambda grey: grey / 257)
+        upright = upright.convert("RGBA")
+    except (BadInputError, MemoryError):
+        raise
+    except Exception as error:  # Pillow raises many kinds, such as TypeError for damaged EXIF data
         raise BadInputError(f"a picture is damaged, too large, or not one of {', '.join(FORMATS)}") from error
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")

@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import pytest
+
+MAY_BUILD_MODELS = pytest.mark.timeout(900)  # the first test on a machine installs torch and converts
 MIB = 2**20
 ONE_THREAD = "--threads=1"  # more only slow each other down on a busy machine
 

@@ -5,9 +5,11 @@ from fitserve.engine.devices import Devices
 from fitserve.engine.library import start_backends
 from fitserve.engine.model import Model
 from fitserve.fit.settings import Settings
-from tests.heavy.support import MIB, ONE_THREAD, fitserve, plan, planned_bytes
+from tests.heavy.support import MAY_BUILD_MODELS, MIB, ONE_THREAD, fitserve, plan, planned_bytes
 from tests.rig import gpu_environment, model
 from tests.rig.server import serve
+
+pytestmark = MAY_BUILD_MODELS
 
 QUESTIONS = ("Name the planets of the solar system in order.", "Write a Python function that reverses a string.")
 ANSWER_TOKENS = 40

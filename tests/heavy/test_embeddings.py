@@ -6,9 +6,11 @@ import openai
 import pytest
 
 from tests.heavy.converted import embedding_model, reference_embeddings
-from tests.heavy.support import ONE_THREAD
+from tests.heavy.support import MAY_BUILD_MODELS, ONE_THREAD
 from tests.rig import gpu_environment, model
 from tests.rig.server import serve, wait_until
+
+pytestmark = MAY_BUILD_MODELS
 
 TEXTS = [
     "The cat sat on the mat.",
