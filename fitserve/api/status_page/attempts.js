@@ -67,7 +67,7 @@ function attemptView({ outcome, started, seconds, settings, failure, fallbacks }
 
 function fallbackView({ cause, setting, before, after }) {
   const text = `${setting} ${settingValue(setting, before)} → ${settingValue(setting, after)}`;
-  return el("code.badge.warn", { title: `Cause: ${cause}` }, text);
+  return el("code.badge.warn", `${text} (${cause})`);
 }
 
 function inWords({ cause, device, bytes }) {

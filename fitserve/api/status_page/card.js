@@ -95,5 +95,5 @@ function totals(model) {
     [model.evictions, "eviction"],
   ];
   const happened = counts.filter(([times]) => times > 0).map(([times, noun]) => count(times, noun));
-  return [happened.length > 0 && el("span", happened.join(" · ")), model.engine && el("span", `engine ${model.engine}`)];
+  return [happened.join(" · "), model.engine && `engine ${model.engine}`].map((text) => text && el("span", text));
 }

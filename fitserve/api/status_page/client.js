@@ -45,7 +45,7 @@ export async function* streamChat(body, signal) {
 }
 
 async function request(path, options) {
-  // A header holds bytes, and the server compares the key's UTF-8.
+  // fetch throws on characters outside Latin-1, which would make a mistyped key look like an outage.
   const bytes = String.fromCharCode(...new TextEncoder().encode(key));
   const headers = { ...options.headers, ...(key && { authorization: `Bearer ${bytes}` }) };
   const response = await fetch(path, { ...options, headers, cache: "no-store" });

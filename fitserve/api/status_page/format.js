@@ -17,6 +17,7 @@ export function size(bytes) {
 }
 
 export function duration(seconds) {
+  if (seconds < 0.1) return "<0.1\u00a0s";
   if (seconds < 60) return `${number(seconds, 1)}\u00a0s`;
   return `${Math.floor(seconds / 60)}\u00a0min ${Math.floor(seconds % 60)}\u00a0s`;
 }

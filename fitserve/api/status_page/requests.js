@@ -26,7 +26,8 @@ function requestView(request) {
   }[state];
   return el(
     "li",
-    el("div.row", el("span", progress), el("span.quiet", el("code", id), ` · ${duration(request.seconds)}`)),
+    el("div.row", el("span", progress), el("span.quiet", duration(request.seconds))),
     el(`progress.${state}`, { value: read, max: prompt, "aria-label": "Share of the prompt that has been read" }),
+    el("code.quiet", id),
   );
 }

@@ -35,7 +35,8 @@ function compare(name, model) {
   const changed = Boolean(model.requested && model.effective) && requested !== effective;
   const fallback = model.attempts.flatMap(({ fallbacks }) => fallbacks).findLast(({ setting }) => setting === name);
   const reasons = [change?.reason];
-  if (changed && fallback && fallback.cause !== "estimate") reasons.push(`after a ${fallback.cause} failure`);
+  const inForce = changed && fallback && settingValue(name, fallback.after) === effective;
+  if (inForce && fallback.cause !== "estimate") reasons.push(`after a failure (${fallback.cause})`);
   // An automatic setting is "requested" as first planned, which may already be less than the most.
   if (change && !changed) reasons.unshift(`down from ${settingValue(name, change.requested)}`);
   return { name, requested, effective, changed, reason: reasons.filter(Boolean).join(", ") };
