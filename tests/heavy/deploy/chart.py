@@ -1,0 +1,46 @@
+"""Render the chart."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[3]
+CHART = ROOT / "charts/fitserve"
+
+ON = {"enabled": True}
+WITH_GPU_AND_NODES = {
+    "gpu": ON | {"runtimeClassName": "nvidia"},
+    "nodes": {"count": 2, "gpus": 1},
+    "model": {"claim": "models", "path": "chat.gguf"},
+    "persistence": ON,
+}
+WITH_EVERY_EXTRA = {
+    "apiKey": {"secret": "keys"},
+    "hubToken": {"secret": "hub"},
+    "image": {"pullSecrets": ["registry"]},
+    "ingress": ON | {"host": "fitserve.example.com", "className": "nginx", "tlsSecret": "tls"},
+    "networkPolicy": ON,
+    "podDisruptionBudget": ON,
+    "autoscaling": ON,
+    "serviceMonitor": ON | {"labels": {"release": "monitoring"}},
+    "prometheusRule": ON,
+    "dashboard": ON,
+}
+
+
+def helm(*arguments: object, values: dict) -> subprocess.CompletedProcess:
+    command = ["helm", *map(str, arguments), "--values=-"]
+    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+
+
+def render(values: dict) -> dict[str, dict]:
+    """A release named fitserve, by "Kind/name"."""
+    result = helm("template", "fitserve", CHART, "--namespace=serving", values=values)
+    assert result.returncode == 0, result.stderr
+    return {f"{each['kind']}/{each['metadata']['name']}": each for each in yaml.safe_load_all(result.stdout) if each}
+
+
+def pod_of(workload: dict) -> dict:
+    return workload["spec"]["template"]

@@ -1,0 +1,132 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+import tomllib
+
+import pytest
+
+from tests.heavy.deploy.chart import CHART, ON, WITH_EVERY_EXTRA, WITH_GPU_AND_NODES, helm, pod_of, render
+
+
+def config_of(values):
+    return tomllib.loads(render(values)["ConfigMap/fitserve"]["data"]["fitserve.toml"])
+
+
+@pytest.mark.parametrize("values", [{}, WITH_GPU_AND_NODES, WITH_EVERY_EXTRA])
+def test_lint_passes(values):
+    result = helm("lint", "--strict", CHART, values=values)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"replica": 2}, "replica"),
+        ({"gpu": {"enabled": "yes"}}, "enabled"),
+        ({"gpu": {"count": 0}}, "count"),
+        ({"drainSeconds": "30s"}, "drainSeconds"),
+        ({"listen": {"port": 80}}, "port"),
+        ({"model": {"hub": "model.gguf"}}, "hub"),
+        ({"config": {"contxt": 4096}}, "contxt"),
+        ({"config": {"api_key": "would-be-in-a-ConfigMap"}}, "api_key"),
+        ({"config": {"models": [{"id": "chat"}]}}, "model"),
+        ({"ingress": ON}, "host"),
+    ],
+)
+def test_the_schema_refuses_bad_values(values, words):
+    result = helm("template", CHART, values=values)
+    assert result.returncode != 0
+    assert "schema" in result.stderr
+    assert words in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"nodes": {"count": 1}, "replicas": 2}, "one client at a time"),
+        ({"nodes": {"count": 1}, "autoscaling": ON}, "one client at a time"),
+        ({"nodes": {"count": 1}, "strategy": {"type": "RollingUpdate"}}, "must be Recreate"),
+        ({"nodes": {"count": 1}, "config": {"rpc": ["other:50052"]}}, "not both"),
+        ({"persistence": ON, "replicas": 2}, "one pod's"),
+        ({"persistence": {"existingClaim": "mine"}}, "persistence.enabled"),
+        ({"model": {"path": "chat.gguf"}}, "model.claim"),
+        ({"autoscaling": {"minReplicas": 9}}, "maxReplicas"),
+    ],
+)
+def test_contradictions_are_refused(values, words):
+    result = helm("template", CHART, values=values)
+    assert result.returncode != 0
+    assert words in result.stderr
+
+
+def test_config_reaches_the_file_unchanged():
+    config = {
+        "context": 1048576,
+        "temperature": 0.7,
+        "strict": True,
+        "chat_template": '{{ "<|a|>\\n" }}\n  é',
+        "models": [{"model": "/models/a.gguf", "aliases": ["x", "y"]}, {"model": "org/repo", "ubatch": 256}],
+    }
+    assert json.dumps(config_of({"config": config}), sort_keys=True) == json.dumps(
+        config | {"log_format": "json"}, sort_keys=True
+    )
+
+
+def test_a_change_of_config_rolls_the_pods():
+    def pod(values):
+        return pod_of(render(values)["Deployment/fitserve"])
+
+    assert pod({}) == pod({"replicas": 2})
+    assert pod({}) != pod({"config": {"context": "8k"}})
+    assert pod({}) != pod({"model": {"hub": "org/other"}})
+
+
+def test_one_switch_gives_a_gpu():
+    deployment = render({"gpu": ON})["Deployment/fitserve"]
+    pod = pod_of(deployment)["spec"]
+    assert pod["containers"][0]["resources"]["limits"] == {"memory": "4Gi", "nvidia.com/gpu": 1}
+    assert pod["containers"][0]["image"].endswith("-cuda")
+    assert [each["key"] for each in pod["tolerations"]] == ["nvidia.com/gpu"]
+    assert deployment["spec"]["strategy"] == {"type": "Recreate"}
+
+
+@pytest.mark.parametrize(("values", "surge"), [({}, 1), ({"gpu": ON, "replicas": 3}, 0)])
+def test_a_rolling_update_needs_no_spare_gpu(values, surge):
+    strategy = render(values)["Deployment/fitserve"]["spec"]["strategy"]
+    assert strategy["rollingUpdate"] == {"maxSurge": surge, "maxUnavailable": 1 - surge}
+
+
+def test_the_grace_period_outlasts_the_drain():
+    pod = pod_of(render({"drainSeconds": 120})["Deployment/fitserve"])["spec"]
+    (container,) = pod["containers"]
+    assert "--drain-seconds=120" in container["args"]
+    assert pod["terminationGracePeriodSeconds"] > 120 + int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+
+
+def test_only_the_server_may_reach_the_nodes():
+    objects = render(WITH_GPU_AND_NODES)
+    pods = {
+        "server": pod_of(objects["Deployment/fitserve"]),
+        "node": pod_of(objects["StatefulSet/fitserve-node"]),
+        "test": objects["Pod/fitserve-test"],
+    }
+
+    def selected(labels):
+        return [name for name, pod in pods.items() if labels.items() <= pod["metadata"]["labels"].items()]
+
+    policy = objects["NetworkPolicy/fitserve-node"]["spec"]
+    ((peer,),) = (rule["from"] for rule in policy["ingress"])
+    assert selected(policy["podSelector"]["matchLabels"]) == ["node"]
+    assert list(peer) == ["podSelector"]
+    assert selected(peer["podSelector"]["matchLabels"]) == ["server"]
+    assert selected(objects["Service/fitserve"]["spec"]["selector"]) == ["server"]
+    assert config_of(WITH_GPU_AND_NODES)["rpc"] == [f"fitserve-node-{index}.fitserve-node:50052" for index in (0, 1)]
+
+
+def test_rules_watch_their_own_release_and_link_to_its_runbook():
+    objects = render({"prometheusRule": ON | {"runbookUrl": "https://example.com/operating"}, "dashboard": ON})
+    (group,) = objects["PrometheusRule/fitserve"]["spec"]["groups"]
+    for rule in group["rules"]:
+        assert rule["expr"].count('job="fitserve", namespace="serving"') == rule["expr"].count("{") > 0
+        assert rule["annotations"]["runbook_url"] == f"https://example.com/operating#{rule['alert'].lower()}"
+    assert json.loads(objects["ConfigMap/fitserve-dashboard"]["data"]["fitserve.json"])["panels"]

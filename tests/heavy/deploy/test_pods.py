@@ -1,0 +1,124 @@
+"""The chart's containers, run from their own arguments, environment and ConfigMap."""
+
+import json
+import socket
+
+import psutil
+import pytest
+
+from tests.heavy.deploy.chart import pod_of, render
+from tests.heavy.deploy.daemons import get
+from tests.heavy.deploy.kubelet import LocalContainer
+from tests.rig import gpu_environment, model, set_hidden
+from tests.rig.server import free_port, wait_until
+
+KEY = "key-from-a-secret"
+SECRETS = {"keys": {"api-key": KEY}, "hub": {"token": "token-from-a-secret"}}
+
+
+class Release:
+    def __init__(self, folder, name, config=None, **values):
+        self.port = free_port()
+        self._folder, self._claims = folder, {"models": model(name).parent}
+        self.objects = render(
+            {
+                "listen": {"host": "127.0.0.1", "port": self.port},
+                "model": {"claim": "models", "path": f"{name}.gguf"},
+                "config": {"threads": 1} | (config or {}),
+                "apiKey": {"secret": "keys"},
+                "hubToken": {"secret": "hub"},
+            }
+            | values
+        )
+
+    def container(self, owner="Deployment/fitserve", group="containers"):
+        pod = (self.objects[owner] if owner.startswith("Pod/") else pod_of(self.objects[owner]))["spec"]
+        (container,) = pod[group]
+        return LocalContainer(container, pod, self.objects, self._folder, claims=self._claims, secrets=SECRETS)
+
+    def status(self):
+        return get(self.port, "/status", headers={"Authorization": f"Bearer {KEY}"}).json()["models"][0]
+
+
+@pytest.fixture
+def on_a_gpu(tmp_path):
+    def container(release):
+        server = release.container()
+        server.environment |= gpu_environment("16303", tmp_path / "gpu", hollow=True)
+        return server
+
+    return container
+
+
+def test_the_server_passes_its_probes_and_the_helm_test(tmp_path):
+    release = Release(tmp_path, "smollm2-135m", {"context": 2048})
+    server, test = release.container(), release.container("Pod/fitserve-test")
+    assert test.command.pop() == "http://fitserve:8080"
+    test.command.append(f"http://127.0.0.1:{release.port}")
+
+    with server.started() as process:
+        assert server.passes("livenessProbe")
+        assert server.passes("readinessProbe")
+        assert release.status()["effective"]["context"] == 2048
+        assert "smollm2-135m answered" in test.run().stdout
+        test.environment["FITSERVE_API_KEY"] = "another"
+        assert (refused := test.run()).returncode == 1
+        assert "401" in refused.stderr
+        process.terminate()
+        assert process.wait(30) == 0
+
+    log = server.log.read_text()
+    assert {"loaded", "ready", "request", "stopping"} <= {json.loads(line)["event"] for line in log.splitlines()}
+    assert not any(private in log for private in (KEY, "Hello"))
+
+
+def test_probes_hold_through_a_refit_and_a_restart_keeps_the_lesson(tmp_path, on_a_gpu):
+    release = Release(tmp_path, "llama3-8b", gpu={"enabled": True})
+    server = on_a_gpu(release)
+    set_hidden(tmp_path / "gpu", 6000)
+    states = set()
+
+    def has_recovered():
+        assert server.passes("livenessProbe")
+        assert server.passes("readinessProbe")
+        states.add(state := release.status()["state"])
+        return "recovering" in states and state == "ready"
+
+    with server.started() as process:
+        assert release.status()["load_attempts"]["failed"] > 0
+        for worker in psutil.Process(process.pid).children():
+            worker.kill()
+        wait_until(has_recovered, 60)
+        process.kill()
+    with server.started():
+        assert release.status()["load_attempts"] == {"loaded": 1, "failed": 0}
+        assert release.status()["degraded"]
+
+
+def test_the_termination_log_says_why_nothing_fits(tmp_path, on_a_gpu):
+    server = on_a_gpu(
+        Release(tmp_path, "llama3-8b", {"context": "128k", "gpu_layers": "all", "strict": True, "max_vram": "2GiB"})
+    )
+    assert server.spec["terminationMessagePath"] == "/dev/termination-log"
+    assert server.run().returncode == 1
+    assert "MiB" in server.termination_log.read_text()
+
+
+def test_the_server_waits_for_a_node_and_uses_it(tmp_path):
+    port = free_port()
+    nodes = {"count": 1, "port": port, "waitSeconds": 0, "args": ["--threads=1"]}
+    endpoint = f"127.0.0.1:{port}"
+    release = Release(tmp_path, "smollm2-135m", {"context": 2048, "devices": [f"{endpoint}/0"]}, nodes=nodes)
+    # There is no cluster DNS here.
+    release.objects = json.loads(json.dumps(release.objects).replace("fitserve-node-0.fitserve-node", "127.0.0.1"))
+    node, waiter = release.container("StatefulSet/fitserve-node"), release.container(group="initContainers")
+
+    def passes_its_probe():
+        with socket.create_connection(("127.0.0.1", node.ports[node.spec["readinessProbe"]["tcpSocket"]["port"]])):
+            return "offering" in node.log.read_text()
+
+    assert waiter.run().stdout == f"going on without {endpoint}\n"
+    with node.started(passes_its_probe):
+        assert waiter.run().stdout == "every node listens\n"
+        with release.container().started():
+            assert release.status()["effective"]["devices"] == [f"{endpoint}/0"]

@@ -1,0 +1,139 @@
+"""A real Prometheus, which first scrapes the server after its fallbacks."""
+
+import contextlib
+import json
+import subprocess
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+
+from tests.heavy.deploy.chart import CHART
+from tests.heavy.deploy.daemons import get, running
+from tests.rig import gpu_environment, model, set_hidden
+from tests.rig.files import run
+from tests.rig.server import free_port, serve, wait_until
+
+ALERTS = CHART / "files/alerts.yaml"
+DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
+VARIABLES = {"$job": "fitserve", "$instance": ".*", "$model": "llama3-8b", "$__rate_interval": "5m"}
+PROMPT = {"model": "llama3-8b", "prompt": "Once upon a time", "max_tokens": 8}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("prometheus")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    """Its workspace grew since the last start, its GPU gives less than it shows, and one of its models is broken."""
+    broken = folder / "broken.gguf"
+    broken.write_text("not a model")
+    arguments = model("llama3-8b"), broken, "--threads=1", "--parallel=1", "--no-comeback"
+    with serve(*arguments, folder=folder, env=gpu_environment("24576", folder / "gpu", hollow=True)):
+        pass
+    set_hidden(folder / "gpu", 9000)
+    grown = gpu_environment("24576", folder / "gpu", hollow=True, expand_kib=256)
+    with serve(*arguments, folder=folder, env=grown) as server:
+        assert server.metric("fallbacks_total", cause="kv_cache") > 0
+        yield server
+
+
+@pytest.fixture(scope="module")
+def query(server, folder):
+    rules = yaml.safe_load(ALERTS.read_text())
+    for rule in rules["groups"][0]["rules"]:
+        rule.pop("for", None)  # the waits are left to promtool, which has its own clock
+    (folder / "rules.yaml").write_text(yaml.safe_dump(rules))
+    config = {
+        "global": {"scrape_interval": "250ms", "evaluation_interval": "250ms"},
+        "rule_files": ["rules.yaml"],
+        "scrape_configs": [{"job_name": "fitserve", "static_configs": [{"targets": [f"127.0.0.1:{server.port}"]}]}],
+    }
+    (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+    port = free_port()
+
+    def query(expression):
+        answer = get(port, f"/api/v1/query?{urlencode({'query': expression})}").json()
+        assert answer["status"] == "success", (expression, answer)
+        return [sample for sample in answer["data"]["result"] if sample["value"][1] != "NaN"]
+
+    with running(
+        "prometheus",
+        f"--config.file={folder / 'prometheus.yaml'}",
+        f"--storage.tsdb.path={folder / 'samples'}",
+        f"--web.listen-address=127.0.0.1:{port}",
+        log=folder / "prometheus.log",
+        ready=lambda: get(port, "/-/ready").is_success and query("fitserve_model_up"),
+    ):
+        yield query
+
+
+def firing(query, alert):
+    return query(f'ALERTS{{alertname="Fitserve{alert}", alertstate="firing"}}')
+
+
+def test_rules_pass_their_unit_tests():
+    assert "SUCCESS" in run("promtool", "test", "rules", CHART.parents[1] / "tests/heavy/deploy/alert_cases.yaml")
+
+
+def test_metrics_pass_promtool(server):
+    server.http.post("/v1/completions", json=PROMPT).raise_for_status()
+    metrics = server.http.get("/metrics").text
+    result = subprocess.run(["promtool", "check", "metrics"], input=metrics, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("alert", "about"),
+    [
+        ("Degraded", "llama3-8b"),
+        ("RecentFallback", "llama3-8b"),
+        ("EngineRegression", "llama3-8b"),
+        ("CannotLoad", "broken"),
+    ],
+)
+def test_what_happened_before_the_first_scrape_fires(query, alert, about):
+    assert {sample["metric"]["model"] for sample in wait_until(lambda: firing(query, alert))} == {about}
+
+
+def test_every_dashboard_query_returns_data(server, query):
+    expressions = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
+    expressions += [annotation["expr"] for annotation in DASHBOARD["annotations"]["list"]]
+    for name, value in VARIABLES.items():
+        expressions = [expression.replace(name, value) for expression in expressions]
+
+    def all_have_data():
+        server.http.post("/v1/completions", json=PROMPT).raise_for_status()
+        expressions[:] = [expression for expression in expressions if not query(expression)]
+        return not expressions
+
+    with contextlib.suppress(TimeoutError):
+        wait_until(all_have_data, 15)
+    assert expressions == []
+
+
+def test_a_queue_fires(server, query):
+    assert not firing(query, "QueueBackingUp")
+    endless = PROMPT | {"max_tokens": 20000, "ignore_eos": True, "n": 8, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=endless) as response:
+        assert response.status_code == 200
+        wait_until(lambda: firing(query, "QueueBackingUp"))
+
+
+def test_repeated_fallbacks_fire(server, query, folder):
+    assert not firing(query, "RepeatedFallbacks")
+    for _ in range(3):
+        (device, *_) = server.status()["models"][0]["devices"]
+        set_hidden(folder / "gpu", device["free"] // 2**20 + 100)
+        server.http.post("/v1/completions", json=PROMPT).raise_for_status()
+        latest = server.metric("last_fallback_timestamp_seconds", model="llama3-8b")
+        wait_until(lambda latest=latest: query(f"fitserve_last_fallback_timestamp_seconds == {latest}"))
+    wait_until(lambda: firing(query, "RepeatedFallbacks"))
+
+
+def test_a_server_that_exits_fires(server, query):
+    wait_until(lambda: not firing(query, "Down"))
+    server.process.terminate()
+    wait_until(lambda: firing(query, "Down"))
