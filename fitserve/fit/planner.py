@@ -154,7 +154,7 @@ class _Search:
 
     def _use_what_is_left(self, settings: Settings) -> Settings:
         """With weights on the host, spare GPU memory buys faster prompts or faster answers."""
-        on_host = settings.cpu_moe_layers or settings.gpu_layers < self._shape.layers
+        on_host = not settings.all_on_gpus(self._shape.layers)
         if not (on_host and settings.devices and settings.op_offload) or self._shape.embedding or self._scales.paging:
             return settings
         wish = self._wish
@@ -187,7 +187,7 @@ class _Search:
         if settings.ubatch > settings.context:  # the engine would cut it without a word
             settings = self._with(settings, "ubatch", settings.context)
             reasons["ubatch"] = "a ubatch cannot be longer than the context"
-        if settings.moe_cache and not settings.cpu_moe_layers and settings.gpu_layers == self._shape.layers:
+        if settings.moe_cache and settings.all_on_gpus(self._shape.layers):
             settings = self._with(settings, "moe_cache", 0)
             reasons["moe_cache"] = "every expert is on a GPU already"
         reading = self._scales.weigh(settings) or self.least

@@ -39,7 +39,7 @@ def changes_between(
     spilled = chosen.gpu_layers < wanted.gpu_layers or chosen.cpu_moe_layers > wanted.cpu_moe_layers
     if spilled:
         for_memory = "to move as little of the model to the host as will do"
-    elif chosen.gpu_layers == shape.layers and not chosen.cpu_moe_layers:
+    elif chosen.all_on_gpus(shape.layers):
         for_memory = "to keep the whole model on the GPU"
     else:
         for_memory = "to keep the model where it was put" if chosen.devices else "to fit in RAM"

@@ -154,7 +154,7 @@ def cap_buffer(case: Case) -> bool:
     usages = [usage_on(case.attempt.predicted, name) for name in case.suspects() if name != HOST]
     if not usages:
         return False
-    sizes = {buffer: max(getattr(usage, buffer) for usage in usages) for buffer in ("compute", "cache")}
+    sizes: dict[str, int] = {buffer: max(getattr(usage, buffer) for usage in usages) for buffer in ("compute", "cache")}
     buffer = min(sizes, key=lambda name: abs(sizes[name] - (case.failure.bytes or sizes["compute"])))
     case.limit(largest_buffer=case.lessons.ceilings.largest_buffer | {buffer: sizes[buffer] // 2})
     return sizes[buffer] > 0
@@ -164,7 +164,7 @@ def all_layers_or_none(case: Case) -> bool:
     settings = case.attempt.settings
     if settings.gpu_layers and not case.lessons.ceilings.no_partial_offload:
         case.limit(no_partial_offload=True)
-        if settings.gpu_layers < case.shape.layers or settings.cpu_moe_layers:
+        if not settings.all_on_gpus(case.shape.layers):
             return True
     return drop_device(case)
 

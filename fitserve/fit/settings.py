@@ -105,6 +105,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     draft: bool = False
     projector_on_gpu: bool = False
 
+    def all_on_gpus(self, layers: int) -> bool:
+        return self.gpu_layers == layers and not self.cpu_moe_layers
+
     @property
     def placement(self) -> tuple[Any, ...]:
         """Settings with the same placement can share loaded weights."""

@@ -95,6 +95,12 @@ class Fitter:
                 return await self._model.plan(replace(wish, min_context=floor), budget, lessons), True
         return plan, False
 
+    async def plan_longer(self, floors: Sequence[int], roomy: int) -> Plan:
+        """With room for the next turn, unless only that room would push the model off the GPUs."""
+        hardware, layers = await self._model.survey(), self._model.info.shape.layers
+        tight, spare = [(await self.plan(hardware, self.lessons, each))[0] for each in (floors, [roomy, *floors])]
+        return tight if tight.settings.all_on_gpus(layers) and not spare.settings.all_on_gpus(layers) else spare
+
     async def _try(self, floors: Floors) -> None:
         try:
             plan, fallbacks = await self._choose(floors)
@@ -211,7 +217,7 @@ class Fitter:
                 record.worker_restarts += 1
             raise failed from error
         attempt = replace(attempt, outcome="loaded", actual=actual, seconds=time.monotonic() - started)
-        on_gpus = settings.gpu_layers == self._model.info.shape.layers and not settings.cpu_moe_layers
+        on_gpus = settings.all_on_gpus(self._model.info.shape.layers)
         worker.vitals.only_gpus = on_gpus and not worker.vitals.uses_nodes
         record.finished(attempt, plan)
         await to_thread(self._ledger.update, self.row, attempt, serving=True)

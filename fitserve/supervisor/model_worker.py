@@ -32,11 +32,16 @@ class ModelWorker:
         self.engine = ""
         self.hardware: Hardware | None = None  # as last seen
         self.surveyed = 0.0
+        self.ours_when_surveyed: dict[str, int] = {}
         self._info: m.ModelInfo | None = None
         self._engine_source = ""
         self._idle_bytes = 0  # of the worker with nothing loaded
         self._connected: set[str] = set()
         self._warnings: set[str] = set()
+
+    @property
+    def embeds(self) -> bool:
+        return self._info is not None and self._info.shape.embedding
 
     @property
     def info(self) -> m.ModelInfo:
@@ -83,9 +88,10 @@ class ModelWorker:
         except RefusedError as error:
             raise CannotServeError(str(error)) from error
         self._connected |= nodes.keys()
-        others = self._site.claimed_by_others(self.spec.id).held.get(HOST, 0)
+        others = self._site.claimed_by_others(self.spec.id).held
+        self.ours_when_surveyed = {device.name: device.held + others.get(device.name, 0) for device in devices}
         held = max(0, anonymous_bytes(worker.pid) - self._idle_bytes)
-        host = read_host(own=anonymous_bytes(os.getpid()) + self._idle_bytes + others, held=held)
+        host = read_host(own=anonymous_bytes(os.getpid()) + self._idle_bytes + others.get(HOST, 0), held=held)
         self.hardware = Hardware(cross_check([_within_offer(device, nodes) for device in devices], host), host)
         self.surveyed = time.monotonic()
         return self.hardware

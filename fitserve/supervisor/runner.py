@@ -101,9 +101,7 @@ class Runner:
         """Refit for a prompt that is longer than an automatic context, if any settings can hold it."""
         wish, most = self.spec.wish, longest_context(self.spec.wish, self.model.info.shape)
         if self.site.policy.grow_context and not wish.names("context") and prompt <= most:
-            # With some to spare, so that the next turn does not refit again.
-            floors = sorted({min(most, each) for each in (prompt * 5 // 4 + answer, prompt + answer, prompt)})
-            await asyncio.shield(self._spawn(self._grow(floors[::-1])))
+            await asyncio.shield(self._spawn(self._grow([min(most, prompt + answer), prompt], most)))
 
     def worker_failed(self, worker: Worker, error: WorkerFailedError) -> None:
         if self.state == "ready" and worker is self.model.worker:
@@ -138,7 +136,7 @@ class Runner:
             if self.state == "recovering":
                 await self._change(lambda: self.fitter.fit(self.requests.floors), before=note_and_back_off)
 
-    async def _grow(self, floors: list[int]) -> None:
+    async def _grow(self, floors: list[int], most: int) -> None:
         async with self._changing:
             needed, (too_long, when) = floors[-1], self._out_of_reach
             hopeless = 0 < too_long <= needed and time.monotonic() - when < REFUSAL_HOLDS_SECONDS
@@ -146,7 +144,7 @@ class Runner:
                 return
             try:
                 async with self.site.load_lock:
-                    plan, _ = await self.fitter.plan(await self.model.survey(), self.fitter.lessons, floors)
+                    plan = await self.fitter.plan_longer(floors, roomy=min(most, floors[0] * 5 // 4))
             except (NoFitError, WorkerFailedError, CannotServeError):
                 return
             if plan.settings.context >= needed and self.state == "ready":

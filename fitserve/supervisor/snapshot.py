@@ -4,6 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from fitserve.fit.memory import HOST
 from fitserve.hardware.devices import refresh
 from fitserve.hardware.host import anonymous_bytes, read_host
@@ -18,10 +20,15 @@ def snapshot(runners: Sequence[Runner]) -> list[ModelStatus]:
     ours[HOST] = sum(map(anonymous_bytes, [os.getpid(), *(r.model.worker.pid for r in runners if r.model.worker)]))
     host = read_host()
     places = {HOST: ("Host memory", host.total, host.free)}
-    # Without NVML a device's figures are those of the latest survey, by whichever model made it.
-    for runner in sorted(runners, key=lambda each: each.model.surveyed):
-        for device in refresh(runner.model.hardware.devices if runner.model.hardware else ()):
-            places[device.name] = device.description, device.total, device.free
+    # Without NVML, other programs are taken to hold what they did at the latest survey, whichever model made it.
+    seen = {
+        device.name: replace(
+            device, free=max(0, device.free + model.ours_when_surveyed[device.name] - ours[device.name])
+        )
+        for model in sorted((runner.model for runner in runners), key=lambda each: each.surveyed)
+        for device in (model.hardware.devices if model.hardware else ())
+    }
+    places |= {each.name: (each.description, each.total, each.free) for each in refresh(list(seen.values()))}
     return [_status(runner, places, ours) for runner in runners]
 
 
@@ -39,13 +46,14 @@ def _status(runner: Runner, places: dict[str, tuple[str, int, int]], ours: Count
         )
         for name, (description, total, free) in sorted(places.items(), key=lambda place: place[0] == HOST)
     )
-    embeds = runner.state == "ready" and runner.model.info.shape.embedding
+    embeds = runner.state == "ready" and runner.model.embeds
     running = min(1, len(runner.leases.held)) if embeds else requests.running
     return ModelStatus(
         id=runner.spec.id,
         state=runner.state,
         error=runner.error,
         engine=runner.model.engine,
+        embedding=runner.model.embeds,
         degraded=runner.loaded and record.degraded,
         pages_from_disk=bool(plan and plan.pages_from_disk),
         requested=record.requested,
@@ -57,7 +65,7 @@ def _status(runner: Runner, places: dict[str, tuple[str, int, int]], ours: Count
         requests=requests.statuses(),
         requests_running=running,
         requests_waiting=max(len(requests), runner.leases.count) - running,
-        kv_cache_usage=requests.cells / runner.context if running else 0.0,
+        kv_cache_usage=requests.cells / runner.context if requests.running else 0.0,
         load_attempts=dict(record.loads),
         load_seconds=tuple(record.load_seconds),
         fallbacks=tuple(FallbackCount(cause, setting, count) for (cause, setting), count in record.fallbacks.items()),

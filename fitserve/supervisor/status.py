@@ -41,6 +41,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     state: State
     error: str | None  # why the state is "failed"
     engine: str
+    embedding: bool = False
     degraded: bool
     pages_from_disk: bool
     requested: Settings | None  # named settings as named, automatic ones as first planned

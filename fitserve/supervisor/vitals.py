@@ -1,5 +1,7 @@
 """Tell a hung worker from a slow one, and a kill for memory from any other."""
 
+from collections import deque
+
 import psutil
 
 from fitserve.fit.memory import Host
@@ -10,6 +12,7 @@ from fitserve.hardware.host import oom_kills, read_host
 SILENT_ON_A_GPU = 20
 SILENT_ON_A_CPU = 240
 WAITING_FOR_NODES = 10
+RECENT_CHECKS = 40
 
 
 def under_pressure(host: Host) -> bool:
@@ -28,7 +31,7 @@ class Vitals:
         self._hang_checks = hang_seconds / self.interval
         self._idle_checks = self._silent_checks = 0
         self._cpu_seconds = 0.0
-        self._oom_kills = oom_kills()
+        self._oom_kills = deque([oom_kills() or 0], maxlen=RECENT_CHECKS)  # an old kill was some other program's
         self._pressure = False
 
     def heard(self) -> None:
@@ -37,6 +40,7 @@ class Vitals:
     def check(self, *, owes_work: bool) -> bool:
         """Whether it has hung."""
         self._pressure = under_pressure(read_host())
+        self._oom_kills.append(oom_kills() or 0)
         works = self._is_working()
         if not owes_work:
             self.heard()
@@ -48,7 +52,7 @@ class Vitals:
         return self._idle_checks > most_idle or self._silent_checks > most_silent
 
     def killed_for_memory(self) -> bool:
-        return (oom_kills() or 0) > (self._oom_kills or 0) or self._pressure or under_pressure(read_host())
+        return (oom_kills() or 0) > self._oom_kills[0] or self._pressure or under_pressure(read_host())
 
     def _is_working(self) -> bool:
         try:

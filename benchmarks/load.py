@@ -1,0 +1,68 @@
+"""Start-up, fairness, and ten times the usual load."""
+
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import psutil
+
+from benchmarks.servers import Running, Setup, heading, row, running
+from benchmarks.workloads import INSTANT, REAL, story, words
+
+PEERS = ("fitserve", "llama-server")
+ROUNDS = 5
+
+
+def resident_mib(server: Running) -> tuple[int, int]:
+    """The front's resident memory, and the anonymous memory of its workers."""
+    front = psutil.Process(server.pid)
+    workers = (each.memory_info() for each in front.children())
+    return front.memory_info().rss >> 20, sum(each.rss - each.shared for each in workers) >> 20
+
+
+def startup() -> None:
+    def ready(server: str, model: str) -> float:
+        with running(server, Setup(model, gpu_mib=24564)) as started:
+            return started.ready_seconds
+
+    heading("Ready after", *PEERS)
+    for model in ("llama3-8b", "gemma4-12b", "qwen3-30b-a3b", "qwen35-9b-1m"):
+        rounds = [[ready(server, model) for server in PEERS] for _ in range(ROUNDS)]
+        row(model, *(f"{statistics.median(times):.2f} s" for times in zip(*rounds, strict=True)))
+
+
+def fairness() -> None:
+    def worst_gap(server: Running, rng: random.Random) -> tuple[float, float]:
+        arrivals = []
+        with server.open(story(rng), 4000) as answer, ThreadPoolExecutor(1) as pool:
+            answer.readline()
+            started = time.perf_counter()
+            prompt = pool.submit(server.complete, words(rng, 2000), 1)
+            while not prompt.done():
+                if answer.readline().startswith(b"data:"):
+                    arrivals.append(time.perf_counter())
+        return max(after - before for before, after in pairwise([started, *arrivals])), arrivals[-1] - started
+
+    heading("While a 2,000-word prompt is read", "Worst gap in another stream", "The prompt took")
+    for name in PEERS:
+        with running(name, REAL) as server:
+            rounds = [worst_gap(server, random.Random(turn)) for turn in range(3)]
+        row(name, *(f"{statistics.median(each):.2f} s" for each in zip(*rounds, strict=True)))
+
+
+def scale() -> None:
+    def measure(label: str, name: str, setup: Setup, prompts: list[str], tokens: int) -> None:
+        with running(name, setup) as server:
+            started = time.perf_counter()
+            server.together(prompts, tokens)
+            row(label, f"{time.perf_counter() - started:.2f} s", *(f"{size} MiB" for size in resident_mib(server)))
+
+    rng = random.Random(0)
+    heading("Load", "Time", "Front, resident", "Worker, anonymous")
+    for clients in (8, 80):
+        measure(f"{clients} clients, 250 tokens each", "fitserve", INSTANT, [story(rng) for _ in range(clients)], 250)
+    roomy, stretched = Setup("llama3-8b", gpu_mib=49140, context=307200), "fitserve --rope-scaling=yarn --rope-scale=4"
+    for length in (30_000, 300_000):
+        measure(f"a prompt of {length:,} tokens", stretched, roomy, [words(rng, length)], 4)

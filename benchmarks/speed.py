@@ -1,0 +1,61 @@
+"""Time the workloads on each server in turn."""
+
+import contextlib
+import random
+import statistics
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+
+from benchmarks.servers import Setup, heading, row, running
+from benchmarks.workloads import REAL, SUITES, copy_code, story
+from tests import rig
+
+ROUNDS = 7
+
+
+def medians(servers: list[str], setup: Setup, workloads: list):
+    """For each workload, each server's median seconds."""
+    with contextlib.ExitStack() as stack:
+        started = [stack.enter_context(running(server, setup)) for server in servers]
+        for workload in workloads:
+            rounds = [[seconds(workload, server, turn) for server in started] for turn in range(ROUNDS)]
+            yield workload.__name__, [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def seconds(workload, server, turn: int) -> float:
+    timed = workload(server, random.Random(f"{workload.__name__}{turn}"))
+    started = time.perf_counter()
+    timed()
+    return time.perf_counter() - started
+
+
+def compare(servers: list[str], suites: dict) -> None:
+    heading("Workload", *servers)
+    ratios = []
+    for setup, workloads in suites.items():
+        for name, (ours, *others) in medians(servers, setup, workloads):
+            ratios.append([other / ours for other in others])
+            row(f"`{name}`", f"{ours:.3f} s", *(f"{other:.3f} s ({other / ours:.2f}x)" for other in others))
+    if len(ratios) > 1:
+        row("Geometric mean", "", *(f"{statistics.geometric_mean(each):.2f}x" for each in zip(*ratios, strict=True)))
+
+
+def speed() -> None:
+    if not find_spec("sse_starlette"):
+        print("Installing what llama-cpp-python's own server needs", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "llama-cpp-python[server]"], check=True)
+    compare(["fitserve", "llama-server", "llama-cpp-python"], SUITES)
+
+
+def speculation() -> None:
+    compare(["fitserve", "llama-server --spec-type ngram-simple"], {REAL: [copy_code]})
+
+
+def draft() -> None:
+    def greedy_story(server, rng):
+        return lambda: server.complete(story(rng), 96, temperature=0)
+
+    servers = [f"fitserve --draft={rig.model('smollm2-135m')}", "fitserve", "fitserve --speculation=0"]
+    compare(servers, {Setup("smollm2-360m", context=2048): [greedy_story]})

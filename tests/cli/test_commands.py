@@ -1,0 +1,150 @@
+import json
+import shlex
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from fitserve.fit.sizes import GiB, MiB
+from tests import rig
+from tests.cli.support import fitserve
+
+
+def plan(name, *flags, env=None):
+    return json.loads(fitserve("plan", rig.model(name), "--json", *flags, env=env).stdout)
+
+
+def test_the_front_never_imports_the_engine_and_help_imports_next_to_nothing():
+    def loaded(modules):
+        script = f"import sys, {modules}; print(*sys.modules)"
+        return set(
+            subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+        )
+
+    assert not loaded("fitserve.cli.serve, fitserve.cli.http_server") & {"llama_cpp", "numpy", "huggingface_hub"}
+    assert not loaded("fitserve.cli.main") & {"litestar", "psutil", "asyncio"}
+
+
+def test_plan_has_the_documented_json_and_allocates_nothing(tmp_path):
+    document = plan("qwen3-30b-a3b", "-c=65536", env=rig.gpu_environment("12288", tmp_path, hollow=True))
+    assert document["settings"].keys() >= {"context", "ubatch", "gpu_layers", "cpu_moe_layers", "kv_type"}
+    gpu, host = document["memory"]
+    assert (gpu["device"], gpu["budget"], host["device"]) == ("SIM0", (12288 - 512) * MiB, "CPU")
+    assert gpu["weights"] + gpu["cache"] + gpu["compute"] <= gpu["budget"]
+    assert document["changes"][0] | {"reason": "", "effective": 0} == {
+        "setting": "context",
+        "requested": 65536,
+        "effective": 0,
+        "reason": "",
+    }
+    assert all(path.read_text() == "0" for path in tmp_path.glob("SIM0.pid.*"))
+
+
+@pytest.mark.parametrize("name", ["gemma4-12b", "qwen35-9b-1m"])
+def test_an_assumed_gpu_gives_the_plan_of_a_present_one(tmp_path, name):
+    present = plan(name, env=rig.gpu_environment("8192,6144", tmp_path, hollow=True))
+    assumed = plan(name, "--assume-gpu=8GiB,6GiB")
+    assert assumed["approximate"] and not present["approximate"]
+    assert assumed["settings"]["context"] == pytest.approx(present["settings"]["context"], rel=0.01)
+    assert assumed["settings"]["layer_split"] == present["settings"]["layer_split"]
+
+
+def test_plan_explains_itself_and_what_is_nearby():
+    report = fitserve("plan", rig.model("llama3-8b"), "--assume-gpu=8GiB", "-c=131072").stdout
+    for expected in (
+        "GPU0",
+        "[###",
+        "context 131,072 ->",
+        "largest context",
+        "q4_0",
+        "costs: ",
+        "gpu_layers 33 ->",
+        "approximation",
+    ):
+        assert expected in report
+
+
+def test_plan_shows_the_trade_between_ubatch_and_expert_cache():
+    report = fitserve("plan", rig.model("qwen3-30b-a3b"), "--assume-gpu=12GiB").stdout
+    caches = [
+        int(line.split()[-2].replace(",", "")) for line in report.splitlines() if "leaves an expert cache" in line
+    ]
+    assert len(set(caches)) == 4 and caches == sorted(caches, reverse=True) and 4000 < caches[-1] < caches[0] < 10000
+
+
+def test_limits_devices_and_cache_types_reach_the_plan(tmp_path):
+    flags = (
+        "--devices=SIM1",
+        "--max-vram=50%",
+        "--kv-type=q8_0/q5_1",
+        "--flash-attn=on",
+        "--load-mode=mlock",
+        "--llama-args",
+    )
+    words = shlex.split(
+        fitserve(
+            "plan", rig.model("llama3-8b"), *flags, env=rig.gpu_environment("24000,12000", tmp_path, hollow=True)
+        ).stdout
+    )
+    values = {flag: words[words.index(flag) + 1] for flag in ("--device", "-ctk", "-ctv", "-fa", "-ngl", "--load-mode")}
+    assert list(values.values()) == ["SIM1", "q8_0", "q5_1", "on", "33", "mmap+mlock"]
+    assert 25000 < int(words[words.index("-c") + 1]) < 35000
+
+
+def test_weights_larger_than_ram_are_served_from_disk():
+    document = plan("qwen3-30b-a3b", "--max-ram=6GiB")
+    assert (document["pages_from_disk"], document["settings"]["context"], document["settings"]["repack"]) == (
+        True,
+        8192,
+        False,
+    )
+
+
+def test_compare_gates_an_engine_that_needs_more_workspace(tmp_path):
+    def compare(*flags, status, **knobs):
+        env = rig.gpu_environment("16303", tmp_path, hollow=True, **knobs)
+        return fitserve("compare", rig.model("llama3-8b"), f"--against={saved}", *flags, env=env, status=status).stdout
+
+    saved = tmp_path / "plan.json"
+    saved.write_text(
+        json.dumps(plan("llama3-8b", "-c=65536", "-ub=4096", env=rig.gpu_environment("16303", tmp_path, hollow=True)))
+    )
+    assert "Within the threshold" in compare(status=0)
+    result = json.loads(compare("--json", status=3, expand_kib=1024))
+    grown = {(row["device"], row["buffer"]) for row in result["memory"] if row["after"] != row["before"]}
+    assert (grown, result["grew"]) == ({("SIM0", "compute")}, ["SIM0"])
+    assert 30000 < result["largest_context"] < 65536
+    assert "not the engine's" in compare("--threshold=8GiB", status=0, expand_kib=1024)
+
+
+def test_devices_lists_gpus_and_the_containers_limit(tmp_path):
+    env = rig.gpu_environment("8192", tmp_path, hollow=True) | rig.Container(tmp_path / "cgroup", 2048).environment
+    seen = json.loads(fitserve("devices", "--json", env=env).stdout)
+    assert (seen["devices"][0]["total"], seen["host"]["total"]) == (8 * GiB, 2 * GiB)
+    assert "limited by its container" in fitserve("devices", env=env).stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "says"),
+    [
+        (["serve", "missing.gguf"], "missing.gguf"),
+        (["serve", "--contxt=4096"], "did you mean --context?"),
+        (["serve", "--kv-type=q8"], "q8_0"),
+        (["plan", "x.gguf", "--assume-gpu=big"], "--assume-gpu"),
+        (["compare", "x.gguf", "--against=pyproject.toml"], "is not a plan"),
+        (["history", "--forget=nobody", "--state-dir=/nonexistent"], "nothing on 'nobody'"),
+        (["node", "--devices=CUDA9", "--port=0"], "no device 'CUDA9'"),
+    ],
+)
+def test_a_mistake_is_one_line(words, says):
+    (line,) = fitserve(*words, status=1).stderr.splitlines()
+    assert says in line
+
+
+def test_a_port_in_use_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        (line,) = fitserve(
+            "serve", rig.model("tiny-sliding"), f"--port={taken.getsockname()[1]}", status=1
+        ).stderr.splitlines()
+    assert "is in use" in line

@@ -1,0 +1,82 @@
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from fitserve.fit.attempt import Attempt
+from fitserve.fit.budget import Limits
+from fitserve.fit.causes import Cause
+from fitserve.fit.memory import Device, Hardware, Host
+from fitserve.fit.remedies import Lessons
+from fitserve.fit.settings import Settings, Wish
+from fitserve.fit.sizes import GiB
+from fitserve.supervisor.ledger import ROWS_PER_SCOPE, Ledger, Scope
+
+LOADING = Attempt(started=1, outcome="loading", settings=Settings(context=4096), predicted=())
+HARDWARE = Hardware((Device(name="G", total=8 * GiB, free=GiB),), Host(total=8 * GiB, free=GiB, limited=True))
+PARTS = {"model": "m", "fingerprint": "f", "engine": "e", "hardware": HARDWARE, "wish": Wish(), "limits": Limits()}
+SCOPE = Scope.of(**PARTS)
+
+
+def begun(folder):
+    ledger = Ledger(folder)
+    return ledger, ledger.begin(SCOPE, LOADING, Lessons(), [])
+
+
+def test_an_open_attempt_is_a_kill_only_once_its_owner_is_gone(tmp_path):
+    owner, _ = begun(tmp_path)
+    assert Ledger(tmp_path).inherit(SCOPE) is None
+    owner.file.release_ownership()
+    assert Ledger(tmp_path).inherit(SCOPE).unremedied.failure.cause is Cause.OOM_KILLED
+
+
+def test_a_stop_while_loading_is_no_kill(tmp_path):
+    begun(tmp_path)[0].close()
+    assert Ledger(tmp_path).inherit(SCOPE) is None
+
+
+def test_a_kill_while_serving_counts_only_with_evidence(tmp_path):
+    for free, counts in ((4 * GiB, False), (GiB // 10, True)):
+        owner, row = begun(tmp_path)
+        owner.update(row, replace(LOADING, outcome="loaded"), serving=True)
+        owner.note_memory(row, Host(total=8 * GiB, free=free))
+        owner.file.release_ownership()
+        assert (Ledger(tmp_path).inherit(SCOPE).unremedied is not None) == counts
+
+
+def test_lessons_expire_with_the_model_engine_hardware_or_wish_but_not_with_free_memory():
+    changes = [
+        {"fingerprint": "g"},
+        {"engine": "f"},
+        {"wish": Wish(context=1)},
+        {"hardware": replace(HARDWARE, devices=())},
+    ]
+    changes.append({"hardware": replace(HARDWARE, host=replace(HARDWARE.host, total=9 * GiB))})
+    assert all(Scope.of(**PARTS | change).key != SCOPE.key for change in changes)
+    busier = replace(HARDWARE, host=replace(HARDWARE.host, free=0))
+    assert Scope.of(**PARTS | {"hardware": busier, "model": "renamed"}).key == SCOPE.key
+
+
+def test_several_servers_share_it_and_it_stays_bounded(tmp_path, caplog):
+    with ThreadPoolExecutor(4) as pool:
+        rows = [row for _, row in pool.map(begun, [tmp_path] * 60)]
+    assert sorted(rows) == list(range(1, 61))
+    assert len(Ledger(tmp_path).history()) == ROWS_PER_SCOPE
+    assert not caplog.records
+
+
+def test_a_damaged_file_is_set_aside_whole(tmp_path, caplog):
+    (tmp_path / "ledger.sqlite3").write_bytes(b"not a database" * 100)
+    assert begun(tmp_path)[1] == 1
+    assert [path.read_bytes() for path in tmp_path.glob("*.damaged-*")] == [b"not a database" * 100]
+    assert "damaged" in caplog.text
+
+
+def test_a_newer_format_is_left_untouched(tmp_path, caplog):
+    path = tmp_path / "ledger.sqlite3"
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 99")
+    before = path.read_bytes()
+    assert begun(tmp_path)[1] is None
+    assert (path.read_bytes(), "a newer fitserve" in caplog.text) == (before, True)

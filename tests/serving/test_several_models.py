@@ -1,0 +1,91 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests import rig
+from tests.rig.server import serve, wait_until
+from tests.serving.support import NO_END, complete
+
+
+def several(folder, *arguments, mib="16303"):
+    return serve(*arguments, "--threads=1", folder=folder, env=rig.gpu_environment(mib, folder, hollow=True))
+
+
+def states(server):
+    return {model["id"]: model["state"] for model in server.status()["models"]}
+
+
+def configured(folder, *entries):
+    lines = (f'[[models]]\nmodel = "{rig.model(model)}"\n{keys}\n' for model, keys in entries)
+    (folder / "config.toml").write_text("".join(lines))
+    return several(folder, f"--config={folder / 'config.toml'}")
+
+
+def test_three_models_take_turns_on_one_card_and_none_is_degraded(tmp_path):
+    names = ["llama3-8b", "gemma4-12b", "qwen35-9b-1m"]
+    with several(tmp_path, *map(rig.model, names), "-c=65536") as server, ThreadPoolExecutor(5) as pool:
+        answers = pool.map(
+            lambda name: complete(server, model=name, tokens=30, extra_body={"ignore_eos": True}), names * 4
+        )
+        assert [(each.model, each.usage.completion_tokens) for each in answers] == [(name, 30) for name in names * 4]
+        assert server.metric("evictions_total") >= 2
+        assert (server.metric("fallbacks_total"), server.metric("replays_total")) == (0, 0)
+
+
+def test_models_that_stay_together_share_the_card(tmp_path):
+    with several(tmp_path, rig.model("llama3-8b"), rig.model("qwen35-9b-1m")) as server:
+        assert set(states(server).values()) == {"ready"}
+        assert all(model["effective"]["context"] > 32768 for model in server.status()["models"])
+        assert all(model["effective"]["gpu_layers"] == 33 for model in server.status()["models"])
+
+
+def test_aliases_unknown_names_loading_on_demand_and_unloading(tmp_path):
+    entries = (
+        ("llama3-8b", 'aliases = ["gpt-4"]\nload = "demand"\nidle_unload = 0.5'),
+        ("tiny-sliding", 'load = "demand"'),
+    )
+    with configured(tmp_path, *entries) as server:
+        assert not server.workers()
+        with pytest.raises(openai.NotFoundError, match="llama3-8b, tiny-sliding"):
+            complete(server, model="nobody")
+        assert complete(server, model="gpt-4").model == "llama3-8b"
+        wait_until(lambda: not server.workers())
+        gpu = server.status()["models"][0]["devices"][0]
+        assert (gpu["free"], gpu["other_programs"]) == (gpu["total"], 0)
+        assert complete(server, model="llama3-8b").usage.completion_tokens == 4
+
+
+def test_the_least_recently_used_goes_and_only_if_it_must(tmp_path):
+    entries = [("llama3-8b", f'id = "{name}"\ncontext = 16384\nload = "demand"') for name in "abc"]
+    with configured(tmp_path, *entries) as server:
+        for name in "abac":
+            complete(server, model=name)
+        assert states(server) == {"a": "ready", "b": "unloaded", "c": "ready"}
+
+
+def test_a_model_that_is_answering_finishes_before_it_is_evicted(tmp_path):
+    entries = [("llama3-8b", f'id = "{name}"\ncontext = 65536') for name in "ab"]
+    with configured(tmp_path, *entries) as server, ThreadPoolExecutor(1) as pool:
+        long = pool.submit(complete, server, model="a", tokens=4000, logit_bias=NO_END, temperature=1)
+        wait_until(lambda: server.metric("requests_running", model="a"))
+        assert complete(server, model="b").usage.completion_tokens == 4
+        assert long.result(60).usage.completion_tokens == 4000
+        assert (server.metric("replays_total"), server.metric("evictions_total", model="a")) == (0, 1)
+
+
+def test_one_models_failure_leaves_the_others_serving(tmp_path):
+    (tmp_path / "broken.gguf").write_bytes(b"GGUF")
+    with several(tmp_path, tmp_path / "broken.gguf", rig.model("llama3-8b")) as server:
+        assert complete(server, model="llama3-8b").usage.completion_tokens == 4
+        with pytest.raises(openai.InternalServerError, match=r"broken\.gguf"):
+            complete(server, model="broken")
+
+
+def test_a_folders_models_are_served_by_name(tmp_path):
+    (tmp_path / "models").mkdir()
+    for name in ("tiny-sliding", "tiny-recurrent"):
+        (tmp_path / "models" / f"{name}.gguf").symlink_to(rig.model(name))
+    with serve(f"--models-dir={tmp_path / 'models'}", "-c=512", folder=tmp_path) as server:
+        assert sorted(model.id for model in server.client.models.list()) == ["tiny-recurrent", "tiny-sliding"]
+        assert complete(server, [1, 2, 3], model="tiny-recurrent").usage.completion_tokens == 4
