@@ -7,8 +7,9 @@ import pytest
 
 from tests.heavy.converted import embedding_model, reference_embeddings
 from tests.heavy.support import MAY_BUILD_MODELS, ONE_THREAD
-from tests.rig import gpu_environment, model
+from tests.rig import gpu_environment, model, shapes
 from tests.rig.server import serve, wait_until
+from tests.rig.writer import write_tiny
 
 pytestmark = MAY_BUILD_MODELS
 
@@ -24,6 +25,7 @@ TEXTS = [
     "Memory runs out in the middle of an answer, and the server steps down. " * 12,
 ]
 CONTEXT = 512
+LAST_TOKEN = 3  # a kind of pooling
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -118,3 +120,14 @@ def test_a_chat_model_and_an_embedding_model_stay_on_one_card(tmp_path):
         assert not status["load_attempts"].get("failed")
         assert status["effective"]["gpu_layers"] == layers
     assert statuses[0]["effective"]["context"] < 131072  # so the card was worth competing for
+
+
+def test_inputs_packed_into_a_decoder_do_not_see_each_other(tmp_path):
+    """Unlike an encoder, such a model (Qwen3-Embedding is one) has a cache."""
+    architecture, vocabulary, keys, layer = shapes.llama(layers=2, embd=64, width=128, heads=8)
+    write_tiny(tmp_path / "decoder.gguf", architecture, vocabulary, keys | {"pooling_type": LAST_TOKEN}, layer)
+    inputs = [[*np.random.default_rng(length).integers(256, size=length).tolist(), 1] for length in (4, 40, 500, 7)]
+    with serve(tmp_path / "decoder.gguf", "--context=512", ONE_THREAD, folder=tmp_path) as server:
+        alone = np.vstack([embed(server, ids) for ids in inputs])
+        assert_match(embed(server, inputs), alone)
+    assert np.triu(alone @ alone.T, 1).max() < 0.99  # so what comes before the last token counts
