@@ -1,6 +1,7 @@
 """Constrain answers with llguidance."""
 
 import ctypes
+import re
 import threading
 from typing import Any
 
@@ -33,7 +34,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise BadInputError(f"the schema cannot be enforced: {_first_lines(self._matcher.get_error())}")
+            raise BadInputError(f"the schema cannot be enforced: {_reason(self._matcher.get_error())}")
 
 
 class Grammars:
@@ -68,6 +69,7 @@ class Grammars:
             return self._tokenizer
 
 
-def _first_lines(error: str) -> str:
-    """The rest is the grammar's source and the parser's state."""
-    return error.strip().splitlines()[0][:400] if error.strip() else "unknown reason"
+def _reason(error: str) -> str:
+    """Without the place in our own grammar, its source, and the parser's state."""
+    reason = re.split(r"\n\s*(?:\d+ \||<state>)", re.sub(r"^at \d+\(\d+\): ", "", error.strip()))[0]
+    return "no answer can match it" if "NoExtension" in reason else " ".join(reason.split())[:400]

@@ -4,6 +4,7 @@ import pytest
 
 from tests import rig
 from tests.rig.server import serve
+from tests.serving.support import complete
 
 MODELS = ["llama3-8b", "gemma4-12b", "qwen3-30b-a3b", "qwen35-9b-1m", "smollm2-135m", "tiny-sliding", "tiny-recurrent"]
 
@@ -23,3 +24,26 @@ def test_each_devices_total_is_within_one_percent(tmp_path, name, mib):
     assert held == pytest.approx([predicted[f"SIM{index}"] for index in range(len(held))], rel=0.01), (
         "by the GPU's own count"
     )
+
+
+def test_an_engine_whose_sizes_cannot_be_read_is_fitted_by_real_loads(tmp_path):
+    in_worker = "import fitserve.engine.cpp_maps as maps; maps.LAYOUT = None"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nif 'fitserve.engine' in sys.orig_argv:\n    {in_worker}\n")
+    env = rig.gpu_environment("10000", tmp_path, hollow=True) | {"PYTHONPATH": str(tmp_path)}
+    with serve(rig.model("gemma4-12b"), folder=tmp_path, env=env) as server:
+        assert complete(server).usage.completion_tokens == 4
+        assert server.metric("gpu_layers", stage="effective") == 49
+        assert "estimates are rough" in server.log()
+
+
+def test_the_expert_cache_takes_what_was_predicted(tmp_path):
+    env = rig.gpu_environment("12288", tmp_path, hollow=True)
+    with serve(
+        rig.model("qwen3-30b-a3b"), "--cpu-moe-layers=24", "-ub=32", "-c=4096", folder=tmp_path, env=env
+    ) as server:
+        assert server.status()["models"][0]["effective"]["moe_cache"] > 2**30
+        predicted, actual = (
+            server.metric("memory_bytes", device="SIM0", stage=each) for each in ("predicted", "actual")
+        )
+        assert predicted == pytest.approx(actual, rel=0.01)
+        assert actual > 11500 * 2**20

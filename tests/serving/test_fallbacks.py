@@ -96,3 +96,16 @@ def test_a_file_that_the_engine_cannot_read_is_one_line_and_no_retry(tmp_path):
         assert server.process.wait(60) == 1
     (line,) = server.log().splitlines()
     assert "unknown model architecture" in line
+
+
+def test_a_schema_that_cannot_be_enforced_says_why_in_plain_words(tmp_path):
+    reasons = {"(a": r"regex parse error: .*unclosed group$", "(?=a)b": r"look-around.*not supported$"}
+    with hollow(tmp_path, "llama3-8b") as server:
+        for pattern, reason in reasons.items():
+            schema = {"name": "s", "schema": {"type": "string", "pattern": pattern}}
+            with pytest.raises(openai.BadRequestError, match=rf"enforced: failed.*{reason}"):
+                server.client.chat.completions.create(
+                    model="any",
+                    messages=[{"role": "user", "content": "Hi"}],
+                    response_format={"type": "json_schema", "json_schema": schema},
+                )

@@ -14,4 +14,8 @@ def offered_tools(functions: list[Function], allowed: list[str] | None) -> list[
     shown = names if allowed is None else set(allowed)
     if unknown := shown - names:
         raise ApiError(f"`tool_choice` allows {min(unknown)!r}, which is not in `tools`.", param="tool_choice")
-    return [Tool(one.name, one.description or "", one.parameters or {}) for one in functions if one.name in shown]
+    return [
+        Tool(one.name, one.description or "", one.parameters or {}, bool(one.strict))
+        for one in functions
+        if one.name in shown
+    ]
