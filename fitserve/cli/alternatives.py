@@ -7,13 +7,13 @@ from msgspec.structs import asdict, replace
 
 from fitserve.fit.budget import Budget
 from fitserve.fit.plan import NoFitError, Plan
-from fitserve.fit.reasons import shown, transition
+from fitserve.fit.reasons import shown
 from fitserve.fit.remedies import Lessons
 from fitserve.fit.search import CONTEXT_STEP
 from fitserve.fit.settings import Settings, Wish
 from fitserve.fit.start import longest_context
 from fitserve.supervisor.model_worker import ModelWorker
-from fitserve.supervisor.record import differences
+from fitserve.supervisor.record import losses
 
 CACHE_TYPES = ("f16", "q8_0", "q4_0")
 TRADED_UBATCHES = (512, 2048, 4096, 8192)
@@ -49,9 +49,7 @@ async def alternatives(model: ModelWorker, plan: Plan) -> list[str]:
     if wish.context and settings.context < wish.context:
         try:
             kept = await model.plan(replace(wish, pin=(*wish.pin, "context")), plan.budget, Lessons())
-            costs = ", ".join(
-                transition(*each) for each in differences(settings, kept.settings) if each[0] != "context"
-            )
+            costs = losses(settings, kept.settings)
             lines.append(f"keeping context {wish.context:,} (--pin context) costs: {costs}")
         except NoFitError as error:
             lines.append(f"context {wish.context:,} cannot be kept: {error}")

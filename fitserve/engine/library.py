@@ -98,8 +98,9 @@ def backend_function(registry: int, name: str, result: Any, *arguments: Any) -> 
 
 
 def engine_source() -> str:
-    """The same for any two builds of the same source, whatever their backends."""
-    return f"{llama_cpp.__version__}-{ggml.commit().decode()}"
+    """The same for any two builds of the same source, whatever their backends. One made without git has no commit."""
+    commit = ggml.commit().decode().removesuffix("-dirty")  # a source package's tree always is
+    return llama_cpp.__version__ if commit == "unknown" else f"{llama_cpp.__version__}-{commit}"
 
 
 def engine_build() -> str:

@@ -33,7 +33,7 @@ async def ask_node(endpoint: str, engine_source: str, *, ours: bool) -> NodeInfo
         if asyncio.get_running_loop().time() > deadline:
             raise NodeError("it is serving another model, and takes one at a time")
         await asyncio.sleep(0.1)  # a worker that has just died may not have been noticed there yet
-    if node.engine_source != engine_source:
+    if any(there != here for there, here in zip(node.engine_source.split("-"), engine_source.split("-"), strict=False)):
         raise NodeError(
             f"its engine is {node.engine_source[:80]} and ours is {engine_source}, and mixed builds can compute "
             "garbage without any error; install the same version on both"

@@ -126,10 +126,8 @@ class Record:
         if regressions:
             text = "engine regression: the same settings need more memory than under engine "
             text += f"{regressions[0].engine_before}: {', '.join(map(describe, regressions))}"
-            if lowered := [
-                transition(*each) for each in differences(before, now) if is_lower(each[0], each[2], each[1])
-            ]:
-                text += f". It fits only because fitserve now uses {', '.join(lowered)}"
+            if lowered := losses(before, now):
+                text += f". It fits only because fitserve now uses {lowered}"
             self.say(logging.WARNING, "engine_regression", text)
 
     def say(self, level: int, event: str, text: str, **fields: object) -> None:
@@ -161,6 +159,12 @@ def differences(before: Settings, after: Settings) -> list[tuple[str, Value, Val
     """The prompt cache follows free RAM, so its growth is no news."""
     pairs = ((name, getattr(before, name), getattr(after, name)) for name in REPORTED)
     return [(name, old, new) for name, old, new in pairs if old != new and (name != "prompt_cache" or new < old)]
+
+
+def losses(before: Settings, after: Settings) -> str:
+    return ", ".join(
+        transition(name, old, new) for name, old, new in differences(before, after) if is_lower(name, new, old)
+    )
 
 
 def _fields(cause: Cause, fallbacks: Iterable[Fallback]) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import sys
 from collections import deque
@@ -86,8 +87,10 @@ class Worker:
         await asyncio.shield(self._life)
 
     def _kill(self) -> None:
-        with suppress(ProcessLookupError):
-            self._process.kill()
+        # `Process.kill` may reap the child behind the event loop's back, and lose its exit status.
+        if self._process.returncode is None:
+            with suppress(OSError):
+                os.kill(self.pid, SIGKILL)
 
     async def _live(self) -> None:
         watchdog = asyncio.create_task(self._watch())

@@ -1,6 +1,7 @@
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -80,3 +81,19 @@ def test_a_newer_format_is_left_untouched(tmp_path, caplog):
     before = path.read_bytes()
     assert begun(tmp_path)[1] is None
     assert (path.read_bytes(), "a newer fitserve" in caplog.text) == (before, True)
+
+
+def test_a_ledger_of_format_1_opens_whole(tmp_path, caplog):
+    with closing(sqlite3.connect(tmp_path / "ledger.sqlite3")) as database:
+        database.executescript(Path(__file__).with_name("ledger-format-1.sql").read_text())
+        ((setup, wish, model, engine),) = database.execute("SELECT setup, wish, model, engine FROM baselines")
+    ledger, scope = Ledger(tmp_path), Scope(model, setup, wish, engine)
+    assert [(e.attempt.outcome, e.attempt.settings.context) for e in ledger.history()] == [
+        ("failed", 92416),
+        ("loaded", 59904),
+    ]
+    inherited = ledger.inherit(scope)
+    assert inherited.lessons.corrections.withheld["SIM0"] // GiB == 4
+    assert [(each.cause, each.setting) for each in inherited.fallbacks] == [("kv_cache", "context")]
+    assert ledger.baseline(scope, LOADING.settings).settings.context == 92416
+    assert not caplog.records
