@@ -21,7 +21,7 @@ from fitserve.fit.sizes import parse_bytes
 from fitserve.messages import ModelFiles
 from fitserve.models import stores
 from fitserve.models.errors import ModelError
-from fitserve.models.resolve import check_local, model_id, resolve
+from fitserve.models.resolve import check_local, is_on_hub, model_id, resolve
 from fitserve.supervisor.errors import CannotServeError
 from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.site import Located, ModelSpec, Policy, Site
@@ -96,6 +96,7 @@ def spec_of(model: ModelConfig) -> ModelSpec:
     return ModelSpec(
         id=model.id or model_id(model.model),
         locate=lambda: in_background(locate),
+        downloads=any(map(is_on_hub, filter(None, (model.model, model.draft)))),
         wish=model.wish,
         aliases=model.aliases,
         load=model.load,

@@ -25,9 +25,13 @@ def model_id(name: str) -> str:
     return name
 
 
+def is_on_hub(name: str) -> bool:
+    return not _as_path(name) and _as_repository(name) is not None
+
+
 def check_local(name: str) -> None:
     """Raise now for whatever can be found wrong without the network."""
-    if _as_path(name) or not _as_repository(name):
+    if not is_on_hub(name):
         resolve(name, projector=NO_PROJECTOR)
 
 

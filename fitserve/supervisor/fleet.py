@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
-from fitserve.supervisor.errors import UnavailableError, UnknownModelError
+from fitserve.supervisor.errors import CannotServeError, UnavailableError, UnknownModelError
 from fitserve.supervisor.ledger import Ledger
 from fitserve.supervisor.runner import Runner
 from fitserve.supervisor.served import Served
@@ -18,6 +18,7 @@ from fitserve.supervisor.tenancy import claims_of, plan_together, who_must_go
 
 IDLE_UNLOAD_ON_DEMAND = 300
 RETRY_A_FAILED_MODEL_AFTER = 30
+RETRY_A_DOWNLOAD_AFTER = 300
 ROUND_SECONDS = 0.5
 
 
@@ -73,6 +74,8 @@ class Fleet:
             raise UnavailableError("The server is stopping.")
         if runner.state == "failed" and time.monotonic() - runner.failed_at < RETRY_A_FAILED_MODEL_AFTER:
             raise UnavailableError(f"The model {runner.spec.id} is not available: {runner.error}")
+        if runner.model.awaits_download and self.started.is_set():  # a request never starts a download
+            raise UnavailableError(f"The model {runner.spec.id} could not be downloaded; the server's log says why.")
         served.check_queue(leases.count)
         ticket = leases.request()
         try:
@@ -96,13 +99,30 @@ class Fleet:
     async def _take_care(self) -> None:
         async with self._turn:
             await self._load_at_start()
+            await self._download([each for each in self._runners.values() if each.spec.load == "demand"])
         self.started.set()
         self._check_for_survivors()
+        await asyncio.gather(self._make_rounds(), self._retry_downloads())
+
+    async def _make_rounds(self) -> None:
         while True:
             await asyncio.sleep(ROUND_SECONDS)
             for runner in self._runners.values():
                 await runner.look_after()
                 await self._unload_if_idle(runner)
+
+    async def _retry_downloads(self) -> None:
+        while missing := [each for each in self._runners.values() if each.model.awaits_download]:
+            await asyncio.sleep(RETRY_A_DOWNLOAD_AFTER)
+            await self._download(missing)
+
+    @staticmethod
+    async def _download(runners: Sequence[Runner]) -> None:
+        for runner in (each for each in runners if each.model.awaits_download):
+            try:
+                await runner.model.locate()
+            except CannotServeError as error:
+                runner.record.say(logging.ERROR, "failed", str(error))
 
     async def _load_at_start(self) -> None:
         runners = [runner for runner in self._runners.values() if runner.spec.load != "demand"]
@@ -120,7 +140,7 @@ class Fleet:
     async def _load_on_demand(self, runner: Runner) -> None:
         try:
             async with self._turn:
-                if runner.leases.waiting and not runner.loaded:
+                if runner.leases.waiting and not runner.loaded and not runner.model.awaits_download:
                     await runner.load(make_room=lambda: self._make_room_for(runner))
                 self._answer_waiting(runner)
         finally:
@@ -132,7 +152,7 @@ class Fleet:
             runner.leases.grant_waiting()
         else:
             runner.leases.refuse_waiting(
-                UnavailableError(f"The model {runner.spec.id} is not available: {runner.error}")
+                UnavailableError(f"The model {runner.spec.id} is not available: {runner.error or 'see the log'}")
             )
 
     async def _make_room_for(self, newcomer: Runner) -> None:

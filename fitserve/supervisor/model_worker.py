@@ -49,15 +49,23 @@ class ModelWorker:
             raise CannotServeError(f"{self.spec.id} has not been opened")
         return self._info
 
+    @property
+    def awaits_download(self) -> bool:
+        return self.spec.downloads and self.located is None
+
+    async def locate(self) -> Located:
+        self.located = self.located or await self.spec.locate()
+        return self.located
+
     async def open(self) -> Worker:
         if self.worker and self.worker.alive:
             return self.worker
         policy, self._connected = self._site.policy, set()
         worker = self.worker = await Worker.start(verbose=policy.verbose, hang_seconds=policy.hang_seconds)
         try:
-            self.located = self.located or await self.spec.locate()
+            files = (await self.locate()).files
             survey = await worker.call(m.Survey(), m.Surveyed)
-            opened = await worker.call(m.Open(self.located.files, self.spec.wish.threads or usable_cores()), m.Opened)
+            opened = await worker.call(m.Open(files, self.spec.wish.threads or usable_cores()), m.Opened)
         except BaseException as error:
             await self.close()
             if isinstance(error, RefusedError):

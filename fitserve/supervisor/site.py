@@ -19,6 +19,7 @@ class Located(NamedTuple):
 class ModelSpec:
     id: str
     locate: Callable[[], Awaitable[Located]]  # may download; raises `CannotServeError`
+    downloads: bool = False
     wish: Wish
     aliases: tuple[str, ...] = ()
     load: Literal["auto", "start", "demand"] = "auto"

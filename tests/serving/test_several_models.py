@@ -1,4 +1,6 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import openai
 import pytest
@@ -89,3 +91,21 @@ def test_a_folders_models_are_served_by_name(tmp_path):
     with serve(f"--models-dir={tmp_path / 'models'}", "-c=512", folder=tmp_path) as server:
         assert sorted(model.id for model in server.client.models.list()) == ["tiny-recurrent", "tiny-sliding"]
         assert complete(server, [1, 2, 3], model="tiny-recurrent").usage.completion_tokens == 4
+
+
+def test_a_request_never_starts_a_download(tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    asked = []
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hf")}
+        with serve("org/absent", rig.model("tiny-sliding"), "--load=demand", folder=tmp_path, env=env) as server:
+            at_start = len(asked)
+            with pytest.raises(openai.InternalServerError, match="could not be downloaded"):
+                complete(server, model="absent")
+            assert len(asked) == at_start > 0
+        hub.shutdown()
