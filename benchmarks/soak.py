@@ -51,7 +51,7 @@ class Soak:
             try:
                 while time.monotonic() < deadline or len(self.result.front_mib) < least_faults:
                     faults = faults or rng.sample(FAULTS, len(FAULTS))
-                    self._harm(faults.pop(), pause=rng.uniform(0, 3))
+                    self._harm(faults.pop(), pause=rng.uniform(0, max(1, seconds / least_faults)))
             finally:
                 self._over.set()
                 self._open.set()

@@ -78,7 +78,7 @@ SETTINGS = (
     _setting("threads", count(1, 4096, also={"-1": None, "0": None}), "N", "CPU threads", "-t"),
     _setting("rope_scaling", choice("linear", "yarn", also={"none": None}), "KIND", "RoPE scaling: linear or yarn"),
     _setting("rope_scale", number(1, 4096), "X", "by how much rope_scaling stretches the trained context"),
-    _setting("speculation", count(0, 32), "N", "tokens guessed ahead in one step, 0 to 32"),
+    _setting("speculation", count(0, 64), "N", "tokens guessed ahead in one step, 0 to 64"),
     _setting("prompt_cache", _bytes, "SIZE", "host memory for idle conversations"),
     _setting("moe_cache", _bytes, "SIZE", "GPU memory that caches experts kept on the host"),
     _list("pin", values.pins, "NAME", "none", "settings that must never be lowered"),

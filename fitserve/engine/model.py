@@ -110,9 +110,9 @@ class Model:
             self._projector = pictures.Projector(self._projector_file, self.file, settings, self._threads)
             self._projector.prove(context)
             context.clear()
-        rolls_back = prove(context)
+        findings = prove(context)
         if not self.shape.embedding:
-            self.scheduler = Scheduler(context, rolls_back=rolls_back, draft=guesser, projector=self._projector)
+            self.scheduler = Scheduler(context, findings, draft=guesser, projector=self._projector)
         measured = context.memory(self._devices)
         return (
             combined([*measured, *draft_memory, *self._projector_memory(settings)])

@@ -8,6 +8,7 @@ from fitserve.engine.context import Context, Piece
 from fitserve.engine.draft import DraftGuesser
 from fitserve.engine.log import engine_log
 from fitserve.engine.prefixes import Slot
+from fitserve.engine.proof import Findings
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.shared_cache import SharedCache
 from fitserve.messages import Progress, Token
@@ -28,14 +29,13 @@ class Entry(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, context: Context, *, rolls_back: bool, draft: DraftGuesser | None, projector: "Projector | None"
+        self, context: Context, findings: Findings, *, draft: DraftGuesser | None, projector: "Projector | None"
     ) -> None:
         self._context, self._draft, self._projector = context, draft, projector
-        self.cache = SharedCache(context, cuts_anywhere=rolls_back and not context.file.window)
+        self.cache = SharedCache(context, findings)
         self.requests = Admission(self.cache)
         self._batch_size = min(context.settings.batch, context.settings.context)
-        self._speculation = context.settings.speculation if rolls_back else 0
-        self._fair_tokens = LEAST_FAIR_TOKENS
+        self._speculation = context.settings.speculation if findings.rolls_back else 0
         self._narrowed = 0  # how often the batch was halved for lack of room
         self._tiles_turn = False
 
@@ -67,13 +67,16 @@ class Scheduler:
         writing = [entry for entry in running.items() if _unread(*entry) == 1]
         room = self._batch_size >> self._narrowed or 1
         batch: list[Entry] = []
-        guesses = min(self._speculation, room - len(writing), self.cache.capacity // 16)
+        # Guesses stay in the first ubatch: a later one may reuse window cells that taking them back would need.
+        spare = min(room, self._context.settings.ubatch) - len(writing)
+        guesses = min(self._speculation, spare, self.cache.capacity // 16)
         for index, (sequence, slot) in enumerate(writing[:room]):
             guess = self._guess(sequence, slot, -(-guesses // (len(writing) - index))) if guesses > 0 else []
             batch.append(_entry(sequence, slot, 1, guess))
             guesses, room = guesses - len(guess), room - 1 - len(guess)
         if len(writing) < len(running):
-            room = min(room, self._fair_tokens) if writing else room
+            if writing:
+                room = min(room, max(LEAST_FAIR_TOKENS, int(FAIR_STEP_SECONDS / max(self.cache.token_seconds, 1e-9))))
             reading = [entry for entry in running.items() if _unread(*entry) > 1]
             # The oldest always advances, but short prompts go first so that they need not wait for a long one.
             oldest = reading[0][0]
@@ -84,7 +87,7 @@ class Scheduler:
                     count = min(room, sequence.next_stop(read) - read)
                     batch.append(_entry(sequence, slot, count, []))
                     room -= count
-        return sorted(batch, key=lambda entry: entry.slot.id)
+        return sorted(batch, key=lambda entry: (_unread(entry.sequence, entry.slot) > 1, entry.slot.id))
 
     def _guess(self, sequence: Sequence, slot: Slot, most: int) -> list[int]:
         most = min(most, sequence.limit - len(sequence.tokens) - 1, self.cache.capacity - len(sequence.tokens))
@@ -104,8 +107,7 @@ class Scheduler:
         self._narrowed = 0
         if size >= LEAST_FAIR_TOKENS:
             self._context.synchronize()
-            affordable = int(size * FAIR_STEP_SECONDS / max(time.monotonic() - started, 1e-6))
-            self._fair_tokens = max(LEAST_FAIR_TOKENS, affordable)
+            self.cache.token_seconds = (time.monotonic() - started) / size
         return True
 
     def _find_room(self) -> None:

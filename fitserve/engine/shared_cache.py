@@ -12,10 +12,12 @@ import numpy as np
 
 from fitserve.engine.context import PARTIAL_STATE, Context
 from fitserve.engine.prefixes import Checkpoint, Prefix, PrefixStore, Saved, Slot, Tokens, common_length
+from fitserve.engine.proof import Findings
 
 WORTH_KEEPING = 32  # tokens
 COPY_SPEEDUP = 16  # copying a token's state is about this much faster than computing it
 CHECKPOINTS_PER_SLOT = 4
+SAVED_BYTES_A_SECOND = 2e9  # on the high side, so that in doubt a conversation is kept
 
 
 class Offer(NamedTuple):
@@ -25,8 +27,10 @@ class Offer(NamedTuple):
 
 
 class SharedCache:
-    def __init__(self, context: Context, *, cuts_anywhere: bool) -> None:
-        self._context, self.cuts_anywhere = context, cuts_anywhere
+    def __init__(self, context: Context, findings: Findings) -> None:
+        self._context = context
+        self.cuts_anywhere = findings.rolls_back and not context.file.window
+        self.token_seconds = findings.token_seconds  # the scheduler keeps it up to date
         self.capacity = context.settings.context
         self.slots = [Slot(id=index) for index in range(context.settings.parallel)]
         self.store = PrefixStore(context.settings.prompt_cache, self.slots)
@@ -53,7 +57,7 @@ class SharedCache:
         idle = [slot for slot in self.slots if slot.tokens and not slot.busy and slot is not spare]
         if idle:
             oldest = min(idle, key=lambda slot: slot.last_used)
-            self._save(oldest, spare)
+            self._preserve(oldest, spare)
             self.empty(oldest)
         return bool(idle)
 
@@ -72,7 +76,7 @@ class SharedCache:
         """A slot that holds the offered prefix, which ends at `position`; or an empty one, if that fails."""
         source = offer.source
         for idle in self.slots:  # they would slow down attention for everyone
-            if idle.tokens and not idle.busy and idle is not source and self._save(idle, source):
+            if idle.tokens and not idle.busy and idle is not source and self._preserve(idle, source):
                 self.empty(idle)
         if isinstance(source, Slot) and not source.busy and self._may_take_over(source, offer.length):
             slot = source
@@ -127,7 +131,7 @@ class SharedCache:
 
     def _may_take_over(self, source: Slot, length: int) -> bool:
         """Yes, unless that loses a conversation that sharing its cells would keep."""
-        if len(source.tokens) - length < WORTH_KEEPING or self._save(source, None):
+        if len(source.tokens) - length < WORTH_KEEPING or self._preserve(source, None):
             return True
         return not (self.cuts_anywhere and any(not slot.tokens and not slot.busy for slot in self.slots))
 
@@ -169,9 +173,18 @@ class SharedCache:
         else:
             self.cut(slot, length, position)
 
-    def _save(self, slot: Slot, spare: Prefix | None) -> Saved | None:
+    def _preserve(self, slot: Slot, spare: Prefix | None) -> bool:
+        """Save it on the host, unless it is as good as there or is quicker to compute again. True if it is there."""
+        stored = (self._usable(each, common_length(each.tokens, slot.tokens)) for each in self.store.saved)
+        covered = max(stored, default=0)
+        if covered >= WORTH_KEEPING and len(slot.tokens) - covered < 2 * WORTH_KEEPING:
+            return True
         if len(slot.tokens) < WORTH_KEEPING or not self._context.settings.prompt_cache:
-            return None
+            return False
+        recomputing = (len(slot.tokens) - covered) * self.token_seconds
+        return recomputing > self._context.state_size(slot.id) / SAVED_BYTES_A_SECOND and bool(self._save(slot, spare))
+
+    def _save(self, slot: Slot, spare: Prefix | None) -> Saved | None:
         self.store.saved[:] = [
             each
             for each in self.store.saved

@@ -7,7 +7,7 @@ from array import array
 
 TOKEN_BYTES = array("i").itemsize
 SEARCHED_TOKENS = 32768
-MATCH_LENGTHS = (3, 6, 12, 24)
+MATCH_LENGTHS = (5, 8, 12, 20, 32)  # on a CPU a step with any guess costs as much as two, so shorter ones lose
 PAYS_FROM = 0.4  # the share of guessed tokens that must be right
 LONGEST_REST = 64
 

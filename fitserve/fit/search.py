@@ -15,7 +15,7 @@ STEPS = {
     "parallel": 1,
     "moe_cache": 64 * MiB,
 }
-DOUBLING = {"ubatch": 1, "prompt_cache": 16 * MiB}  # with the smallest value worth trying
+DOUBLING = {"ubatch": 1, "speculation": 8, "prompt_cache": 16 * MiB}  # with the smallest value worth trying
 
 
 def values_between(setting: str, current: Any, best: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from fitserve.fit.plan import Ceilings, NoFitError
 from fitserve.fit.settings import ModelShape, Settings, Wish, is_quantized
 from fitserve.fit.sizes import GiB
 
-DEFAULT_SPECULATION = 24
+DEFAULT_SPECULATION = 63
 PIPELINE_BATCH = 2048  # several GPUs overlap their work only within one batch
 FAILURE = "an earlier attempt failed"
 

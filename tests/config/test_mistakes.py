@@ -24,7 +24,7 @@ def complaint(configure, *arguments, **variables):
         ("-ub 0", ["--ubatch", "out of range"]),
         ("-ngl -2", ["--gpu-layers", "out of range"]),
         ("-np 257", ["--parallel", "1 to 256"]),
-        ("--speculation 33", ["--speculation", "0 to 32"]),
+        ("--speculation 65", ["--speculation", "0 to 64"]),
         ("--kv-type q8", ["--kv-type", "did you mean q8_0?"]),
         ("--kv-type f16/f16/f16", ["--kv-type", "K/V"]),
         ("--load-mode mmapp", ["--load-mode", "did you mean mmap?"]),

@@ -1,11 +1,13 @@
 """Batching, reuse and speculation must not change any logit, on every kind of cache."""
 
+import math
 import random
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from fitserve.engine import shared_cache
 from fitserve.engine.model import Model
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
@@ -62,6 +64,12 @@ class Driver:
             assert np.abs(sequence.rows[-1] - fresh.rows[0]).mean() < self.rounding
 
 
+@pytest.fixture(autouse=True)
+def saving_always_pays(monkeypatch):
+    """So that the paths taken do not depend on this machine's speed."""
+    monkeypatch.setattr(shared_cache, "SAVED_BYTES_A_SECOND", math.inf)
+
+
 @pytest.fixture(scope="module", params=ROUNDING)
 def driver(request, devices):
     driver = Driver(request.param, devices)
@@ -93,6 +101,18 @@ def test_a_next_turn_resumes_after_another_conversation(driver):
     driver.ask(text(2, 40), 2)
     assert driver.scheduler.cache.cells() < 50, "the idle conversation has moved to the host"
     turn = driver.ask(history[:-4] + text(3, 20), 3)  # templates rewrite the end of the last prompt
+    assert turn.cached >= 100
+    driver.check(turn)
+
+
+def test_what_is_quicker_to_compute_than_to_copy_stays_in_its_slot(devices, monkeypatch):
+    monkeypatch.setattr(shared_cache, "SAVED_BYTES_A_SECOND", 1e-3)
+    driver = Driver("tiny-sliding", devices)
+    driver.load()
+    driver.ask(text(1, 120), 2)
+    driver.ask(text(2, 40), 2)
+    assert not driver.scheduler.cache.store.saved
+    turn = driver.ask(text(1, 116) + text(3, 20), 3)
     assert turn.cached >= 100
     driver.check(turn)
 
