@@ -70,7 +70,8 @@ class Admission:
         return self._cache.cells(busy_only=True) + unread + growth + needed <= self._cache.capacity
 
     def _start(self, sequence: Sequence, offer: Offer) -> None:
-        slot = self.running[sequence] = self._cache.claim(offer, sequence.position(offer.length))
+        work = sequence.limit - offer.length
+        slot = self.running[sequence] = self._cache.claim(offer, sequence.position(offer.length), work=work)
         if sequence.cached is None:
             sequence.cached = min(len(slot.tokens), sequence.prompt_length)
         if not self._cache.cuts_anywhere:

@@ -11,7 +11,7 @@ import msgspec
 from fitserve.messages import LENGTH_BYTES, Progress, Reply, Step, ToWorker, frame
 
 # Tokens that come faster than this share a message. Waking the front for each would take a core from decoding.
-REPORT_SECONDS = 0.05
+REPORT_SECONDS = 0.075
 
 
 class Channel:

@@ -11,6 +11,7 @@ from fitserve.engine.prefixes import Slot
 from fitserve.engine.proof import Findings
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.shared_cache import SharedCache
+from fitserve.engine.speculation import TIMID_GUESS
 from fitserve.messages import Progress, Token
 
 if TYPE_CHECKING:
@@ -75,9 +76,12 @@ class Scheduler:
             batch.append(_entry(sequence, slot, 1, guess))
             guesses, room = guesses - len(guess), room - 1 - len(guess)
         if len(writing) < len(running):
-            if writing:
-                room = min(room, max(LEAST_FAIR_TOKENS, int(FAIR_STEP_SECONDS / max(self.cache.token_seconds, 1e-9))))
             reading = [entry for entry in running.items() if _unread(*entry) > 1]
+            fair = max(LEAST_FAIR_TOKENS, int(FAIR_STEP_SECONDS / max(self.cache.token_seconds, 1e-9)))
+            if writing and any(_unread(*entry) > fair for entry in reading):
+                room = min(room, fair)
+            elif writing:  # short prompts that came together are better read together
+                room = min(room, 2 * fair)
             # The oldest always advances, but short prompts go first so that they need not wait for a long one.
             oldest = reading[0][0]
             reading.sort(key=lambda entry: (_unread(*entry) >= room, entry[0] is not oldest))
@@ -94,9 +98,11 @@ class Scheduler:
         if most <= 0 or not sequence.pace.may_guess():
             return []
         guess = sequence.ngrams.guess(sequence.tokens, sequence.pace.length(most))
-        if self._draft and len(guess) <= 2:
+        if len(guess) > TIMID_GUESS:
+            return guess
+        if self._draft:
             return self._draft.guess(slot.id, sequence.tokens, most)
-        return guess
+        return guess if len(self.requests.running) == 1 else []  # it would slow the others' step for little
 
     def _decode(self, batch: list[Entry]) -> bool:
         size = sum(len(entry.piece.tokens) for entry in batch)

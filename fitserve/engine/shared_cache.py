@@ -16,6 +16,7 @@ from fitserve.engine.proof import Findings
 
 WORTH_KEEPING = 32  # tokens
 COPY_SPEEDUP = 16  # copying a token's state is about this much faster than computing it
+WORTH_TIDYING_FOR = 64  # tokens: for fewer, moving idle sequences away costs more than attending past them
 CHECKPOINTS_PER_SLOT = 4
 SAVED_BYTES_A_SECOND = 2e9  # on the high side, so that in doubt a conversation is kept
 
@@ -72,10 +73,13 @@ class SharedCache:
                 best = Offer(length, source)
         return best._replace(fork=fork)
 
-    def claim(self, offer: Offer, position: int) -> Slot:
-        """A slot that holds the offered prefix, which ends at `position`; or an empty one, if that fails."""
+    def claim(self, offer: Offer, position: int, *, work: int) -> Slot:
+        """A slot that holds the offered prefix, which ends at `position`; or an empty one, if that fails.
+
+        `work` is the most tokens that the request will compute.
+        """
         source = offer.source
-        for idle in self.slots:  # they would slow down attention for everyone
+        for idle in self.slots if work >= WORTH_TIDYING_FOR else ():
             if idle.tokens and not idle.busy and idle is not source and self._preserve(idle, source):
                 self.empty(idle)
         if isinstance(source, Slot) and not source.busy and self._may_take_over(source, offer.length):

@@ -8,6 +8,7 @@ from array import array
 TOKEN_BYTES = array("i").itemsize
 SEARCHED_TOKENS = 32768
 MATCH_LENGTHS = (5, 8, 12, 20, 32)  # on a CPU a step with any guess costs as much as two, so shorter ones lose
+TIMID_GUESS = 2  # tokens, after the shortest match
 PAYS_FROM = 0.4  # the share of guessed tokens that must be right
 LONGEST_REST = 64
 
@@ -50,7 +51,7 @@ class NgramGuesser:
             follows, matched = found // TOKEN_BYTES, length
         if not matched:
             return []
-        count = min(most, matched * 2 if matched > MATCH_LENGTHS[0] else 2)
+        count = min(most, matched * 2 if matched > MATCH_LENGTHS[0] else TIMID_GUESS)
         repeated = tokens[follows : follows + count].tolist()
         guess = (repeated * (count // len(repeated) + 1))[:count]  # a match that overlaps the end is a cycle
         return guess if min(guess) >= 0 else []

@@ -98,8 +98,8 @@ def test_a_next_turn_resumes_after_another_conversation(driver):
     driver.load()
     history = text(1, 120)
     driver.ask(history, 45)
-    driver.ask(text(2, 40), 2)
-    assert driver.scheduler.cache.cells() < 50, "the idle conversation has moved to the host"
+    driver.ask(text(2, 70), 2)
+    assert driver.scheduler.cache.cells() < 80, "the idle conversation has moved to the host"
     turn = driver.ask(history[:-4] + text(3, 20), 3)  # templates rewrite the end of the last prompt
     assert turn.cached >= 100
     driver.check(turn)
@@ -110,7 +110,7 @@ def test_what_is_quicker_to_compute_than_to_copy_stays_in_its_slot(devices, monk
     driver = Driver("tiny-sliding", devices)
     driver.load()
     driver.ask(text(1, 120), 2)
-    driver.ask(text(2, 40), 2)
+    driver.ask(text(2, 70), 2)
     assert not driver.scheduler.cache.store.saved
     turn = driver.ask(text(1, 116) + text(3, 20), 3)
     assert turn.cached >= 100
