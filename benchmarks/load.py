@@ -65,4 +65,4 @@ def scale() -> None:
         measure(f"{clients} clients, 250 tokens each", "fitserve", INSTANT, [story(rng) for _ in range(clients)], 250)
     roomy, stretched = Setup("llama3-8b", gpu_mib=49140, context=307200), "fitserve --rope-scaling=yarn --rope-scale=4"
     for length in (30_000, 300_000):
-        measure(f"a prompt of {length:,} tokens", stretched, roomy, [words(rng, length)], 4)
+        measure(f"a prompt of {length:,} tokens", stretched, roomy, [" river" * length], 4)
