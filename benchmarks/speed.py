@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def seconds(workload, server, turn: int) -> float:
 
 
 def compare(servers: list[str], suites: dict) -> None:
-    heading("Workload", *servers)
+    heading("Workload", *(re.sub(r"\S*/", "", server) for server in servers))
     ratios = []
     for setup, workloads in suites.items():
         for name, (ours, *others) in medians(servers, setup, workloads):

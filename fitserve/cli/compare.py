@@ -85,7 +85,7 @@ def _placed(saved: PlanDocument, budget: Budget) -> Settings:
     if len(split) != len(devices):
         split = proportional(settings.gpu_layers, [budget.of(name) for name in devices]) if devices else ()
     return replace(
-        settings, devices=devices, layer_split=split, batch=max(settings.batch, settings.ubatch, settings.outputs)
+        settings, devices=devices, layer_split=split, batch=max(settings.batch, settings.ubatch, settings.parallel)
     )
 
 

@@ -72,7 +72,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_buft_get_max_size": (c_size_t, c_void_p),
     "backend_buft_alloc_buffer": (c_void_p, c_void_p, c_size_t),
     "backend_buffer_free": (None, c_void_p),
-    "type_name": (c_char_p, c_int),
     "op_desc": (c_char_p, c_void_p),
     "nrows": (ctypes.c_int64, c_void_p),
     "threadpool_params_init": (None, c_void_p, c_int),

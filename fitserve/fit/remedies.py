@@ -203,7 +203,10 @@ def once_smaller(case: Case) -> bool:
     if not once_more(case):
         return False
     halve_ubatch(case)
-    return shrink_budget(case)
+    shrink_budget(case)
+    if case.attempt.outcome == "crashed":  # one request may have caused it, so a comeback need not wait for memory
+        case.lessons = replace(case.lessons, available=case.lessons.available | dict.fromkeys(case.suspects(), 0))
+    return True
 
 
 Remedy = Callable[[Case], bool]

@@ -122,4 +122,4 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def outputs(self) -> int:
         """The most rows of logits that one step asks for. Every slot needs one; guesses share the rest."""
-        return self.parallel + self.speculation
+        return min(self.parallel + self.speculation, self.batch)

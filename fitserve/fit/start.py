@@ -127,7 +127,7 @@ def tied(settings: Settings, wish: Wish, shape: ModelShape) -> Settings:
     if shape.embedding:
         return replace(settings, ubatch=settings.context, batch=settings.context)
     batch = wish.batch or (PIPELINE_BATCH if len(settings.devices) > 1 else 0)
-    return replace(settings, batch=max(batch, settings.ubatch, settings.outputs))
+    return replace(settings, batch=max(batch, settings.ubatch, settings.parallel))
 
 
 def _named_or(named: int | None, automatic: int) -> int:

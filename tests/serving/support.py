@@ -50,3 +50,11 @@ def kill_worker(server):
     (worker,) = server.workers()
     worker.kill()
     return worker
+
+
+def in_workers(folder, code):
+    """The environment under which each worker runs `code` first, for faults that the simulated GPU cannot stage."""
+    (folder / "sitecustomize.py").write_text(
+        f"import sys\nif 'fitserve.engine' in sys.orig_argv:\n    exec({code!r})\n"
+    )
+    return {"PYTHONPATH": str(folder)}

@@ -4,7 +4,7 @@ import pytest
 
 from tests import rig
 from tests.rig.server import serve
-from tests.serving.support import complete
+from tests.serving.support import complete, in_workers
 
 MODELS = ["llama3-8b", "gemma4-12b", "qwen3-30b-a3b", "qwen35-9b-1m", "smollm2-135m", "tiny-sliding", "tiny-recurrent"]
 
@@ -27,9 +27,8 @@ def test_each_devices_total_is_within_one_percent(tmp_path, name, mib):
 
 
 def test_an_engine_whose_sizes_cannot_be_read_is_fitted_by_real_loads(tmp_path):
-    in_worker = "import fitserve.engine.cpp_maps as maps; maps.LAYOUT = None"
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nif 'fitserve.engine' in sys.orig_argv:\n    {in_worker}\n")
-    env = rig.gpu_environment("10000", tmp_path, hollow=True) | {"PYTHONPATH": str(tmp_path)}
+    env = rig.gpu_environment("10000", tmp_path, hollow=True)
+    env |= in_workers(tmp_path, "from fitserve.engine import cpp_maps; cpp_maps.LAYOUT = None")
     with serve(rig.model("gemma4-12b"), folder=tmp_path, env=env) as server:
         assert complete(server).usage.completion_tokens == 4
         assert server.metric("gpu_layers", stage="effective") == 49
