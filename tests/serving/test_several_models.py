@@ -1,3 +1,4 @@
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -6,6 +7,7 @@ import openai
 import pytest
 
 from tests import rig
+from tests.cli.support import fitserve
 from tests.rig.server import serve, wait_until
 from tests.serving.support import NO_END, complete
 
@@ -109,3 +111,18 @@ def test_a_request_never_starts_a_download(tmp_path):
                 complete(server, model="absent")
             assert len(asked) == at_start > 0
         hub.shutdown()
+
+
+def test_ollamas_models_are_listed_and_served_by_name(tmp_path):
+    digest, manifest = "0" * 64, tmp_path / "ollama/manifests/registry.ollama.ai/library/tiny/latest"
+    blob = tmp_path / f"ollama/blobs/sha256-{digest}"
+    for path in (manifest, blob):
+        path.parent.mkdir(parents=True)
+    blob.symlink_to(rig.model("tiny-sliding"))
+    manifest.write_text(
+        json.dumps({"layers": [{"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}]})
+    )
+    env = {"OLLAMA_MODELS": str(tmp_path / "ollama"), "HOME": str(tmp_path)}
+    assert "tiny:latest" in fitserve("list", env=env).stdout
+    with serve("--installed-models", "-c=512", folder=tmp_path, env=env) as server:
+        assert complete(server, [1, 2, 3], model="tiny:latest").usage.completion_tokens == 4
