@@ -13,8 +13,9 @@ def hollow(folder, model, *flags, mib="16303", knobs=None, **options):
 
 
 def real(folder, *flags, mib=None, knobs=None, **options):
+    """Without speculation, which would finish an alphabet before a test could interrupt it."""
     env = rig.gpu_environment(mib, folder, hollow=False, **(knobs or {})) if mib else None
-    return serve(rig.model("smollm2-135m"), "--threads=1", *flags, folder=folder, env=env, **options)
+    return serve(rig.model("smollm2-135m"), "--threads=1", "--speculation=0", *flags, folder=folder, env=env, **options)
 
 
 def complete(server, prompt=ALPHABET * 2, tokens=4, model="any", **fields):
