@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from fitserve.fit.memory import Device, Host
+from fitserve.fit.memory import Device
 from fitserve.hardware import cgroups
 from fitserve.hardware.nvml import normal_pci_id, read_gpus
 
@@ -16,7 +16,7 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 ENGINE = "llama-cpp-python"
 
 
-def cross_check(devices: Sequence[Device], host: Host) -> tuple[Device, ...]:
+def cross_check(devices: Sequence[Device]) -> tuple[Device, ...]:
     """Believe the lower figure for free memory, and find what firmware keeps for integrated GPUs."""
     checked = []
     for device, free in zip(devices, _nvml_free(devices), strict=True):

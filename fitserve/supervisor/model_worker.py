@@ -100,7 +100,7 @@ class ModelWorker:
         self.ours_when_surveyed = {device.name: device.held + others.get(device.name, 0) for device in devices}
         held = max(0, anonymous_bytes(worker.pid) - self._idle_bytes)
         host = read_host(own=anonymous_bytes(os.getpid()) + self._idle_bytes + others.get(HOST, 0), held=held)
-        self.hardware = Hardware(cross_check([_within_offer(device, nodes) for device in devices], host), host)
+        self.hardware = Hardware(cross_check([_within_offer(device, nodes) for device in devices]), host)
         self.surveyed = time.monotonic()
         return self.hardware
 

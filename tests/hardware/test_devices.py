@@ -67,7 +67,7 @@ def test_a_refusal_leaves_the_engines_figure(driver, refusal):
     driver(gpu(memory=refusal), gpu("0B", pci=refusal))
     assert [(each.pci_id, each.free) for each in read_gpus()] == [("0000:0a:00.0", None), (None, 10 * GiB)]
     ours = (device(), device("0b"), device(pci_id=None))
-    assert cross_check(ours, HOST) == refresh(ours) == ours
+    assert cross_check(ours) == refresh(ours) == ours
 
 
 def test_one_bad_gpu_does_not_hide_the_others(driver):
@@ -88,7 +88,7 @@ def test_no_package_means_no_gpus(driver, monkeypatch):
 
 def test_the_lower_figure_wins_joined_by_pci_id_and_not_by_order(driver):
     driver(gpu("0A", 10), gpu("0B", 15))
-    checked = cross_check([device("0b"), device("0a"), device("0a", endpoint="node:50052")], HOST)
+    checked = cross_check([device("0b"), device("0a"), device("0a", endpoint="node:50052")])
     assert [each.free // GiB for each in checked] == [12, 10, 12]
 
 
@@ -104,7 +104,7 @@ def test_firmwares_share_is_found_for_unified_devices_only(driver, tmp_path, mon
     (tmp_path / "0000:0a:00.0").mkdir()
     (tmp_path / "0000:0a:00.0/mem_info_vram_total").write_text(f"{4 * GiB}\n")
     ours = [device(unified=True), device(), device("0b", unified=True), device(unified=True, endpoint="node:1")]
-    assert [each.reserved for each in cross_check(ours, HOST)] == [4 * GiB, 0, 0, 0]
+    assert [each.reserved for each in cross_check(ours)] == [4 * GiB, 0, 0, 0]
 
 
 @pytest.mark.parametrize("has_pip", [True, False])
