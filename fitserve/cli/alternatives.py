@@ -7,13 +7,12 @@ from msgspec.structs import asdict, replace
 
 from fitserve.fit.budget import Budget
 from fitserve.fit.plan import NoFitError, Plan
-from fitserve.fit.reasons import shown
+from fitserve.fit.reasons import losses, shown
 from fitserve.fit.remedies import Lessons
 from fitserve.fit.search import CONTEXT_STEP
 from fitserve.fit.settings import Settings, Wish
 from fitserve.fit.start import longest_context
 from fitserve.supervisor.model_worker import ModelWorker
-from fitserve.supervisor.record import losses
 
 CACHE_TYPES = ("f16", "q8_0", "q4_0")
 TRADED_UBATCHES = (512, 2048, 4096, 8192)

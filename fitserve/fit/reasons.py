@@ -75,6 +75,18 @@ def transition(setting: str, before: Value, after: Value) -> str:
     return f"{setting} {shown(setting, before)} -> {shown(setting, after)}"
 
 
+def differences(before: Settings, after: Settings) -> list[tuple[str, Value, Value]]:
+    """The prompt cache follows free RAM, so its growth is no news."""
+    pairs = ((name, getattr(before, name), getattr(after, name)) for name in REPORTED)
+    return [(name, old, new) for name, old, new in pairs if old != new and (name != "prompt_cache" or new < old)]
+
+
+def losses(before: Settings, after: Settings) -> str:
+    return ", ".join(
+        transition(name, old, new) for name, old, new in differences(before, after) if is_lower(name, new, old)
+    )
+
+
 def shortage(least: Reading, wish: Wish, budget: Budget) -> str:
     """What even the smallest allowed settings lack, and what would help."""
     rooms = least.device_room | {limit: left for limit, left in least.room.items() if limit != GPUS}

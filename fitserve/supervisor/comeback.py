@@ -2,20 +2,20 @@
 
 import time
 
-from fitserve.fit.budget import Budget
+from fitserve.fit.gains import has_grown, is_step_up
 from fitserve.fit.memory import HOST
 from fitserve.fit.plan import NoFitError, Plan
+from fitserve.fit.reasons import differences
 from fitserve.fit.remedies import Lessons, relaxed
 from fitserve.supervisor.errors import CannotServeError
 from fitserve.supervisor.fitter import Fitter
 from fitserve.supervisor.model_worker import ModelWorker
-from fitserve.supervisor.record import Record, differences
+from fitserve.supervisor.record import Record
 from fitserve.supervisor.site import Policy
 from fitserve.supervisor.worker import WorkerFailedError
 
 LONGEST_WAIT = 3600
 STRETCHED_STAYS_FOR = 10  # comeback times: the conversation that needed the context may go on
-NOTABLE_GROWTH = 1.05
 
 
 class Comeback:
@@ -36,20 +36,19 @@ class Comeback:
 
     async def better_plan(self) -> tuple[Plan, Lessons] | None:
         self._looked = time.monotonic()
-        current, lessons = self._record.plan, self._fitter.lessons
+        current, lessons, stretched = self._record.plan, self._fitter.lessons, self._fitter.stretched
         try:
             # Trial allocations briefly take all that is free, so they are kept for a device that has misreported.
             hardware = await self._model.survey(trial=any(name != HOST for name in lessons.available))
             lessons = relaxed(lessons, hardware)
             budget = self._model.budget(hardware, lessons)
-            if not current or not (
-                self._fitter.stretched or lessons != self._fitter.lessons or _grew(current.budget, budget)
-            ):
+            if not current or not (stretched or lessons != self._fitter.lessons or has_grown(current.budget, budget)):
                 return None
             plan, _ = await self._fitter.plan(hardware, lessons)
         except (NoFitError, WorkerFailedError, CannotServeError):
             return None
-        return (plan, lessons) if differences(current.settings, plan.settings) else None
+        worth_it = differences(current.settings, plan.settings) if stretched else is_step_up(current, plan)
+        return (plan, lessons) if worth_it else None
 
     async def attempt(self, plan: Plan, lessons: Lessons) -> None:
         """Each try doubles the wait for the next, whatever comes of it, so that nothing can flap."""
@@ -58,10 +57,3 @@ class Comeback:
             why = "no request needs the longer context" if self._fitter.stretched else "memory is free again"
             self._record.refitted("comeback", why, self._record.plan.settings, plan.settings)
         await self._fitter.try_instead(plan, lessons)
-
-
-def _grew(before: Budget, now: Budget) -> bool:
-    had = {device.name: device.bytes for device in before.devices}
-    return now.host > before.host * NOTABLE_GROWTH or any(
-        device.bytes > had.get(device.name, 0) * NOTABLE_GROWTH for device in now.devices
-    )

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from fitserve.fit.attempt import Attempt, Fallback, Regression, Value
+from fitserve.fit.attempt import Attempt, Fallback, Regression
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.ladder import is_lower
 from fitserve.fit.memory import HOST, Memory
 from fitserve.fit.plan import Plan
-from fitserve.fit.reasons import REPORTED, shown, transition
+from fitserve.fit.reasons import REPORTED, differences, losses, shown, transition
 from fitserve.fit.regressions import describe
 from fitserve.fit.settings import Settings, Wish
 from fitserve.fit.sizes import mib
@@ -153,18 +153,6 @@ class Record:
         for fallback in fallbacks:
             self.fallbacks[fallback.cause, fallback.setting] += 1
             self.last_fallback = time.time()
-
-
-def differences(before: Settings, after: Settings) -> list[tuple[str, Value, Value]]:
-    """The prompt cache follows free RAM, so its growth is no news."""
-    pairs = ((name, getattr(before, name), getattr(after, name)) for name in REPORTED)
-    return [(name, old, new) for name, old, new in pairs if old != new and (name != "prompt_cache" or new < old)]
-
-
-def losses(before: Settings, after: Settings) -> str:
-    return ", ".join(
-        transition(name, old, new) for name, old, new in differences(before, after) if is_lower(name, new, old)
-    )
 
 
 def _fields(cause: Cause, fallbacks: Iterable[Fallback]) -> dict[str, object]:
