@@ -27,6 +27,24 @@ def faulty(self, pieces):
     return os.abort() if any(list(piece.tokens[:2]) == [13, 13] for piece in pieces) else decode(self, pieces)
 Context.decode = faulty
 """
+DIE_ONCE_LOADED = """
+import os, threading
+from fitserve.engine.model import Model
+load = Model.load
+def faulty(self, settings):
+    memory = load(self, settings)
+    threading.Timer(0.1, os.kill, (os.getpid(), 9)).start()
+    return memory
+Model.load = faulty
+"""
+
+
+def test_a_worker_that_keeps_dying_is_given_up_on(tmp_path):
+    env = in_workers(tmp_path, DIE_ONCE_LOADED)
+    with serve(rig.model("tiny-sliding"), "--threads=1", folder=tmp_path, env=env, wait=False) as server:
+        assert server.process.wait(120) == 1
+    assert "the worker keeps failing" in server.log()
+    assert server.log().count("loaded in") == 9
 
 
 def test_nan_in_mid_answer_is_a_fallback_and_never_text(tmp_path):

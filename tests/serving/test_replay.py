@@ -64,6 +64,19 @@ def test_json_and_tool_calls_carry_on_where_they_broke_off(server, as_tool):
     assert server.metric("replays_total") == replays + 1
 
 
+def test_reasoning_carries_on_where_it_broke_off(tmp_path):
+    messages = [{"role": "user", "content": f"<think>{ALPHABET}</think>Done.\n" * 3}]
+    reasoning, content, killed = "", "", None
+    with real(tmp_path, "--chat-template={{ messages[-1].content }}<think>") as server:
+        for chunk in server.client.chat.completions.create(
+            model="any", messages=messages, stream=True, temperature=0, stop="\n"
+        ):
+            reasoning += getattr(chunk.choices[0].delta, "reasoning_content", None) or ""
+            content += chunk.choices[0].delta.content or ""
+            killed = killed or (reasoning and kill_worker(server))
+        assert (reasoning, content, server.metric("replays_total")) == (ALPHABET.strip(), "Done.", 1)
+
+
 def test_a_long_prompt_on_a_slow_cpu_is_no_hang(tmp_path):
     with real(tmp_path, "--hang-seconds=0.5", "-ub=1024") as server:
         assert complete(server, ALPHABET * 30, 1).choices[0].text == " a"
