@@ -1,6 +1,7 @@
 """What crosses between the front process and a model's worker."""
 
-from typing import Literal
+from array import array
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -12,6 +13,12 @@ from fitserve.fit.plan import Ceilings, Plan
 from fitserve.fit.settings import ModelShape, Settings, Wish
 
 # Parts of requests and answers
+
+# Token ids as array("i"): a list takes ten times the memory, which counts in a prompt of a million.
+if TYPE_CHECKING:
+    TokenIds: TypeAlias = array[int]
+else:
+    TokenIds = array
 
 
 class Text(Struct, frozen=True, tag=True):
@@ -27,7 +34,7 @@ Part = Text | Picture
 
 
 class Prompt(Struct, frozen=True):
-    ids: list[int]  # a picture stands here as negative ids, one for each cache cell that it takes
+    ids: TokenIds  # a picture stands here as negative ids, one for each cache cell that it takes
     pictures: list[bytes] = []
 
 
@@ -138,7 +145,7 @@ class CheckGrammar(Call):
 
 
 class Embed(Call):
-    inputs: list[list[int]]
+    inputs: list[TokenIds]
 
 
 class OfferDevices(Call):
@@ -157,7 +164,7 @@ class Generate(Struct, tag=True):
 
     request: int
     prompt: Prompt
-    answer: list[int]
+    answer: TokenIds
     sampling: Sampling
     max_tokens: int  # of the whole answer
 
@@ -210,7 +217,7 @@ class Measured(Reply):
 
 
 class Tokenized(Reply):
-    ids: list[int]
+    ids: TokenIds
 
 
 class Detokenized(Reply):
@@ -249,5 +256,9 @@ LOG_MARK = b"\x00"  # ends a line of the worker's stderr; what came before has n
 
 
 def frame(message: ToWorker | ToFront | Call | Reply) -> bytes:
-    body = msgspec.msgpack.encode(message)
+    body = msgspec.msgpack.encode(message, enc_hook=array.tobytes)
     return len(body).to_bytes(LENGTH_BYTES, "little") + body
+
+
+def decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind, dec_hook=lambda _, data: array("i", data))

@@ -1,5 +1,6 @@
 """Prompts that come as texts or as token ids."""
 
+from array import array
 from collections.abc import Iterable
 from typing import cast
 
@@ -26,7 +27,7 @@ async def to_prompt(model: ServedModel, given: Input, param: str, *, trusted: bo
     if isinstance(given, str):
         return await model.tokenize([Text(given, trusted)], add_special=True)
     check_token_ids(given, model.info, param)
-    return Prompt(given)
+    return Prompt(array("i", given))
 
 
 async def to_text(model: ServedModel, given: Input) -> str:

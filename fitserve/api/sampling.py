@@ -9,7 +9,6 @@ from fitserve.api.wire.common import GenerationRequest
 from fitserve.messages import ModelInfo, Sampling
 
 RANDOM_SEED = -1  # as in llama-server
-GREEDY_BELOW = 1e-5  # dividing logits by less could overflow, and would pick the best token anyway
 TUNABLE = {
     "temperature": float,
     "top_k": int,
@@ -30,8 +29,6 @@ def sampling_for(request: GenerationRequest, info: ModelInfo, logprobs: int | No
     if request.repetition_penalty is not None:
         values["repeat_penalty"] = request.repetition_penalty
     values |= {name: value for name in TUNABLE if (value := getattr(request, name)) is not None}
-    if values.get("temperature", 1) < GREEDY_BELOW:
-        values["temperature"] = 0.0
     if request.ignore_eos and grammar:
         message = "`ignore_eos` cannot go with a schema or a forced tool call, which must end. Leave it out."
         raise ApiError(message, param="ignore_eos")

@@ -6,9 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
-import msgspec
-
-from fitserve.messages import LENGTH_BYTES, Progress, Reply, Step, ToWorker, frame
+from fitserve.messages import LENGTH_BYTES, Progress, Reply, Step, ToWorker, decoder, frame
 
 # Tokens that come faster than this share a message. Waking the front for each would take a core from decoding.
 REPORT_SECONDS = 0.075
@@ -21,12 +19,12 @@ class Channel:
 
     def messages(self) -> Iterator[ToWorker]:
         """Ends when the front closes the link or dies."""
-        decoder = msgspec.msgpack.Decoder(ToWorker)
+        decode = decoder(ToWorker).decode
         while len(header := self._incoming.read(LENGTH_BYTES)) == LENGTH_BYTES:
             length = int.from_bytes(header, "little")
             if len(body := self._incoming.read(length)) < length:
                 return
-            yield decoder.decode(body)
+            yield decode(body)
 
     def send(self, message: Reply | Step) -> None:
         data = frame(message)

@@ -7,8 +7,9 @@ import numpy as np
 from fitserve.engine.context import Context, Piece
 from fitserve.engine.library import BadInputError
 from fitserve.engine.model_file import ModelFile
-from fitserve.engine.prefixes import Tokens, common_length
+from fitserve.engine.prefixes import common_length
 from fitserve.engine.sampling import BadLogitsError, log_normalizer
+from fitserve.messages import TokenIds
 
 CONFIDENT = np.log(0.6)
 MOST_GUESSED = 8
@@ -33,9 +34,9 @@ class DraftGuesser:
     def __init__(self, context: Context, main_vocabulary: int) -> None:
         self._context = context
         self._usable = min(context.file.vocabulary.size, main_vocabulary)
-        self._held: list[Tokens] = [array("i") for _ in range(context.settings.parallel)]
+        self._held: list[TokenIds] = [array("i") for _ in range(context.settings.parallel)]
 
-    def guess(self, slot: int, tokens: Tokens, most: int) -> list[int]:
+    def guess(self, slot: int, tokens: TokenIds, most: int) -> list[int]:
         held, context = self._held[slot], self._context
         keep = min(common_length(held, tokens), len(tokens) - 1)
         if context.file.window and len(held) - keep > MOST_GUESSED:  # the window has moved on

@@ -1,6 +1,6 @@
 """Embed inputs, as many in one ubatch as fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from fitserve.engine.sampling import BadLogitsError
 PACKED_TOKENS = 1024
 
 
-def embed(context: Context, inputs: list[list[int]]) -> list[bytes]:
+def embed(context: Context, inputs: Sequence[Sequence[int]]) -> list[bytes]:
     vectors = []
     for pieces in _batches(context, inputs):
         context.clear()
@@ -27,7 +27,7 @@ def embed(context: Context, inputs: list[list[int]]) -> list[bytes]:
     return vectors
 
 
-def _batches(context: Context, inputs: list[list[int]]) -> Iterator[list[Piece]]:
+def _batches(context: Context, inputs: Sequence[Sequence[int]]) -> Iterator[list[Piece]]:
     settings = context.settings
     pieces: list[Piece] = []
     size = 0

@@ -157,7 +157,7 @@ class Model:
 
     def sequence(self, order: Generate) -> Sequence:
         grammar = order.sampling.grammar
-        constraint = self.grammars.constraint(grammar, order.answer) if grammar else None
+        constraint = self.grammars.constraint(grammar, order.answer.tolist()) if grammar else None
         tiles = [tile for data in order.prompt.pictures for tile in self._split(data)[1]]
         return Sequence(order, self.file.vocabulary, constraint, tiles)
 

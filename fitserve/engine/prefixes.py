@@ -2,15 +2,15 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Tokens: TypeAlias = "array[int]"
+from fitserve.messages import TokenIds
 
 
-def common_length(first: Tokens, second: Tokens) -> int:
+def common_length(first: TokenIds, second: TokenIds) -> int:
     length = min(len(first), len(second))
     if not length:
         return 0
@@ -28,7 +28,7 @@ class Checkpoint(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Prefix:
-    tokens: Tokens = field(default_factory=lambda: array("i"))
+    tokens: TokenIds = field(default_factory=lambda: array("i"))
     checkpoints: list[Checkpoint] = field(default_factory=list)
 
     @property

@@ -14,7 +14,7 @@ Ids = NDArray[np.intp]
 
 GROUPS = 1024
 HEAD = 256  # how many candidates to try first when no top-k bounds them
-GREEDY_BELOW = 1e-4
+GREEDY_BELOW = 1e-4  # dividing logits by less could overflow, and would pick the best token anyway
 _MASK = 2**64 - 1
 
 

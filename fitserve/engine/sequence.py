@@ -1,10 +1,8 @@
 """One request inside the worker: its tokens, and how the next ones are chosen."""
 
-from array import array
 from typing import TYPE_CHECKING, Literal
 
 from fitserve.engine.library import BadInputError
-from fitserve.engine.prefixes import Tokens
 from fitserve.engine.sampling import Floats, Sampler, best, log_normalizer
 from fitserve.engine.speculation import NgramGuesser, Pace
 from fitserve.engine.vocabulary import Vocabulary
@@ -20,7 +18,7 @@ class Sequence:
         self, order: Generate, vocabulary: Vocabulary, constraint: "Constraint | None", tiles: "list[Tile]"
     ) -> None:
         self.request = order.request
-        self.tokens: Tokens = array("i", order.prompt.ids + order.answer)
+        self.tokens = order.prompt.ids + order.answer
         self.prompt_length = len(order.prompt.ids)
         self.limit = self.prompt_length + order.max_tokens
         self.cached: int | None = None

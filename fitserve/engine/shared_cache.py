@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fitserve.engine.context import PARTIAL_STATE, Context
-from fitserve.engine.prefixes import Checkpoint, Prefix, PrefixStore, Saved, Slot, Tokens, common_length
+from fitserve.engine.prefixes import Checkpoint, Prefix, PrefixStore, Saved, Slot, common_length
 from fitserve.engine.proof import Findings
+from fitserve.messages import TokenIds
 
 WORTH_KEEPING = 32  # tokens
 COPY_SPEEDUP = 16  # copying a token's state is about this much faster than computing it
@@ -62,7 +63,7 @@ class SharedCache:
             self.empty(oldest)
         return bool(idle)
 
-    def offer(self, tokens: Tokens, boundary: Callable[[int], int]) -> Offer:
+    def offer(self, tokens: TokenIds, boundary: Callable[[int], int]) -> Offer:
         """The longest prefix that need not be computed. The last token always is, for its logits."""
         best, fork = Offer(), 0
         for source in [*sorted(self.slots, key=lambda slot: slot.busy), *self.store.saved]:

@@ -5,6 +5,8 @@ A guess is kept only if sampling picks that very token, so guessing never change
 
 from array import array
 
+from fitserve.messages import TokenIds
+
 TOKEN_BYTES = array("i").itemsize
 SEARCHED_TOKENS = 32768
 MATCH_LENGTHS = (5, 8, 12, 20, 32)  # on a CPU a step with any guess costs as much as two, so shorter ones lose
@@ -40,7 +42,7 @@ class NgramGuesser:
     def __init__(self) -> None:
         self._history = bytearray()  # `rfind` searches bytes at C speed
 
-    def guess(self, tokens: "array[int]", most: int) -> list[int]:
+    def guess(self, tokens: TokenIds, most: int) -> list[int]:
         """The longer the match, the more is ventured."""
         history = self._history
         history += tokens[len(history) // TOKEN_BYTES :].tobytes()

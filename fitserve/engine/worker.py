@@ -3,6 +3,7 @@
 import os
 import threading
 import traceback
+from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
@@ -133,7 +134,7 @@ class Worker:
     def _read_text(self, call: m.Call) -> m.Reply:
         match call:
             case m.Tokenize():
-                return m.Tokenized(ids=self._model.tokenize(call.parts, add_special=call.add_special))
+                return m.Tokenized(ids=array("i", self._model.tokenize(call.parts, add_special=call.add_special)))
             case m.Detokenize():
                 return m.Detokenized(pieces=list(map(self._model.file.vocabulary.piece, call.ids)))
             case m.CheckGrammar():

@@ -175,9 +175,7 @@ class InFlight:
             request.number, request.prompt_read = next(self._numbers), 0
             self._submitted[request.number] = request
             limit = min(request.max_tokens, self._context - len(request.prompt.ids))
-            self._worker.send(
-                m.Generate(request.number, request.prompt, request.answer.tolist(), request.sampling, limit)
-            )
+            self._worker.send(m.Generate(request.number, request.prompt, request.answer, request.sampling, limit))
 
     def _withdraw(self, request: Request) -> None:
         if request.number in self._submitted and self._worker:

@@ -47,7 +47,6 @@ class Served:
         return m.Prompt(ids, [part.data for part in parts if isinstance(part, m.Picture)])
 
     async def detokenize(self, ids: Sequence[int]) -> list[bytes]:
-        self._check_ids(m.Prompt(list(ids)))
         return (await self._call(m.Detokenize(list(ids)), m.Detokenized)).pieces
 
     async def check_grammar(self, grammar: str) -> None:
@@ -56,9 +55,6 @@ class Served:
     async def start(
         self, prompt: m.Prompt, sampling: m.Sampling, max_tokens: int | None, *, request_id: str
     ) -> Request:
-        if self.info.shape.embedding:
-            raise BadInputError(f"{self.id} is an embedding model. Use /v1/embeddings.")
-        self._check_ids(m.Prompt(list(sampling.logit_bias)))
         await self._admit(prompt, min(max_tokens or ROOM_FOR_AN_OPEN_ANSWER, 4 * ROOM_FOR_AN_OPEN_ANSWER))
         requests = self._runner.requests
         self.check_queue(len(requests))
@@ -77,7 +73,6 @@ class Served:
     async def _admit(self, prompt: m.Prompt, answer: int) -> None:
         if not prompt.ids:
             raise BadInputError("The prompt is empty. Send at least one token.")
-        self._check_ids(prompt)
         needed = len(prompt.ids) + bool(answer)
         await self._runner.worker()
         if needed > self.context:
@@ -88,11 +83,6 @@ class Served:
                 f"This model's maximum context length is {self.context} tokens, but the prompt has "
                 f"{len(prompt.ids)} tokens.{self._runner.why_context_is_short()} Shorten the prompt."
             )
-
-    def _check_ids(self, prompt: m.Prompt) -> None:
-        size = self.info.vocab_size
-        if prompt.ids and (max(prompt.ids) >= size or (min(prompt.ids) < 0 and not prompt.pictures)):
-            raise BadInputError(f"Token ids must be from 0 to {size - 1}.")
 
     async def _call(self, call: m.Call, expected: type[R]) -> R:
         failures = 0
@@ -111,8 +101,8 @@ class Served:
         raise PoisonousRequestError("The engine failed each time it was given this request, so it is refused.")
 
 
-def _chunks(inputs: Sequence[m.Prompt]) -> Iterator[list[list[int]]]:
-    chunk: list[list[int]] = []
+def _chunks(inputs: Sequence[m.Prompt]) -> Iterator[list[m.TokenIds]]:
+    chunk: list[m.TokenIds] = []
     size = 0
     for prompt in inputs:
         chunk.append(prompt.ids)

@@ -31,7 +31,10 @@ class Answer(Protocol):
 
 
 class ServedModel(Protocol):
-    """Valid inside `Models.lease`. Each coroutine waits out a refit, and raises only `ServeError`."""
+    """Valid inside `Models.lease`. Each coroutine waits out a refit, and raises only `ServeError`.
+
+    The caller checks that token ids are in the vocabulary, and that the model is of the right kind.
+    """
 
     @property
     def id(self) -> str: ...
@@ -55,7 +58,7 @@ class ServedModel(Protocol):
     async def check_grammar(self, grammar: str) -> None: ...
 
     async def start(self, prompt: Prompt, sampling: Sampling, max_tokens: int | None, *, request_id: str) -> Answer:
-        """Check the prompt (empty, unknown ids, too long), refit for it if that helps, and queue it."""
+        """Check the prompt (empty, too long), refit for it if that helps, and queue it."""
 
     async def embed(self, inputs: Sequence[Prompt]) -> list[bytes]:
         """Little-endian float32 vectors of unit length. Only for a model whose shape says `embedding`."""

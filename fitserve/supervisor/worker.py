@@ -11,8 +11,6 @@ from contextlib import suppress
 from itertools import count
 from typing import TypeVar
 
-import msgspec
-
 from fitserve import messages as m
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.diagnosis import diagnose
@@ -106,7 +104,7 @@ class Worker:
                     future.set_exception(self.death)
 
     async def _read_messages(self) -> None:
-        stdout, decoder = self._process.stdout, msgspec.msgpack.Decoder(m.ToFront)
+        stdout, decoder = self._process.stdout, m.decoder(m.ToFront)
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while stdout:
                 length = int.from_bytes(await stdout.readexactly(m.LENGTH_BYTES), "little")

@@ -5,6 +5,7 @@ import re
 import socket
 import struct
 import threading
+from array import array
 from collections.abc import Iterator
 from contextlib import asynccontextmanager, contextmanager
 
@@ -108,7 +109,7 @@ class ScriptedModel:
     async def tokenize(self, parts, *, add_special):
         pictures = [part.data for part in parts if isinstance(part, Picture)]
         text = "".join(part.text for part in parts if not isinstance(part, Picture))
-        return Prompt(list(text.encode()), pictures)
+        return Prompt(array("i", list(text.encode())), pictures)
 
     async def detokenize(self, ids):
         return [bytes([token]) for token in ids]
@@ -145,7 +146,7 @@ class ScriptedModels:
 
     @property
     def prompt_text(self):
-        return bytes(self.answers[-1].prompt.ids).decode()
+        return bytes(self.answers[-1].prompt.ids.tolist()).decode()
 
     @asynccontextmanager
     async def lease(self, name):

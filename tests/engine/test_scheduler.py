@@ -2,6 +2,7 @@
 
 import math
 import random
+from array import array
 
 import numpy as np
 import pytest
@@ -35,7 +36,8 @@ class Driver:
         )
 
     def add(self, prompt, count, answer=(), **sampling):
-        order = Generate(next(self.numbers), Prompt(prompt), list(answer), Sampling(ignore_eos=True, **sampling), count)
+        prompt, answer = Prompt(array("i", prompt)), array("i", answer)
+        order = Generate(next(self.numbers), prompt, answer, Sampling(ignore_eos=True, **sampling), count)
         sequence = self.model.sequence(order)
         sequence.rows, extend = [], sequence.extend
         sequence.extend = lambda logits: sequence.rows.append(logits.copy()) or extend(logits)

@@ -8,7 +8,7 @@ from fitserve.api.exchange import Exchange
 from fitserve.api.inputs import check_token_ids, to_text
 from fitserve.api.wire.chat import ChatRequest
 from fitserve.api.wire.tokens import Detokenized, DetokenizeRequest, TokenizeRequest, TokenPiece, Tokens
-from fitserve.messages import Prompt, Text
+from fitserve.messages import Prompt, Text, TokenIds
 from fitserve.supervisor.serving import ServedModel
 
 
@@ -42,7 +42,7 @@ async def _prompt(request: TokenizeRequest, exchange: Exchange, model: ServedMod
     return prompt
 
 
-async def _with_pieces(model: ServedModel, ids: list[int]) -> list[int | TokenPiece]:
+async def _with_pieces(model: ServedModel, ids: TokenIds) -> list[int | TokenPiece]:
     distinct = [token for token in set(ids) if token >= 0]  # a picture's ids are negative and have no text
     pieces = {
         token: TokenPiece(token, _readable(piece))
