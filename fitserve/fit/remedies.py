@@ -51,6 +51,11 @@ class Case:
     def suspects(self) -> list[str]:
         return devices_at_fault(self.failure, self.attempt, self.hardware)
 
+    def short(self) -> list[str]:
+        """The suspects that were measured, and give less than was planned."""
+        measured = [name for name in self.suspects() if (d := _device(self.hardware, name)) and d.gives is not None]
+        return [name for name in measured if available_on(self.hardware, name) < _predicted_use(self.attempt, name)]
+
 
 def devices_at_fault(failure: Failure, attempt: Attempt, hardware: Hardware) -> list[str]:
     """The device that the log names, else those that give less than was planned, else all in use."""
@@ -96,11 +101,9 @@ def measure_again(case: Case) -> bool:
     for device in case.hardware.devices:
         if device.gives is not None and device.gives < device.free:
             case.correct("withheld", device.name, device.free - device.gives)
-    measured = [name for name in case.suspects() if (d := _device(case.hardware, name)) and d.gives is not None]
-    short = [name for name in measured if available_on(case.hardware, name) < _predicted_use(case.attempt, name)]
-    for name in short:
+    for name in case.short():
         case.correct("withheld", name, case.lessons.corrections.withheld.get(name, 0))
-    return bool(short)
+    return bool(case.short())
 
 
 def shrink_budget(case: Case) -> bool:
@@ -114,16 +117,18 @@ def correct_budget(case: Case) -> bool:
 
 
 def double_margin(case: Case) -> bool:
-    for name in case.suspects():
+    """Scratch memory that one GPU lacked for no measured reason, the others will lack too."""
+    only_suspects = case.short() or case.suspects() == [HOST]
+    for name in case.suspects() if only_suspects else case.attempt.settings.devices:
         case.correct("margin_doublings", name, case.lessons.corrections.margin_doublings.get(name, 0) + 1)
     return False  # a roomy device may still hold the same settings
 
 
-def halve_ubatch(case: Case, floor: int = LEAST_UBATCH) -> bool:
+def halve_ubatch(case: Case, floor: int = LEAST_UBATCH, times: int = 1) -> bool:
     ubatch = case.attempt.settings.ubatch
     if case.shape.embedding:  # its ubatch is its context
         floor = ubatch if case.wish.pins("context") else max(floor, case.wish.min_context or 0)
-    lower = max(ubatch // 2, floor, case.shape.min_ubatch)
+    lower = max(ubatch >> times, floor, case.shape.min_ubatch)
     if lower >= ubatch or case.wish.pins("ubatch"):
         return False
     case.limit(ubatch=lower)
@@ -132,6 +137,12 @@ def halve_ubatch(case: Case, floor: int = LEAST_UBATCH) -> bool:
 
 def cap_ubatch(case: Case) -> bool:
     return halve_ubatch(case, floor=256)
+
+
+def shrink_scratch(case: Case) -> bool:
+    """Scratch memory grows with ubatch. Where one halving was not enough, each further one would cost a restart."""
+    again = not case.short() and max(case.lessons.corrections.margin_doublings.values(), default=0) > 1
+    return (again and halve_ubatch(case, floor=256, times=2)) or halve_ubatch(case)
 
 
 def one_slot(case: Case) -> bool:
@@ -221,7 +232,7 @@ REMEDIES: dict[Cause, tuple[tuple[Remedy, ...], ...]] = {
     Cause.PINNED_HOST: ((correct_budget,),),
     Cause.PROJECTOR: ((projector_to_host,),),
     Cause.BUFFER_LIMIT: ((cap_buffer,), (shrink_budget,)),
-    Cause.RUNTIME_OOM: ((measure_again, double_margin, halve_ubatch), (shrink_budget,)),
+    Cause.RUNTIME_OOM: ((measure_again, double_margin, shrink_scratch), (shrink_budget,)),
     Cause.OOM_KILLED: ((shrink_budget,),),
     Cause.GRAPH_SPLIT: ((all_layers_or_none,),),
     Cause.GRAPH_REALLOC: ((cap_ubatch,), (one_slot,)),

@@ -179,6 +179,15 @@ def test_compute_caps_ubatch_only_while_it_is_over_256():
     assert after(Cause.COMPUTE, ubatch=256).ceilings.ubatch is None
 
 
+def test_unexplained_aborts_widen_every_gpus_margin_and_lower_ubatch_ever_faster():
+    lessons, ubatches = None, []
+    for _ in range(4):
+        lessons = after(Cause.RUNTIME_OOM, lessons=lessons, device="GPU1", gpus=(24, 24), ubatch=8192, context=8192)
+        ubatches.append(lessons.ceilings.ubatch)
+    assert ubatches == [4096, 1024, 256, 128]
+    assert lessons.corrections.margin_doublings == {"GPU0": 4, "GPU1": 4}
+
+
 def test_bad_output_drops_risky_options_then_the_device_then_gives_up():
     first = after(Cause.BAD_OUTPUT, kv_type="q4_0")
     assert (first.ceilings.no_risky_options, first.ceilings.dropped_devices) == (True, ())

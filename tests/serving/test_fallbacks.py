@@ -65,6 +65,13 @@ def test_a_wrong_estimate_costs_one_retry(tmp_path, cause, setting, model, flags
         assert server.metric("load_attempts_total") == 2
 
 
+def test_a_pool_many_times_too_large_is_escaped_in_few_attempts(tmp_path):
+    with hollow(tmp_path, "llama3-8b", "-ub=4096", mib="12288,8192", knobs={"pool_kib": 6144}) as server:
+        assert complete(server).usage.completion_tokens == 4
+        assert server.metric("load_attempts_total") <= 4, server.log()
+        assert effective(server, "gpu_layers") == 33
+
+
 @pytest.mark.parametrize(("cause", "mib", "fault"), [("graph_split", "128", "split"), ("bad_output", "4096", "nan")])
 def test_a_device_that_misbehaves_is_left_out(tmp_path, cause, mib, fault):
     with real(tmp_path, "-ub=64", mib=mib, knobs={"fault": fault}) as server:
