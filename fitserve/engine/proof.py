@@ -11,6 +11,8 @@ from fitserve.engine.log import engine_log
 from fitserve.engine.sampling import log_normalizer
 
 TOKENS_ON_A_CPU = 4
+TRIAL_TOKENS = 512
+MOST_SECONDS = 30
 
 
 class Findings(NamedTuple):
@@ -20,14 +22,24 @@ class Findings(NamedTuple):
 
 def prove(context: Context) -> Findings:
     """Raises unless the output is finite."""
-    settings, shape = context.settings, context.file.shape
+    settings = context.settings
     count = min(settings.ubatch if settings.devices else TOKENS_ON_A_CPU, settings.context)
+    if count > TRIAL_TOKENS and not settings.all_on_gpus(context.file.shape.layers):
+        # Where the CPU computes the host's share itself, a large ubatch would hold up the start for minutes.
+        findings = _compute(context, TRIAL_TOKENS)
+        if findings.token_seconds * count > MOST_SECONDS:
+            return findings
+    return _compute(context, count)
+
+
+def _compute(context: Context, count: int) -> Findings:
+    shape = context.file.shape
     tokens: list[int] = np.random.default_rng(0).integers(context.file.vocabulary.size, size=count).tolist()
+    started = time.monotonic()
     if shape.embedding:
         embed(context, [tokens])
-        return Findings(rolls_back=False, token_seconds=0)
-    tokens = tokens[: max(1, settings.context - 1)]
-    started = time.monotonic()
+        return Findings(rolls_back=False, token_seconds=(time.monotonic() - started) / count)
+    tokens = tokens[: max(1, context.settings.context - 1)]
     # Batches and single tokens run on different kernels.
     for piece in (Piece(0, 0, tokens, 1), Piece(0, len(tokens), tokens[:1], 1)):
         if not context.decode([piece]):

@@ -8,7 +8,7 @@ import pytest
 
 from tests import rig
 from tests.rig.server import serve
-from tests.serving.support import ALPHABET, complete, effective, hollow, read, real, stream
+from tests.serving.support import ALPHABET, complete, effective, hollow, in_workers, read, real, stream
 
 
 def test_eight_clients_at_once_get_paris(tmp_path):
@@ -70,6 +70,16 @@ def test_a_pool_many_times_too_large_is_escaped_in_few_attempts(tmp_path):
         assert complete(server).usage.completion_tokens == 4
         assert server.metric("load_attempts_total") <= 4, server.log()
         assert effective(server, "gpu_layers") == 33
+
+
+@pytest.mark.parametrize(("most_seconds", "replays"), [(1000, 0), (0, 1)])
+def test_a_proof_too_slow_for_a_full_ubatch_leaves_that_to_replay(tmp_path, most_seconds, replays):
+    env = rig.gpu_environment("4096", tmp_path, hollow=False, pool_kib=6144)
+    env |= in_workers(tmp_path, f"from fitserve.engine import proof; proof.MOST_SECONDS = {most_seconds}")
+    flags = "--threads=1", "-c=2048", "-ub=1024", "-ngl=2"
+    with serve(rig.model("tiny-sliding"), *flags, folder=tmp_path, env=env) as server:
+        assert complete(server, [5] * 1500).usage.completion_tokens == 4
+        assert (effective(server, "ubatch_tokens"), server.metric("replays_total")) == (512, replays)
 
 
 @pytest.mark.parametrize(("cause", "mib", "fault"), [("graph_split", "128", "split"), ("bad_output", "4096", "nan")])
