@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
-from litestar import Request, get, post
+from litestar import Request, post, route
 from litestar.handlers import HTTPRouteHandler
 from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import Struct
@@ -58,6 +58,6 @@ def plain_route(
 ) -> Callable[[Callable[..., Awaitable[object]]], HTTPRouteHandler]:
     def declare(answer: Callable[..., Awaitable[object]]) -> HTTPRouteHandler:
         contract = Contract(name=answer.__name__, summary=answer.__doc__ or "", response=response)
-        return get(path, opt={CONTRACT: contract, NO_KEY_NEEDED: not needs_key})(answer)
+        return route(path, http_method=["GET", "HEAD"], opt={CONTRACT: contract, NO_KEY_NEEDED: not needs_key})(answer)
 
     return declare

@@ -26,6 +26,10 @@ def test_only_probes_metrics_and_the_reference_are_open(stranger):
     }
 
 
+def test_head_is_answered_as_get_is(stranger):
+    assert [stranger.head(path).status_code for path in ("/health", "/readyz", "/status")] == [200, 200, 401]
+
+
 @pytest.mark.parametrize(
     ("header", "value", "status"),
     [
