@@ -41,6 +41,8 @@ class Choice:
         deltas: list[Delta] = []
         for taken, token in enumerate(tokens, 1):
             self.token_count += 1
+            if token.control and self._parser:
+                self._parser.note_control_token(token.piece.decode(errors="replace"))
             self._parse(self._text.push(token), deltas)
             if self._text.stopped:
                 del tokens[taken:]

@@ -10,11 +10,12 @@ WHOLE = ""  # the key under which a trie node says that a marker ends there
 class Markers:
     """The cost of a search does not depend on how many markers there are."""
 
-    def __init__(self, markers: Iterable[str]) -> None:
-        self.longest = 0
+    def __init__(self, markers: Iterable[str] = ()) -> None:
         self._trie: Trie = {}
+        self.add(markers)
+
+    def add(self, markers: Iterable[str]) -> None:
         for marker in filter(None, markers):
-            self.longest = max(self.longest, len(marker))
             node = self._trie
             for character in marker:
                 node = node.setdefault(character, {})
@@ -47,29 +48,14 @@ class MarkerRemover:
 
     def __init__(self, markers: Markers) -> None:
         self._markers = markers
-        self._recent = ""  # the end of what is out
         self._held = ""
-        self._released = 0  # this much of `_held` is already out
 
     def push(self, text: str, *, final: bool = False) -> str:
-        kept = []
-        # Windows keep the copying linear in a long text with many markers.
-        for start in range(0, len(text), 1024):
-            self._held += text[start : start + 1024]
-            kept.append(self._release(final=False))
-        if final:
-            kept.append(self._release(final=True))
-        return "".join(kept)
-
-    def _release(self, *, final: bool) -> str:
-        kept = ""
+        text, kept, position = self._held + text, [], 0
         while True:
-            start, marker = self._markers.find(self._held, final=final)
-            clean = self._held[self._released : start]
-            kept += clean
-            self._recent = (self._recent + clean)[-self._markers.longest - 1 :]
+            start, marker = self._markers.find(text, position, final=final)
+            kept.append(text[position:start])
             if marker is None:
-                self._held, self._released = self._held[start:], max(0, self._released - start)
-                return kept
-            # The text on both sides of a removed marker could spell another, so search across the seam.
-            self._held, self._released = self._recent + self._held[start + len(marker) :], len(self._recent)
+                self._held = text[start:]
+                return "".join(kept)
+            position = start + len(marker)

@@ -46,8 +46,9 @@ class Channel:
 class Reply(Reader):
     """What a format's parser reads from and writes to."""
 
-    def __init__(self, tools: Mapping[str, Schema], control_tokens: Markers) -> None:
+    def __init__(self, tools: Mapping[str, Schema]) -> None:
         super().__init__()
+        self.control_tokens = control_tokens = Markers()  # those that this answer has used so far
         self.tools = tools
         self.deltas: list[Delta] = []
         self.calls = 0
@@ -78,6 +79,10 @@ class ReplyParser:
     def __init__(self, reply: Reply, reading: Reading[None]) -> None:
         self._reply = reply
         self._reading = reading
+
+    def note_control_token(self, text: str) -> None:
+        """Call this before feeding one. Text that only spells a control token, such as HTML's `<s>`, is kept."""
+        self._reply.control_tokens.add([text])
 
     def feed(self, text: str) -> list[Delta]:
         self._reply.add(text)

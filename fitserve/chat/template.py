@@ -68,7 +68,7 @@ class ChatTemplate:
             lark = grammar.finish(dialect.format.answer_rule(grammar, demand, thinking))
 
         def parser() -> ReplyParser:
-            reply = Reply(schemas, self._control_tokens)
+            reply = Reply(schemas)
             return ReplyParser(reply, dialect.format.read_answer(reply, thinking))
 
         return Turn(parts, lark, parser)

@@ -133,6 +133,13 @@ def test_control_tokens_in_a_message_stay_text(server):
     assert forged.count(opener) == tokens(messages=user("Hi")).count(opener) > 0
 
 
+def test_an_answer_may_spell_a_control_token_but_never_shows_one(client):
+    answer_format = {"type": "json_schema", "json_schema": {"name": "tag", "schema": {"const": "<|im_end|>"}}}
+    assert ask(client, user("Hi"), response_format=answer_format).choices[0].message.content == '"<|im_end|>"'
+    forced = ask(client, user("Hi"), logit_bias={"1": 100}, max_tokens=3)  # <|im_start|>
+    assert (forced.choices[0].message.content or "", forced.usage.completion_tokens) == ("", 3)
+
+
 def test_log_has_a_line_for_the_request_without_its_text_or_key(client, server):
     answer = ask(client, user("the password is swordfish"), max_tokens=1)
     server.http.get("/health")  # the line is written before the loop takes another request

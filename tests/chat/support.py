@@ -86,8 +86,10 @@ class Answer:
         return [(name, json.loads(arguments)) for name, arguments in self.calls]
 
 
-def parse(turn: Turn, chunks: Iterable[str]) -> Answer:
+def parse(turn: Turn, chunks: Iterable[str], control_tokens: Iterable[str] = ()) -> Answer:
     parser, answer, ids = turn.parser(), Answer(), set()
+    for token in control_tokens:
+        parser.note_control_token(token)
     for delta in [delta for chunk in chunks for delta in parser.feed(chunk)] + parser.finish():
         match delta:
             case Content(text):
@@ -104,9 +106,9 @@ def parse(turn: Turn, chunks: Iterable[str]) -> Answer:
     return answer
 
 
-def parse_every_way(turn: Turn, text: str) -> Answer:
-    whole = parse(turn, [text])
-    assert parse(turn, text) == whole
+def parse_every_way(turn: Turn, text: str, control_tokens: Iterable[str] = ()) -> Answer:
+    whole = parse(turn, [text], control_tokens)
+    assert parse(turn, text, control_tokens) == whole
     for cut in range(1, len(text)):
-        assert parse(turn, [text[:cut], text[cut:]]) == whole, f"cut at {cut}"
+        assert parse(turn, [text[:cut], text[cut:]], control_tokens) == whole, f"cut at {cut}"
     return whole

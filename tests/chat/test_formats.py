@@ -70,8 +70,8 @@ def test_damaged_calls_parse_alike_however_they_are_cut(family):
     for _ in range(40):
         start, other = rng.randrange(len(text)), rng.randrange(len(text))
         damaged = text[:start] + text[other : other + rng.randrange(12)] + text[start + rng.randrange(12) :]
-        answer = parse(turn, [damaged])
-        assert parse(turn, damaged) == answer, damaged
+        answer = parse(turn, [damaged], model.info.control_tokens)
+        assert parse(turn, damaged, model.info.control_tokens) == answer, damaged
         assert not any(token in answer.content for token in model.info.control_tokens)
         assert ("Zürich" in repr(answer)) == ("Zürich" in damaged), damaged
 

@@ -1,6 +1,5 @@
 """Answers that no template would write: sloppy calls, reasoning of each kind, stray control tokens."""
 
-import random
 import time
 
 import pytest
@@ -96,7 +95,8 @@ def test_reasoning_that_is_switched_off_stays_off():
     ],
 )
 def test_answers_off_the_beaten_track(name, text, expected):
-    assert parse_every_way(family_model(name).prepare(ask()), text) == expected
+    model = family_model(name)
+    assert parse_every_way(model.prepare(ask()), text, model.info.control_tokens) == expected
 
 
 def test_without_tools_a_call_is_only_text():
@@ -114,15 +114,10 @@ def test_plain_text_is_not_held_back():
     ]
 
 
-def test_control_tokens_never_come_out_even_when_removing_one_spells_another():
-    tokens = ["<a>", "<ab>", "<a>b", "b<"]
-    turn, rng = Model(None, tokens).prepare(Conversation([QUESTION])), random.Random(3)
-    for _ in range(500):
-        text = "".join(rng.choices(["<", "a", "b", ">", "<a>", "x"], k=rng.randrange(16)))
-        content = parse_every_way(turn, text).content
-        assert not any(token in content for token in tokens), text
-        assert content.count("x") == text.count("x")
-        assert content == text or any(token in text for token in tokens)
+def test_only_control_tokens_that_the_model_emitted_are_left_out():
+    turn = Model(None, ["<s>", "</s>", "<|pad|>"]).prepare(Conversation([QUESTION]))
+    answer = parse_every_way(turn, "<think><s>Hm<|pad|></s></think><|pad|><s>old</s> new<|pad|>", ["<|pad|>"])
+    assert answer == Answer("<s>old</s> new", "<s>Hm</s>")
 
 
 @pytest.mark.parametrize(
@@ -134,7 +129,7 @@ def test_work_is_linear(opening, piece):
 
     def seconds(count):
         start = time.process_time()
-        parse(turn, [opening, *[piece] * count, piece * count])
+        parse(turn, [opening, *[piece] * count, piece * count], ["<s>"])
         return time.process_time() - start
 
     assert seconds(16_000) < 24 * max(seconds(2_000), 0.005)
