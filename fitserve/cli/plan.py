@@ -41,6 +41,7 @@ async def _plan(config: Config, arguments: argparse.Namespace) -> None:
             )
         elif arguments.llama_args and model.located:
             print(shlex.join(llama_args(model.located.files, plan.settings, embedding=model.info.shape.embedding)))
+            sys.stderr.writelines(f"{line}\n" for line in _given_up(plan))
         else:
             print(report(plan, model.info.shape), flush=True)
             if nearby := await alternatives(model, plan):
@@ -64,14 +65,14 @@ def report(plan: Plan, shape: ModelShape) -> str:
         values["gpu_layers"] += f" ({', '.join(f'{count} on {device}' for device, count in shares)})"
     lines = [table(rows), "", "Settings", table([["", name, value] for name, value in values.items()])]
     if plan.changes:
-        lines += [
-            "",
-            "Given up",
-            *(f"  {transition(c.setting, c.requested, c.effective)}: {c.reason}" for c in plan.changes),
-        ]
+        lines += ["", "Given up", *(f"  {line}" for line in _given_up(plan))]
     if plan.pages_from_disk:
         lines += ["", "The weights do not fit in RAM. They would be read from disk, which is slow."]
     return "\n".join(lines)
+
+
+def _given_up(plan: Plan) -> list[str]:
+    return [f"{transition(each.setting, each.requested, each.effective)}: {each.reason}" for each in plan.changes]
 
 
 def _bar(memory: DeviceMemory) -> str:
