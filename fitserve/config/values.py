@@ -42,7 +42,14 @@ def text(value: object) -> str:
         raise ValueError("is empty; give a value or leave the key out")
     if re.search(r"[\x00-\x1f]", value.strip()):
         raise ValueError(f"{shown(value)} holds a control character; write Windows paths in 'single quotes'")
-    return value.strip()
+    return _unicode(value.strip())
+
+
+def _unicode(value: str) -> str:
+    """Python hands on bytes that are not UTF-8, in an argument or a variable, as surrogates."""
+    if re.search(r"[\ud800-\udfff]", value):
+        raise ValueError("is not valid UTF-8; retype it, or rename the file")
+    return value
 
 
 def boolean(value: object) -> bool:
@@ -218,4 +225,4 @@ def api_key_lines(content: str) -> tuple[str, ...]:
 def template(value: object) -> str:
     if not isinstance(value, str) or not re.search(r"\{[{%]", value):
         raise ValueError("holds no Jinja template; give its text in chat_template, or its path in chat_template_file")
-    return value
+    return _unicode(value)

@@ -41,6 +41,10 @@ def family(path: PurePath) -> tuple[str, ...]:
     return tuple(word for word in words if word not in _FILLER)
 
 
+def is_utf8(path: PurePath) -> bool:
+    return not re.search(r"[\ud800-\udfff]", str(path))  # how Python keeps the bytes that are not
+
+
 def is_gguf(path: PurePath) -> bool:
     return path.suffix.lower() == ".gguf" and not path.name.startswith(".")
 

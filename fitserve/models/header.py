@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from fitserve.models.errors import ModelError
+from fitserve.models.filenames import is_utf8
 
 Value = int | float | str
 
@@ -53,6 +54,8 @@ class Header:
 
 def read_header(path: Path) -> Header:
     """Also makes sure that the file is as long as its header says."""
+    if not is_utf8(path):
+        raise ModelError(f"the path {str(path)!r} is not valid UTF-8; rename the file or its folder")
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):

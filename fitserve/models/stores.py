@@ -1,16 +1,20 @@
 """Models that are already on this machine: Ollama's, LM Studio's, and a folder's. Nothing here writes."""
 
 import json
+import logging
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 
 from fitserve.models import filenames
 from fitserve.models.errors import ModelError
 from fitserve.models.local import entries, read_shards
+
+logger = logging.getLogger(__name__)
 
 OLLAMA, LM_STUDIO = "Ollama", "LM Studio"
 USE_THE_HUB = "serve a GGUF build of it from the hub instead, as org/repo"
@@ -54,7 +58,10 @@ def in_ollama(name: str) -> bool:
 def in_folder(folder: Path) -> list[Path]:
     """The models in a folder and in its subfolders, one level down."""
     children = entries(folder)
-    return filenames.models_among([*children, *(path for child in children for path in entries(child))])
+    models = filenames.models_among([*children, *(path for child in children for path in entries(child))])
+    for path in filterfalse(filenames.is_utf8, models):
+        logger.warning("skipping %r: its path is not valid UTF-8; rename it", str(path))
+    return list(filter(filenames.is_utf8, models))
 
 
 def _listed() -> list[Found]:

@@ -65,8 +65,8 @@ class Worker:
         if self.death:
             raise self.death
         call.id = next(self._ids)
+        self.send(call)  # first, since a call that could not be sent is not owed a reply
         self._calls[call.id] = future = asyncio.get_running_loop().create_future()
-        self.send(call)
         reply = await future  # if we are cancelled the entry stays, since the worker still owes a reply
         if isinstance(reply, expected):
             return reply

@@ -92,6 +92,22 @@ def test_limits_devices_and_cache_types_reach_the_plan(tmp_path):
     assert 25000 < int(words[words.index("-c") + 1]) < 35000
 
 
+def test_llama_args_say_what_was_given_up_without_spoiling_the_flags():
+    result = fitserve("plan", rig.model("smollm2-135m"), "-c=32768", "--llama-args")
+    assert (result.stdout.count("\n"), " -c 8192 " in result.stdout) == (1, True)
+    assert "context 32,768 -> 8,192" in result.stderr
+
+
+def test_names_that_are_not_utf8_are_refused_in_one_line(tmp_path, monkeypatch):
+    folder = tmp_path / "caf\udce9"
+    folder.mkdir()
+    (folder / "model.gguf").symlink_to(rig.model("tiny-sliding"))
+    monkeypatch.chdir(folder)
+    for words in (["plan", folder / "model.gguf"], ["plan", "model.gguf"], ["serve", "model.gguf", "--id=\udce9"]):
+        (line,) = fitserve(*words, status=1).stderr.splitlines()
+        assert "not valid UTF-8" in line
+
+
 def test_weights_larger_than_ram_are_served_from_disk():
     document = plan("qwen3-30b-a3b", "--max-ram=6GiB")
     assert (document["pages_from_disk"], document["settings"]["context"], document["settings"]["repack"]) == (

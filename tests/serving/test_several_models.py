@@ -90,9 +90,11 @@ def test_a_folders_models_are_served_by_name(tmp_path):
     (tmp_path / "models").mkdir()
     for name in ("tiny-sliding", "tiny-recurrent"):
         (tmp_path / "models" / f"{name}.gguf").symlink_to(rig.model(name))
+    (tmp_path / "models" / "latin-\udce9.gguf").symlink_to(rig.model(name))
     with serve(f"--models-dir={tmp_path / 'models'}", "-c=512", folder=tmp_path) as server:
         assert sorted(model.id for model in server.client.models.list()) == ["tiny-recurrent", "tiny-sliding"]
         assert complete(server, [1, 2, 3], model="tiny-recurrent").usage.completion_tokens == 4
+    assert "its path is not valid UTF-8" in server.log()
 
 
 def test_a_request_never_starts_a_download(tmp_path):
