@@ -40,9 +40,11 @@ class Fitter:
         self._unremedied: Attempt | None = None
         self._next: Plan | None = None  # to load without planning again
         self._kills = self._failures_before_a_load = 0
+        self._may_evict = False
 
-    async def fit(self, floors: Floors = tuple, first: Plan | None = None) -> None:
+    async def fit(self, floors: Floors = tuple, first: Plan | None = None, *, may_evict: bool = False) -> None:
         """Raises `CannotServeError` when it gives up."""
+        self._may_evict = may_evict
         self._next, self._kills, self._failures_before_a_load = first or self._next, 0, 0
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(WorkerFailedError),
@@ -97,6 +99,8 @@ class Fitter:
 
     async def plan_longer(self, floors: Sequence[int], roomy: int) -> Plan:
         """With room for the next turn, unless only that room would push the model off the GPUs."""
+        spec = self._model.spec
+        await self._site.evict_idle_for(spec.id, replace(spec.wish, min_context=floors[-1]), self.lessons)
         hardware, layers = await self._model.survey(), self._model.info.shape.layers
         tight, spare = [(await self.plan(hardware, self.lessons, each))[0] for each in (floors, [roomy, *floors])]
         return tight if tight.settings.all_on_gpus(layers) and not spare.settings.all_on_gpus(layers) else spare
@@ -131,6 +135,7 @@ class Fitter:
         lessons = self._after(failed, hardware, self.lessons) if failed else self.lessons
         if lessons is None and failed and failed.failure and failed.outcome == "failed":
             raise CannotServeError(f"cannot be loaded ({failed.failure.cause}): {in_words(failed.failure)}")
+        hardware = await self._with_room_made(hardware, lessons or self.lessons)
         plan, self.stretched = await self.plan(hardware, lessons or self.lessons, floors())
         self.lessons = lessons or self.lessons
         before = (failed or self._record.attempts[-1]).settings
@@ -150,6 +155,7 @@ class Fitter:
         if inherited and (failed or inherited.lessons != Lessons()):
             hardware = await model.survey(trial=True) if failed else hardware
             lessons = (failed and self._after(failed, hardware, inherited.lessons)) or inherited.lessons
+            hardware = await self._with_room_made(hardware, lessons)
             try:
                 plan, self.lessons = (await self.plan(hardware, lessons))[0], lessons
             except NoFitError:  # a wrong lesson must not refuse a model for ever
@@ -166,6 +172,13 @@ class Fitter:
             fallbacks += record.fell_back(failed.failure, failed.settings, plan.settings)
         self._scope = scope
         return plan, fallbacks
+
+    async def _with_room_made(self, hardware: Hardware, lessons: Lessons) -> Hardware:
+        """A failure can show that less fits beside the other models than the estimate had said."""
+        spec = self._model.spec
+        if self._may_evict and await self._site.evict_idle_for(spec.id, spec.wish, lessons):
+            return await self._model.survey()
+        return hardware
 
     async def _look_for_regressions(self, scope: Scope, plan: Plan) -> None:
         """The baseline stays until the engine is as lean again, or the model's history is forgotten."""

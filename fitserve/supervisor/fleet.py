@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
+from fitserve.fit.remedies import Lessons
+from fitserve.fit.settings import Wish
 from fitserve.supervisor.errors import CannotServeError, UnavailableError, UnknownModelError
 from fitserve.supervisor.ledger import Ledger
 from fitserve.supervisor.runner import Runner
@@ -14,7 +16,7 @@ from fitserve.supervisor.served import Served
 from fitserve.supervisor.site import Claimed, ModelSpec, Policy, Site
 from fitserve.supervisor.snapshot import snapshot
 from fitserve.supervisor.status import ModelStatus
-from fitserve.supervisor.tenancy import claims_of, plan_together, who_must_go
+from fitserve.supervisor.tenancy import claims_of, evict_idle, make_room, plan_together
 
 IDLE_UNLOAD_ON_DEMAND = 300
 RETRY_A_FAILED_MODEL_AFTER = 30
@@ -24,7 +26,7 @@ ROUND_SECONDS = 0.5
 
 class Fleet:
     def __init__(self, specs: Sequence[ModelSpec], policy: Policy, ledger: Ledger) -> None:
-        site = Site(policy=policy, claimed_by_others=self._claimed_by_others)
+        site = Site(policy=policy, claimed_by_others=self._claimed_by_others, evict_idle_for=self._evict_idle_for)
         self._ledger = ledger
         self._runners = {spec.id: Runner(spec, site, ledger, self._check_for_survivors) for spec in specs}
         self._aliases = {alias: spec.id for spec in specs for alias in spec.aliases}
@@ -141,7 +143,7 @@ class Fleet:
         try:
             async with self._turn:
                 if runner.leases.waiting and not runner.loaded and not runner.model.awaits_download:
-                    await runner.load(make_room=lambda: self._make_room_for(runner))
+                    await runner.load(make_room=lambda: make_room(runner, self._evictable_for(runner)))
                 self._answer_waiting(runner)
         finally:
             del self._loads[runner]
@@ -155,24 +157,14 @@ class Fleet:
                 UnavailableError(f"The model {runner.spec.id} is not available: {runner.error or 'see the log'}")
             )
 
-    async def _make_room_for(self, newcomer: Runner) -> None:
-        evictable = [each for each in self._runners.values() if each.loaded and each.spec.load != "start"]
-        if not evictable:
-            return
-        evictable.sort(key=lambda each: (bool(each.leases.held), each.leases.last_used))
-        async with newcomer.site.load_lock:
-            victims = await who_must_go(newcomer, evictable)
-        try:
-            for victim in victims:
-                victim.leases.closing = True
-            for victim in victims:
-                await victim.leases.until_unused()
-                victim.record.evictions += 1
-                victim.record.say(logging.INFO, "evicted", f"unloaded to make room for {newcomer.spec.id}")
-                await victim.unload("another model needed its memory")
-        finally:
-            for victim in victims:
-                victim.leases.closing = False
+    async def _evict_idle_for(self, model: str, wish: Wish, lessons: Lessons) -> bool:
+        claimant = self._runners[model]
+        return self.started.is_set() and await evict_idle(claimant, self._evictable_for(claimant), wish, lessons)
+
+    def _evictable_for(self, claimant: Runner) -> list[Runner]:
+        others = [each for each in self._runners.values() if each is not claimant]
+        evictable = [each for each in others if each.loaded and each.spec.load != "start"]
+        return sorted(evictable, key=lambda each: (bool(each.leases.held), each.leases.last_used))
 
     async def _unload_if_idle(self, runner: Runner) -> None:
         limit = runner.spec.idle_unload

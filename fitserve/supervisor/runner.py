@@ -56,6 +56,11 @@ class Runner:
         return self.state in ("ready", "recovering")
 
     @property
+    def idle(self) -> bool:
+        """Whether it could be unloaded without waiting."""
+        return self.state == "ready" and not (self.leases.count or self._tasks or self._changing.locked())
+
+    @property
     def context(self) -> int:
         return self.record.plan.settings.context if self.record.plan else 0
 
@@ -82,7 +87,7 @@ class Runner:
     async def load(self, make_room: Callable[[], Awaitable[None]]) -> None:
         async with self._changing:
             self._enter("loading")
-            await self._change(self.fitter.fit, before=make_room)
+            await self._change(lambda: self.fitter.fit(may_evict=True), before=make_room)
 
     async def unload(self, why: str) -> None:
         async with self._changing:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from fitserve.fit.budget import Limits
+from fitserve.fit.remedies import Lessons
 from fitserve.fit.settings import Wish
 from fitserve.messages import ModelFiles
 
@@ -48,9 +49,14 @@ class Claimed(NamedTuple):
     promised: dict[str, int]  # still looks free, but must be left alone
 
 
+async def _nobody_to_evict(model: str, wish: Wish, lessons: Lessons) -> bool:
+    return False
+
+
 @dataclass(kw_only=True)
 class Site:
     policy: Policy
     claimed_by_others: Callable[[str], Claimed] = lambda _: Claimed({}, {})
+    evict_idle_for: Callable[[str, Wish, Lessons], Awaitable[bool]] = _nobody_to_evict  # whether any went
     # Two loads at once would each plan with the memory that the other is about to take.
     load_lock: asyncio.Lock = field(default_factory=asyncio.Lock)

@@ -1,5 +1,6 @@
 """Which models share the machine: those planned together at start, and those that must make way."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from fitserve.fit.ladder import ROOMY_CONTEXT
 from fitserve.fit.memory import HOST, Hardware, Memory
 from fitserve.fit.plan import NoFitError
 from fitserve.fit.remedies import Lessons
+from fitserve.fit.settings import Wish
 from fitserve.fit.sharing import Claim, sacrifices, share_out
 from fitserve.supervisor.errors import CannotServeError
 from fitserve.supervisor.runner import Runner
@@ -41,19 +43,51 @@ async def plan_together(runners: Sequence[Runner]) -> dict[str, dict[str, int]]:
     return share_out(claims, room) | broken
 
 
-async def who_must_go(newcomer: Runner, candidates: Sequence[Runner]) -> list[Runner]:
+async def make_room(newcomer: Runner, candidates: Sequence[Runner]) -> None:
+    """Evict those that must go, each once it has finished answering."""
+    async with newcomer.site.load_lock:
+        victims = await _who_must_go(newcomer, candidates, newcomer.spec.wish, Lessons())
+    try:
+        for victim in victims:
+            victim.leases.closing = True
+        for victim in victims:
+            await victim.leases.until_unused()
+            await _evict(victim, newcomer)
+    finally:
+        for victim in victims:
+            victim.leases.closing = False
+
+
+async def evict_idle(claimant: Runner, candidates: Sequence[Runner], wish: Wish, lessons: Lessons) -> bool:
+    """For a model that needs more than was thought. It holds the load lock, so it must wait for nobody."""
+    evicted = False
+    for victim in await _who_must_go(claimant, [each for each in candidates if each.idle], wish, lessons):
+        if victim.idle:
+            await _evict(victim, claimant)
+            evicted = True
+    return evicted
+
+
+async def _evict(victim: Runner, claimant: Runner) -> None:
+    if victim.loaded:
+        victim.record.evictions += 1
+        victim.record.say(logging.INFO, "evicted", f"unloaded to make room for {claimant.spec.id}")
+    await victim.unload("another model needed its memory")
+
+
+async def _who_must_go(newcomer: Runner, candidates: Sequence[Runner], wish: Wish, lessons: Lessons) -> list[Runner]:
     """The fewest of `candidates`, taken in order, without whom the newcomer does as well as it can."""
+    if not candidates:
+        return []
     try:
         hardware = await newcomer.model.survey()
     except PLANNING_ERRORS:
         return []
 
     async def losses(gone: Sequence[Runner]) -> set[tuple[str, Value]]:
-        wish = newcomer.spec.wish
+        budget = _budget_without(newcomer, hardware, gone, lessons)
         try:
-            return sacrifices(
-                await newcomer.model.plan(wish, _budget_without(newcomer, hardware, gone), Lessons()), wish
-            )
+            return sacrifices(await newcomer.model.plan(wish, budget, lessons), wish)
         except PLANNING_ERRORS:
             return {("fits", False)}
 
@@ -71,7 +105,7 @@ async def who_must_go(newcomer: Runner, candidates: Sequence[Runner]) -> list[Ru
     return victims
 
 
-def _budget_without(newcomer: Runner, hardware: Hardware, gone: Sequence[Runner]) -> Budget:
+def _budget_without(newcomer: Runner, hardware: Hardware, gone: Sequence[Runner], lessons: Lessons) -> Budget:
     claimed = newcomer.site.claimed_by_others(newcomer.spec.id)
     freed: Counter[str] = Counter()
     unpromised: Counter[str] = Counter()
@@ -82,7 +116,7 @@ def _budget_without(newcomer: Runner, hardware: Hardware, gone: Sequence[Runner]
     devices = tuple(replace(each, free=each.free + freed[each.name]) for each in hardware.devices)
     host = replace(hardware.host, free=hardware.host.free + freed[HOST], own=hardware.host.own - freed[HOST])
     others, promises = Counter(claimed.held) - freed, Counter(claimed.promised) - unpromised
-    return budget_for(Hardware(devices, host), newcomer.site.policy.limits, Lessons().corrections, others, promises)
+    return budget_for(Hardware(devices, host), newcomer.site.policy.limits, lessons.corrections, others, promises)
 
 
 def claims_of(runner: Runner) -> tuple[dict[str, int], dict[str, int]]:

@@ -68,6 +68,27 @@ def test_the_least_recently_used_goes_and_only_if_it_must(tmp_path):
         assert states(server) == {"a": "ready", "b": "unloaded", "c": "ready"}
 
 
+def test_a_wrong_estimate_evicts_an_idle_model_before_it_degrades_the_newcomer(tmp_path):
+    rig.set_hidden(tmp_path, 5000)
+    entries = [("llama3-8b", f'id = "{name}"\ncontext = 16384\nload = "demand"') for name in "ab"]
+    with configured(tmp_path, *entries) as server:
+        for name in "abab":  # the last two start from the ledger
+            complete(server, model=name)
+            assert [each for each, state in states(server).items() if state == "ready"] == [name], server.log()
+            assert server.metric("degraded", model=name) == 0
+        assert server.metric("load_attempts_total", outcome="failed") <= 2
+
+
+def test_a_longer_prompt_evicts_an_idle_model_before_it_moves_layers(tmp_path):
+    with configured(
+        tmp_path, ("llama3-8b", 'id = "a"'), ("llama3-8b", 'id = "b"\ncontext = 32768\nkv_type = "q8_0"')
+    ) as server:
+        assert states(server) == {"a": "ready", "b": "ready"}
+        assert complete(server, [5] * 80000, 1, model="a").usage.prompt_tokens == 80000
+        assert states(server) == {"a": "ready", "b": "unloaded"}
+        assert server.metric("gpu_layers", model="a", stage="effective") == 33
+
+
 def test_a_model_that_is_answering_finishes_before_it_is_evicted(tmp_path):
     entries = [("llama3-8b", f'id = "{name}"\ncontext = 65536') for name in "ab"]
     with configured(tmp_path, *entries) as server, ThreadPoolExecutor(1) as pool:
