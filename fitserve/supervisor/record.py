@@ -79,7 +79,11 @@ class Record:
         return fallbacks
 
     def inherited(self, fallbacks: tuple[Fallback, ...], settings: Settings) -> None:
-        self.in_force = list(fallbacks)
+        """With today's values, since what is free may have changed since the failure."""
+        self.in_force = [
+            replace(each, before=getattr(self.requested, each.setting), after=getattr(settings, each.setting))
+            for each in fallbacks
+        ]
         self._keep_those_in_force(settings)
         self._count(self.in_force)
         if self.in_force:

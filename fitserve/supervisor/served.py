@@ -75,7 +75,9 @@ class Served:
             raise BadInputError("The prompt is empty. Send at least one token.")
         needed = len(prompt.ids) + bool(answer)
         await self._runner.worker()
-        if needed > self.context:
+        for _ in range(TRIES):  # the worker can die while it plans for this
+            if needed <= self.context:
+                break
             await self._runner.grow(needed, answer)
             await self._runner.worker()
         if needed > self.context:

@@ -27,6 +27,17 @@ def faulty(self, pieces):
     return os.abort() if any(list(piece.tokens[:2]) == [13, 13] for piece in pieces) else decode(self, pieces)
 Context.decode = faulty
 """
+DIE_ONCE_WHILE_PLANNING = """
+import os
+from fitserve.fit import planner
+make_plan = planner.make_plan
+def faulty(*arguments):
+    if os.path.exists(os.environ["DIE"]):
+        os.remove(os.environ["DIE"])
+        os.kill(os.getpid(), 9)
+    return make_plan(*arguments)
+planner.make_plan = faulty
+"""
 DIE_ONCE_LOADED = """
 import os, threading
 from fitserve.engine.model import Model
@@ -45,6 +56,16 @@ def test_a_worker_that_keeps_dying_is_given_up_on(tmp_path):
         assert server.process.wait(120) == 1
     assert "the worker keeps failing" in server.log()
     assert server.log().count("loaded in") == 9
+
+
+def test_a_death_while_planning_for_a_longer_prompt_does_not_refuse_it(tmp_path):
+    env = in_workers(tmp_path, DIE_ONCE_WHILE_PLANNING) | rig.gpu_environment("9000", tmp_path, hollow=True)
+    with serve(
+        rig.model("llama3-8b"), "--threads=1", folder=tmp_path, env=env | {"DIE": str(tmp_path / "die")}
+    ) as server:
+        (tmp_path / "die").touch()
+        assert complete(server, [5] * 40000, 1).usage.prompt_tokens == 40000
+        assert (server.metric("worker_restarts_total"), server.metric("refits_total")) == (1, 1)
 
 
 def test_nan_in_mid_answer_is_a_fallback_and_never_text(tmp_path):

@@ -31,6 +31,15 @@ def test_a_second_start_is_ready_in_one_attempt_until_the_wish_changes_or_it_is_
     assert start()[0] == 2
 
 
+def test_an_inherited_fallback_is_told_in_todays_figures(tmp_path):
+    rig.set_hidden(tmp_path, 4096)
+    for tenant in (0, 1000):
+        rig.set_tenant(tmp_path, tenant)
+        with hollow(tmp_path, "llama3-8b") as server:
+            wanted, got = (int(server.metric("context_tokens", stage=stage)) for stage in ("requested", "effective"))
+    assert f"earlier failures taught: context {wanted:,} -> {got:,} (kv_cache)" in server.log()
+
+
 def test_a_container_killed_while_loading_steps_down_on_its_next_start(tmp_path):
     container = rig.Container(tmp_path / "cgroup", 900, limit_known=False)
     flags = "-c=49152", "--rope-scaling=linear", "--rope-scale=6"
