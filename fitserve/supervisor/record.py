@@ -1,6 +1,7 @@
 """One model's attempts, and all that is said and counted about them."""
 
 import logging
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -19,6 +20,7 @@ from fitserve.fit.sizes import mib
 
 logger = logging.getLogger("fitserve")
 
+BUILD_FOLDER = re.compile(r"(?<!\S)/\S*/(?=[\w-]+\.\w+:\d+:)")  # an abort names its source file in full
 WHAT_FAILED = {
     Cause.COMPUTE: "the workspace",
     Cause.KV_CACHE: "the cache",
@@ -37,7 +39,7 @@ def in_words(failure: Failure) -> str:
         return f"could not allocate {f'{mib(failure.bytes)} for ' if failure.bytes else ''}{what}{where}"
     if failure.cause is Cause.RUNTIME_OOM:
         return f"ran out of memory{where} while computing"
-    return " ".join(failure.words.split())
+    return " ".join(BUILD_FOLDER.sub("", failure.words).split())
 
 
 class Record:

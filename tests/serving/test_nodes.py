@@ -49,6 +49,7 @@ def test_a_model_too_big_for_either_node_serves_across_both_and_survives_the_dea
             assert read(stream(server, tokens=78), first.kill) == ALPHABET * 3
             assert f"{first.endpoint}/0" not in devices(server)
             assert server.metric("fallbacks_total", cause="rpc") >= 1
+            assert "fallback (rpc): ggml-rpc.cpp:" in server.log()
 
 
 def test_a_node_is_left_free_while_the_model_fits_here(tmp_path):
