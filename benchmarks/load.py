@@ -1,10 +1,12 @@
 """Start-up, fairness, and ten times the usual load."""
 
 import random
+import re
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from pathlib import Path
 
 import psutil
 
@@ -16,10 +18,11 @@ ROUNDS = 5
 
 
 def resident_mib(server: Running) -> tuple[int, int]:
-    """The front's resident memory, and the anonymous memory of its workers."""
+    """The front's peak resident memory, and the anonymous memory of its workers."""
     front = psutil.Process(server.pid)
     workers = (each.memory_info() for each in front.children())
-    return front.memory_info().rss >> 20, sum(each.rss - each.shared for each in workers) >> 20
+    peak_kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]
+    return int(peak_kib) >> 10, sum(each.rss - each.shared for each in workers) >> 20
 
 
 def startup() -> None:
@@ -60,9 +63,10 @@ def scale() -> None:
             row(label, f"{time.perf_counter() - started:.2f} s", *(f"{size} MiB" for size in resident_mib(server)))
 
     rng = random.Random(0)
-    heading("Load", "Time", "Front, resident", "Worker, anonymous")
+    heading("Load", "Time", "Front, at its peak", "Worker, anonymous")
     for clients in (8, 80):
         measure(f"{clients} clients, 250 tokens each", "fitserve", INSTANT, [story(rng) for _ in range(clients)], 250)
-    roomy, stretched = Setup("llama3-8b", gpu_mib=49140, context=307200), "fitserve --rope-scaling=yarn --rope-scale=4"
-    for length in (30_000, 300_000):
+    roomy = Setup("llama3-8b", gpu_mib=163840, context=1048576)
+    stretched = "fitserve --rope-scaling=yarn --rope-scale=8"
+    for length in (30_000, 300_000, 1_000_000):
         measure(f"a prompt of {length:,} tokens", stretched, roomy, [" river" * length], 4)
