@@ -234,8 +234,10 @@ class Fitter:
         worker.vitals.only_gpus = on_gpus and not worker.vitals.uses_nodes
         record.finished(attempt, plan)
         await to_thread(self._ledger.update, self.row, attempt, serving=True)
-        with suppress(WorkerFailedError):  # whoever takes the worker into service notices its death
-            await self._model.survey()
+        # Whoever takes the worker into service notices its death, which a survey would hide behind a new, empty worker.
+        if worker.alive:
+            with suppress(WorkerFailedError):
+                await self._model.survey()
 
     def _as_load_failure(self, error: WorkerFailedError | RefusedError) -> WorkerFailedError:
         if isinstance(error, RefusedError):

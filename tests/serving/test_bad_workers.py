@@ -39,12 +39,26 @@ def faulty(*arguments):
 planner.make_plan = faulty
 """
 DIE_ONCE_LOADED = """
-import os, threading
+import os
+from fitserve.engine.channel import Channel
 from fitserve.engine.model import Model
-load = Model.load
+load, send = Model.load, Channel.send
+def faulty(self, settings):
+    Channel.send = lambda *arguments: (send(*arguments), os.kill(os.getpid(), 9))
+    return load(self, settings)
+Model.load = faulty
+"""
+DIE_WHILE_THE_FRONT_WAITS_FOR_THE_LEDGER = """
+import os, pathlib, sqlite3, threading
+from fitserve.engine.model import Model
+load, state = Model.load, pathlib.Path(os.environ["FITSERVE_STATE_DIR"])
 def faulty(self, settings):
     memory = load(self, settings)
-    threading.Timer(0.1, os.kill, (os.getpid(), 9)).start()
+    if not (state / "died").exists():
+        (state / "died").touch()
+        self.lock = sqlite3.connect(state / "ledger.sqlite3")
+        self.lock.execute("BEGIN IMMEDIATE")
+        threading.Timer(0.4, os.kill, (os.getpid(), 9)).start()
     return memory
 Model.load = faulty
 """
@@ -56,6 +70,14 @@ def test_a_worker_that_keeps_dying_is_given_up_on(tmp_path):
         assert server.process.wait(120) == 1
     assert "the worker keeps failing" in server.log()
     assert server.log().count("loaded in") == 9
+
+
+def test_a_death_between_the_load_and_readiness_is_followed_by_another_load(tmp_path):
+    env = in_workers(tmp_path, DIE_WHILE_THE_FRONT_WAITS_FOR_THE_LEDGER)
+    with serve(rig.model("tiny-sliding"), "--threads=1", folder=tmp_path, env=env) as server:
+        wait_until(lambda: server.metric("load_attempts_total", outcome="loaded") == 2)
+        assert complete(server, [5] * 8).usage.completion_tokens == 4
+        assert (server.metric("worker_restarts_total"), server.metric("fallbacks_total")) == (1, 0)
 
 
 def test_a_death_while_planning_for_a_longer_prompt_does_not_refuse_it(tmp_path):
