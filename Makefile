@@ -8,6 +8,9 @@ BIN := $(VENV)/bin
 # Ruff finds only files that end in .py by itself.
 CODE = . $(shell grep -ls '^.!/usr/bin/env python' scripts/*)
 
+# The tests start hundreds of processes, and each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve install install-test engine lint test test-heavy
 
 serve: install
@@ -24,7 +27,7 @@ lint: install-test
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(PYTEST_ARGS)
 
 test-heavy: install-test
 	scripts/test-heavy
