@@ -128,16 +128,18 @@ def test_a_worker_that_cannot_come_back_fails_readiness_and_then_exits(tmp_path)
 
 
 def test_a_reader_that_stalls_gives_up_its_slot_and_misses_nothing(tmp_path):
-    with hollow(tmp_path, "llama3-8b", "-c=32768", "-np=1") as server:
-        fields = {"tokens": 14000, "logit_bias": NO_END, "temperature": 1, "seed": 1, "logprobs": 5}
-        stalled = stream(server, "Once", stream_options={"include_usage": True}, **fields)
-        assert complete(server).usage.completion_tokens == 4
-        *chunks, last = stalled
-        assert (
-            sum(len(c.choices[0].logprobs.tokens) for c in chunks if c.choices[0].logprobs)
-            == last.usage.completion_tokens
-            == 14000
-        )
+    tokens = 16000  # with their logprobs, more than the sockets' buffers hold
+    body = {"model": "any", "prompt": [5], "max_tokens": tokens, "ignore_eos": True, "logprobs": 20, "stream": True}
+    with (
+        hollow(tmp_path, "tiny-sliding", "-c=32768", "-np=1", "--speculation=0") as server,
+        server.http.stream("POST", "/v1/completions", json=body) as stalled,
+    ):
+        assert complete(server, [6]).usage.completion_tokens == 4
+        (waiting,) = server.status()["models"][0]["requests"]
+        assert 0 < waiting["answer_tokens"] < tokens
+        chunks = (json.loads(line[5:]) for line in stalled.iter_lines() if line.startswith("data: {"))
+        logprobs = (chunk["choices"][0]["logprobs"] for chunk in chunks)
+        assert sum(len(each["tokens"]) for each in logprobs if each) == tokens
 
 
 def test_sigterm_fails_readiness_finishes_answers_and_exits_zero(tmp_path):
