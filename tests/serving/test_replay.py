@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests import rig
+from tests.api.asking import data_events
 from tests.rig.server import wait_until
 from tests.serving.support import ALPHABET, NO_END, complete, effective, hollow, kill_worker, read, real, stream
 
@@ -129,7 +130,8 @@ def test_a_worker_that_cannot_come_back_fails_readiness_and_then_exits(tmp_path)
 
 def test_a_reader_that_stalls_gives_up_its_slot_and_misses_nothing(tmp_path):
     tokens = 16000  # with their logprobs, more than the sockets' buffers hold
-    body = {"model": "any", "prompt": [5], "max_tokens": tokens, "ignore_eos": True, "logprobs": 20, "stream": True}
+    body = {"model": "any", "prompt": [5], "max_tokens": tokens, "ignore_eos": True, "logprobs": 20}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
     with (
         hollow(tmp_path, "tiny-sliding", "-c=32768", "-np=1", "--speculation=0") as server,
         server.http.stream("POST", "/v1/completions", json=body) as stalled,
@@ -137,9 +139,9 @@ def test_a_reader_that_stalls_gives_up_its_slot_and_misses_nothing(tmp_path):
         assert complete(server, [6]).usage.completion_tokens == 4
         (waiting,) = server.status()["models"][0]["requests"]
         assert 0 < waiting["answer_tokens"] < tokens
-        chunks = (json.loads(line[5:]) for line in stalled.iter_lines() if line.startswith("data: {"))
+        *chunks, last = data_events(stalled.read().decode())
         logprobs = (chunk["choices"][0]["logprobs"] for chunk in chunks)
-        assert sum(len(each["tokens"]) for each in logprobs if each) == tokens
+        assert sum(len(each["tokens"]) for each in logprobs if each) == last["usage"]["completion_tokens"] == tokens
 
 
 def test_sigterm_fails_readiness_finishes_answers_and_exits_zero(tmp_path):
