@@ -7,7 +7,7 @@ import pytest
 
 from fitserve.cli import explain
 from fitserve.cli.errors import CommandError
-from tests.fit.failure_logs import CUDA, NO_CACHE, SERVING, SIZE
+from tests.diagnosis.failure_logs import CUDA, NO_CACHE, SERVING, SIZE
 
 LOG = "modèle 模型\n" + CUDA + NO_CACHE
 SAVED = {

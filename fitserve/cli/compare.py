@@ -13,12 +13,12 @@ from fitserve.cli.plan_document import PlanDocument
 from fitserve.cli.tables import print_json, table
 from fitserve.cli.wiring import configure, opened_model
 from fitserve.config import Config
+from fitserve.decoding import encoding_of
 from fitserve.fit.budget import Budget
-from fitserve.fit.decoding import encoding_of
+from fitserve.fit.estimates import proportional
 from fitserve.fit.memory import HOST, usage_on
 from fitserve.fit.regressions import BUFFERS, NOISE_BYTES
 from fitserve.fit.remedies import Lessons
-from fitserve.fit.scales import proportional
 from fitserve.fit.settings import KV_BITS, Settings, kv_types
 from fitserve.fit.sizes import Amount, MiB, mib, parse_amount
 

@@ -14,8 +14,8 @@ from fitserve.hardware.devices import missing_backend_advice
 from fitserve.hardware.host import read_host
 from fitserve.hardware.nvml import read_gpus
 from fitserve.messages import Survey, Surveyed
-from fitserve.supervisor.nodes import NodeError, ask_node
-from fitserve.supervisor.worker import RefusedError, Worker, WorkerFailedError
+from fitserve.nodes.client import NodeError, ask_node
+from fitserve.process.worker import RefusedError, Worker, WorkerFailedError
 
 
 def run(arguments: argparse.Namespace) -> int:

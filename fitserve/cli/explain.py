@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fitserve.cli.errors import CommandError
-from fitserve.fit.advice import advice
+from fitserve.decoding import encoding_of
+from fitserve.diagnosis.advice import advice
+from fitserve.diagnosis.incidents import diagnose
 from fitserve.fit.causes import Failure
-from fitserve.fit.decoding import encoding_of
-from fitserve.fit.diagnosis import diagnose
 from fitserve.fit.sizes import MiB, mib
 
 # Read as text these hold no failure, which would be a wrong answer.

@@ -9,8 +9,8 @@ from fitserve.cli.errors import CommandError
 from fitserve.cli.listening import address_of, first_of, is_loopback, listen, on_stop_signal, run_loop
 from fitserve.cli.wiring import configure
 from fitserve.config import Config
-from fitserve.supervisor.node_server import NodeServer
-from fitserve.supervisor.worker import RefusedError, WorkerFailedError
+from fitserve.nodes.server import NodeServer
+from fitserve.process.worker import RefusedError, WorkerFailedError
 
 logger = logging.getLogger("fitserve")
 

@@ -22,10 +22,10 @@ from fitserve.messages import ModelFiles
 from fitserve.models import stores
 from fitserve.models.errors import ModelError
 from fitserve.models.resolve import check_local, is_on_hub, model_id, resolve
+from fitserve.process.worker import RefusedError, WorkerFailedError
 from fitserve.supervisor.errors import CannotServeError
 from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.site import Located, ModelSpec, Policy, Site
-from fitserve.supervisor.worker import RefusedError, WorkerFailedError
 
 logger = logging.getLogger("fitserve")
 

@@ -13,7 +13,7 @@ from fitserve.config import values
 from fitserve.config.flags import destination
 from fitserve.config.keys import KEYS, PER_MODEL, PREFIX, SAMPLING, Key, Kind, nearest_key
 from fitserve.config.schema import ConfigError
-from fitserve.fit.decoding import encoding_of
+from fitserve.decoding import encoding_of
 from fitserve.fit.sizes import MiB
 
 OTHER_VARIABLES = ("FITSERVE_CONFIG", "FITSERVE_CGROUP_DIR", "FITSERVE_RIG")

@@ -60,7 +60,7 @@ class Devices:
                 description=(about.description or b"").decode(errors="replace"),
                 total=about.total,
                 free=about.free,
-                gives=_obtainable(handle, about.free) if measurable else None,
+                allocatable=_obtainable(handle, about.free) if measurable else None,
                 held=usage_on(held, name).total,
                 unified=unified,
                 pci_id=pci_id,

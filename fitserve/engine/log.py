@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from fitserve.diagnosis.incidents import diagnose
 from fitserve.engine.library import EngineError, llama
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.diagnosis import diagnose
 from fitserve.messages import LOG_MARK
 
 INFO, WARNING, ERROR, CONTINUED = 2, 3, 4, 5

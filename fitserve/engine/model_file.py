@@ -5,7 +5,7 @@ from fitserve.engine.library import BadInputError, llama
 from fitserve.engine.log import engine_log
 from fitserve.engine.vocabulary import Vocabulary
 from fitserve.engine.weights import Weights
-from fitserve.fit.scales import proportional
+from fitserve.fit.estimates import proportional
 from fitserve.fit.settings import ModelShape, Settings
 from fitserve.messages import ModelInfo
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 HOST = "CPU"  # the engine's name for host memory
 
@@ -12,7 +12,8 @@ class Device(Struct, frozen=True, kw_only=True):
     description: str = ""
     total: int
     free: int
-    gives: int | None = None  # what trial allocations obtained, where they were made
+    # What trial allocations obtained, where they were made. `devices --json` has it under the other name.
+    allocatable: int | None = field(default=None, name="gives")
     held: int = 0  # by the model being fitted, which would get it back
     unified: bool = False  # shares the host's memory
     reserved: int = 0  # the part of a unified device that firmware keeps apart from the host's

@@ -6,61 +6,69 @@ from typing import Any
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget
+from fitserve.fit.estimates import DryRun, Estimate, Estimates
 from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT, Ladder, Step, is_lower
 from fitserve.fit.memory import HOST
 from fitserve.fit.plan import Ceilings, NoFitError, Plan
 from fitserve.fit.reasons import changes_between, shortage
-from fitserve.fit.scales import DryRun, Reading, Scales
 from fitserve.fit.search import Room, last_that_fits, values_between
 from fitserve.fit.settings import ModelShape, Settings, Wish, is_quantized
 from fitserve.fit.sizes import MiB
-from fitserve.fit.start import allowed_settings, automatic_context, devices_to_use, tied, wanted_settings
+from fitserve.fit.start import allowed_settings, automatic_context, devices_to_use, wanted_settings, with_derived
 
 LARGEST_AUTOMATIC_UBATCH = 4096
 LARGEST_UBATCH_BESIDE_EXPERT_CACHE = 8192
 LEAST_AUTOMATIC_EXPERT_CACHE = 512 * MiB
 
-Weigh = Callable[[Settings], Reading | None]
+Estimator = Callable[[Settings], Estimate | None]
 
 
 def make_plan(wish: Wish, shape: ModelShape, budget: Budget, ceilings: Ceilings, dry_run: DryRun) -> Plan:
     """Raises `NoFitError` if nothing fits."""
-    scales = Scales(shape, budget, ceilings, dry_run)
+    estimates = Estimates(shape, budget, ceilings, dry_run)
     local, everywhere = (devices_to_use(wish, budget, remote=remote) for remote in (False, True))
     wanted = wanted_settings(wish, shape, budget, everywhere)
     if local != everywhere:  # the network is slow, so other machines come in only if they must
         try:
             nearby = wanted_settings(wish, shape, budget, local)
-            if plan := _Search(nearby, wish, shape, ceilings, scales).run(may_spill=False):
+            if plan := _Search(nearby, wish, shape, ceilings, estimates).run(may_spill=False):
                 return plan
         except NoFitError:
             pass
-    search = _Search(wanted, wish, shape, ceilings, scales)
+    search = _Search(wanted, wish, shape, ceilings, estimates)
     if plan := search.run(may_spill=True) or search.run_from_disk():
         return plan
     raise NoFitError(shortage(search.least, wish, budget))
 
 
 class _Search:
-    def __init__(self, wanted: Settings, wish: Wish, shape: ModelShape, ceilings: Ceilings, scales: Scales) -> None:
-        self._wanted, self._wish, self._shape, self._ceilings, self._scales = wanted, wish, shape, ceilings, scales
+    def __init__(
+        self, wanted: Settings, wish: Wish, shape: ModelShape, ceilings: Ceilings, estimates: Estimates
+    ) -> None:
+        self._wanted, self._wish, self._shape, self._ceilings, self._estimates = (
+            wanted,
+            wish,
+            shape,
+            ceilings,
+            estimates,
+        )
         self._ladder = Ladder(wish, shape)
-        self._start, self._reasons = allowed_settings(wanted, wish, shape, scales.budget, ceilings)
-        reading = scales.weigh(self._start)
-        if reading is None:
-            raise NoFitError(f"the engine refuses these settings: {scales.refusal}")
-        self.least = reading  # the last rung tried, which says what is missing
+        self._start, self._reasons = allowed_settings(wanted, wish, shape, estimates.budget, ceilings)
+        estimate = estimates.of(self._start)
+        if estimate is None:
+            raise NoFitError(f"the engine refuses these settings: {estimates.refusal}")
+        self.least = estimate  # the last rung tried, which says what is missing
 
     def run(self, *, may_spill: bool) -> Plan | None:
-        settings, given_up = self._descend(self._start, self._ladder.to_keep_in_place(), self._scales.weigh)
+        settings, given_up = self._descend(self._start, self._ladder.to_keep_in_place(), self._estimates.of)
         if not self.least.fits and may_spill:
             settings, given_up = self._spill()
         if not self.least.fits:
             return None
-        return self._plan(self._use_what_is_left(self._hand_back(settings, given_up)))
+        return self._plan(self._use_what_is_left(self._restore_what_fits(settings, given_up)))
 
     def run_from_disk(self) -> Plan | None:
-        self._scales.paging = True
+        self._estimates.paging = True
         self._start, given_up = self._take_all(self._start, self._ladder.to_page_from_disk())
         self._reasons |= {step.setting: "the weights do not fit in RAM" for step in given_up}
         return self.run(may_spill=True)
@@ -68,18 +76,18 @@ class _Search:
     def _spill(self) -> tuple[Settings, list[Step]]:
         steps = self._ladder.before_spilling(keep_ubatch=self._ubatch_is_affordable())
         settings, given_up = self._take_all(self._start, steps)
-        settings, more = self._descend(settings, self._ladder.when_host_is_short(), self._weigh_spilled)
+        settings, more = self._descend(settings, self._ladder.when_host_is_short(), self._estimate_spilled)
         return self._spilled(settings), given_up + more
 
-    def _weigh_spilled(self, settings: Settings) -> Reading | None:
-        return self._scales.weigh(self._spilled(settings))
+    def _estimate_spilled(self, settings: Settings) -> Estimate | None:
+        return self._estimates.of(self._spilled(settings))
 
     def _spilled(self, settings: Settings) -> Settings:
         """Move as little to the host as lets the GPUs hold the rest."""
 
         def gpu_room(candidate: Settings) -> Room:
-            reading = self._scales.weigh(candidate)
-            return {limit: left for limit, left in reading.room.items() if limit != HOST} if reading else None
+            estimate = self._estimates.of(candidate)
+            return {limit: left for limit, left in estimate.room.items() if limit != HOST} if estimate else None
 
         moved = []
         for step in self._ladder.to_spill(partly=not self._ceilings.no_partial_offload):
@@ -100,35 +108,35 @@ class _Search:
         """A named ubatch stays while its workspace is under a third of the budget."""
         if not self._wish.names("ubatch"):
             return False
-        reading = self._scales.weigh(self._take_all(self._start, self._ladder.before_spilling(keep_ubatch=True))[0])
+        estimate = self._estimates.of(self._take_all(self._start, self._ladder.before_spilling(keep_ubatch=True))[0])
         places = self._start.devices or (HOST,)
-        workspace = sum(usage.compute for usage in reading.memory if usage.device in places) if reading else 0
+        workspace = sum(usage.compute for usage in estimate.memory if usage.device in places) if estimate else 0
         return workspace < self._budget_in_play() / 3
 
     def _budget_in_play(self) -> int:
-        return sum(map(self._scales.budget.of, self._start.devices or (HOST,)))
+        return sum(map(self._estimates.budget.of, self._start.devices or (HOST,)))
 
-    def _descend(self, settings: Settings, steps: list[Step], weigh: Weigh) -> tuple[Settings, list[Step]]:
+    def _descend(self, settings: Settings, steps: list[Step], estimate_of: Estimator) -> tuple[Settings, list[Step]]:
         """Take the steps that help until it fits. Returns, with the settings, what each step replaced."""
         given_up = []
-        self.least = weigh(settings) or self.least
+        self.least = estimate_of(settings) or self.least
         for step in steps:
             if self.least.fits:
                 break
             if not self._applies(step, settings):
                 continue
             lower = self._with(settings, step.setting, step.value)
-            reading = weigh(lower)
-            if reading and reading.saves_over(self.least) > step.must_save * self._budget_in_play():
+            estimate = estimate_of(lower)
+            if estimate and estimate.saves_over(self.least) > step.must_save * self._budget_in_play():
                 given_up.append(Step(step.setting, getattr(settings, step.setting)))
-                settings, self.least = lower, reading
+                settings, self.least = lower, estimate
         return settings, given_up
 
     def _take_all(self, settings: Settings, steps: list[Step]) -> tuple[Settings, list[Step]]:
         given_up = []
         for step in steps:
             lower = self._with(settings, step.setting, step.value)
-            if self._applies(step, settings) and self._scales.weigh(lower):
+            if self._applies(step, settings) and self._estimates.of(lower):
                 given_up.append(Step(step.setting, getattr(settings, step.setting)))
                 settings = lower
         return settings, given_up
@@ -138,8 +146,8 @@ class _Search:
             return False
         return is_lower(step.setting, step.value, getattr(settings, step.setting))
 
-    def _hand_back(self, settings: Settings, given_up: Iterable[Step]) -> Settings:
-        """What was given up last is worth most."""
+    def _restore_what_fits(self, settings: Settings, given_up: Iterable[Step]) -> Settings:
+        """Raise each lowered setting again as far as it fits, starting with the one lowered last."""
         for step in reversed(list(given_up)):
             if step.setting == "context" and not self._wish.names("context"):
                 step = Step("context", min(step.value, self._context_worth_having(settings)))
@@ -147,7 +155,7 @@ class _Search:
         return settings
 
     def _context_worth_having(self, settings: Settings) -> int:
-        most = automatic_context(self._wish, self._shape, self._scales.budget, settings)
+        most = automatic_context(self._wish, self._shape, self._estimates.budget, settings)
         if settings.cpu_moe_layers and self._wish.names("ubatch") != self._wish.names("moe_cache"):
             return min(most, max(ROOMY_CONTEXT, self._wish.min_context or 0))  # the rest goes to the other one
         return most
@@ -155,7 +163,11 @@ class _Search:
     def _use_what_is_left(self, settings: Settings) -> Settings:
         """With weights on the host, spare GPU memory buys faster prompts or faster answers."""
         on_host = not settings.all_on_gpus(self._shape.layers)
-        if not (on_host and settings.devices and settings.op_offload) or self._shape.embedding or self._scales.paging:
+        if (
+            not (on_host and settings.devices and settings.op_offload)
+            or self._shape.embedding
+            or self._estimates.paging
+        ):
             return settings
         wish = self._wish
         if not wish.names("ubatch") and not wish.pins("ubatch"):
@@ -176,11 +188,11 @@ class _Search:
         return self._with(settings, to.setting, best)
 
     def _room(self, settings: Settings) -> Room:
-        reading = self._scales.weigh(settings)
-        return reading.room if reading else None
+        estimate = self._estimates.of(settings)
+        return estimate.room if estimate else None
 
     def _with(self, settings: Settings, setting: str, value: Any) -> Settings:
-        return tied(replace(settings, **{setting: value}), self._wish, self._shape)
+        return with_derived(replace(settings, **{setting: value}), self._wish, self._shape)
 
     def _plan(self, settings: Settings) -> Plan:
         reasons = dict(self._reasons)
@@ -190,7 +202,7 @@ class _Search:
         if settings.moe_cache and settings.all_on_gpus(self._shape.layers):
             settings = self._with(settings, "moe_cache", 0)
             reasons["moe_cache"] = "every expert is on a GPU already"
-        reading = self._scales.weigh(settings) or self.least
+        estimate = self._estimates.of(settings) or self.least
         # A setting that memory cut further than a rule did is explained by memory.
         reasons = {
             name: reason
@@ -198,10 +210,10 @@ class _Search:
             if reason != self._reasons.get(name) or getattr(settings, name) == getattr(self._start, name)
         }
         return Plan(
-            settings=reading.settings,
-            memory=reading.memory,
-            budget=self._scales.budget,
+            settings=estimate.settings,
+            memory=estimate.memory,
+            budget=self._estimates.budget,
             wanted=self._wanted,
-            changes=changes_between(self._wanted, reading.settings, self._wish, self._shape, reasons),
-            pages_from_disk=self._scales.paging,
+            changes=changes_between(self._wanted, estimate.settings, self._wish, self._shape, reasons),
+            pages_from_disk=self._estimates.paging,
         )

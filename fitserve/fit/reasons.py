@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from fitserve.fit.attempt import Change, Value
 from fitserve.fit.budget import Budget
+from fitserve.fit.estimates import GPUS, Estimate
 from fitserve.fit.ladder import is_lower
 from fitserve.fit.memory import HOST
-from fitserve.fit.scales import GPUS, Reading
 from fitserve.fit.settings import ModelShape, Settings, Wish
 from fitserve.fit.sizes import mib
 
@@ -87,7 +87,7 @@ def losses(before: Settings, after: Settings) -> str:
     )
 
 
-def shortage(least: Reading, wish: Wish, budget: Budget) -> str:
+def shortage(least: Estimate, wish: Wish, budget: Budget) -> str:
     """What even the smallest allowed settings lack, and what would help."""
     rooms = least.device_room | {limit: left for limit, left in least.room.items() if limit != GPUS}
     lacks = []

@@ -53,7 +53,9 @@ class Case:
 
     def short(self) -> list[str]:
         """The suspects that were measured, and give less than was planned."""
-        measured = [name for name in self.suspects() if (d := _device(self.hardware, name)) and d.gives is not None]
+        measured = [
+            name for name in self.suspects() if (d := _device(self.hardware, name)) and d.allocatable is not None
+        ]
         return [name for name in measured if available_on(self.hardware, name) < _predicted_use(self.attempt, name)]
 
 
@@ -78,7 +80,7 @@ def available_on(hardware: Hardware, name: str) -> int:
     if name == HOST:
         return hardware.host.free + hardware.host.held
     device = _device(hardware, name)
-    return (device.free if device.gives is None else device.gives) + device.held if device else 0
+    return (device.free if device.allocatable is None else device.allocatable) + device.held if device else 0
 
 
 def _device(hardware: Hardware, name: str) -> Device | None:
@@ -99,8 +101,8 @@ def _predicted_use(attempt: Attempt, name: str) -> int:
 def measure_again(case: Case) -> bool:
     """Note what each device withholds."""
     for device in case.hardware.devices:
-        if device.gives is not None and device.gives < device.free:
-            case.correct("withheld", device.name, device.free - device.gives)
+        if device.allocatable is not None and device.allocatable < device.free:
+            case.correct("withheld", device.name, device.free - device.allocatable)
     for name in case.short():
         case.correct("withheld", name, case.lessons.corrections.withheld.get(name, 0))
     return bool(case.short())
@@ -272,7 +274,9 @@ def relaxed(lessons: Lessons, hardware: Hardware) -> Lessons:
     )
     if not freed:
         return lessons
-    withheld = {d.name: d.free - d.gives for d in hardware.devices if d.gives is not None and d.gives < d.free}
+    withheld = {
+        d.name: d.free - d.allocatable for d in hardware.devices if d.allocatable is not None and d.allocatable < d.free
+    }
     return replace(
         lessons,
         corrections=Corrections(withheld=withheld),

@@ -67,7 +67,7 @@ def wanted_settings(wish: Wish, shape: ModelShape, budget: Budget, devices: tupl
     context = wish.context or automatic_context(wish, shape, budget, settings)
     if shape.embedding:
         context = min(context, wish.ubatch or context)
-    wanted = tied(replace(settings, context=context), wish, shape)
+    wanted = with_derived(replace(settings, context=context), wish, shape)
     return replace(wanted, gpu_layers=layers, moe_cache=settings.moe_cache)  # with no GPU these are losses to report
 
 
@@ -117,10 +117,10 @@ def allowed_settings(
         force("speculation", 0, "this model's cache cannot be rolled back")
     if not settings.speculation:
         force("draft", False, reasons.get("speculation", "speculation is off"))
-    return tied(settings, wish, shape), reasons
+    return with_derived(settings, wish, shape), reasons
 
 
-def tied(settings: Settings, wish: Wish, shape: ModelShape) -> Settings:
+def with_derived(settings: Settings, wish: Wish, shape: ModelShape) -> Settings:
     """Bring the settings that follow from others into line."""
     if not settings.devices:
         settings = replace(settings, gpu_layers=0, cpu_moe_layers=0, moe_cache=0, projector_on_gpu=False)

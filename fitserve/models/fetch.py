@@ -1,10 +1,7 @@
 """Get a model from the hub in a child process, so that the hub's client and the importer leave no memory behind."""
 
-import os
-import signal
 import subprocess
 import sys
-import threading
 
 import msgspec
 
@@ -26,7 +23,7 @@ class Fetched(msgspec.Struct, frozen=True):
 
 def fetch(request: Request) -> Fetched:
     """Progress goes to our stderr. The child ends when this process does."""
-    command = [sys.executable, "-P", "-m", "fitserve.models.fetch", msgspec.json.encode(request).decode()]
+    command = [sys.executable, "-P", "-m", "fitserve.models.fetch_process", msgspec.json.encode(request).decode()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdout
         output = child.stdout.read()
@@ -38,25 +35,3 @@ def fetch(request: Request) -> Fetched:
     if isinstance(answer, str):
         raise ModelError(answer)
     return answer
-
-
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
-def _answer(request: Request) -> Fetched | str:
-    from fitserve.models.hub import get
-
-    try:
-        return get(request)
-    except ModelError as error:
-        return " ".join(str(error).split())
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback: partial files are safe to leave
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    answers, sys.stdout = sys.stdout.buffer, sys.stderr
-    answers.write(msgspec.json.encode(_answer(msgspec.json.decode(sys.argv[1], type=Request))))
-    answers.flush()

@@ -7,12 +7,12 @@ from fitserve.fit.memory import HOST
 from fitserve.fit.plan import NoFitError, Plan
 from fitserve.fit.reasons import differences
 from fitserve.fit.remedies import Lessons, relaxed
+from fitserve.process.worker import WorkerFailedError
 from fitserve.supervisor.errors import CannotServeError
 from fitserve.supervisor.fitter import Fitter
 from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.record import Record
 from fitserve.supervisor.site import Policy
-from fitserve.supervisor.worker import WorkerFailedError
 
 LONGEST_WAIT = 3600
 STRETCHED_STAYS_FOR = 10  # comeback times: the conversation that needed the context may go on

@@ -16,12 +16,12 @@ from fitserve.fit.memory import HOST, Hardware
 from fitserve.fit.plan import NoFitError, Plan
 from fitserve.fit.regressions import regressions
 from fitserve.fit.remedies import OUT_OF_MEMORY, Lessons, devices_at_fault, learn
+from fitserve.process.worker import RefusedError, WorkerFailedError
 from fitserve.supervisor.errors import CannotServeError
 from fitserve.supervisor.ledger import Ledger, Scope
 from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.record import Record, in_words
 from fitserve.supervisor.site import Site
-from fitserve.supervisor.worker import RefusedError, WorkerFailedError
 
 MOST_ATTEMPTS = 16
 MOST_FAILURES_BEFORE_A_LOAD = 4

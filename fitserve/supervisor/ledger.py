@@ -15,8 +15,8 @@ from fitserve.fit.memory import HOST, Hardware, Host, Memory
 from fitserve.fit.remedies import OUT_OF_MEMORY, Lessons, with_lost_devices_back
 from fitserve.fit.settings import Settings, Wish
 from fitserve.fit.sizes import GiB
+from fitserve.process.vitals import under_pressure
 from fitserve.supervisor.ledger_file import LedgerFile
-from fitserve.supervisor.vitals import under_pressure
 
 ROWS_PER_SCOPE = 50
 ROWS = 2000

@@ -16,10 +16,10 @@ from fitserve.fit.settings import Settings, Wish
 from fitserve.hardware.cores import usable_cores
 from fitserve.hardware.devices import cross_check, missing_backend_advice
 from fitserve.hardware.host import anonymous_bytes, read_host
+from fitserve.nodes.client import NodeError, NodeInfo, ask_node
+from fitserve.process.worker import RefusedError, Worker
 from fitserve.supervisor.errors import CannotServeError
-from fitserve.supervisor.nodes import NodeError, NodeInfo, ask_node
 from fitserve.supervisor.site import Located, ModelSpec, Site
-from fitserve.supervisor.worker import RefusedError, Worker
 
 logger = logging.getLogger("fitserve")
 

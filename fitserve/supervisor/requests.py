@@ -8,9 +8,9 @@ from itertools import count
 from typing import Literal
 
 from fitserve import messages as m
+from fitserve.process.worker import Worker
 from fitserve.supervisor.errors import BadInputError, ContextExceededError, PoisonousRequestError, ServeError
 from fitserve.supervisor.status import RequestStatus
-from fitserve.supervisor.worker import Worker
 
 MOST_UNREAD = 4096  # tokens; a slower reader gives up its slot until it has caught up
 ROOM_FOR_AN_OPEN_ANSWER = 1024

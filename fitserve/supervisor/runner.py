@@ -11,6 +11,8 @@ from fitserve.fit.plan import NoFitError
 from fitserve.fit.remedies import OUT_OF_MEMORY
 from fitserve.fit.start import longest_context
 from fitserve.hardware.host import read_host
+from fitserve.process.vitals import under_pressure
+from fitserve.process.worker import Worker, WorkerFailedError
 from fitserve.supervisor.comeback import Comeback
 from fitserve.supervisor.errors import CannotServeError, ServeError, UnavailableError
 from fitserve.supervisor.fitter import Fitter
@@ -21,8 +23,6 @@ from fitserve.supervisor.record import Record, in_words
 from fitserve.supervisor.requests import InFlight
 from fitserve.supervisor.site import ModelSpec, Site
 from fitserve.supervisor.status import State
-from fitserve.supervisor.vitals import under_pressure
-from fitserve.supervisor.worker import Worker, WorkerFailedError
 
 logger = logging.getLogger("fitserve")
 

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from fitserve import messages as m
 from fitserve.fit.causes import Cause
+from fitserve.process.worker import RefusedError, WorkerFailedError
 from fitserve.supervisor.errors import BadInputError, ContextExceededError, PoisonousRequestError, QueueFullError
 from fitserve.supervisor.requests import ROOM_FOR_AN_OPEN_ANSWER, Request
 from fitserve.supervisor.runner import Runner
-from fitserve.supervisor.worker import RefusedError, WorkerFailedError
 
 R = TypeVar("R", bound=m.Reply)
 

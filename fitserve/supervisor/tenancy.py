@@ -14,9 +14,9 @@ from fitserve.fit.plan import NoFitError
 from fitserve.fit.remedies import Lessons
 from fitserve.fit.settings import Wish
 from fitserve.fit.sharing import Claim, sacrifices, share_out
+from fitserve.process.worker import WorkerFailedError
 from fitserve.supervisor.errors import CannotServeError
 from fitserve.supervisor.runner import Runner
-from fitserve.supervisor.worker import WorkerFailedError
 
 # The real load meets the same trouble, and reports it.
 PLANNING_ERRORS = (NoFitError, WorkerFailedError, CannotServeError)

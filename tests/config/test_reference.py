@@ -7,7 +7,7 @@ from pathlib import Path
 from fitserve.config import Config, ModelConfig, add_flags
 from fitserve.config.keys import GENERAL, GROUPS, KEYS, LIMITS, MODEL, SERVER, SETTINGS, Kind
 from fitserve.config.values import PINNABLE
-from fitserve.fit.advice import ADVICE
+from fitserve.diagnosis.advice import ADVICE
 from fitserve.fit.budget import Limits
 from fitserve.fit.settings import Settings, Wish
 

@@ -6,14 +6,14 @@ from msgspec.structs import replace
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits, budget_for
 from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.estimates import Estimates
 from fitserve.fit.memory import HOST, Device, Hardware, Host
 from fitserve.fit.plan import Ceilings, NoFitError
 from fitserve.fit.planner import make_plan
 from fitserve.fit.remedies import OUT_OF_MEMORY, REMEDIES, Lessons, learn, relaxed
-from fitserve.fit.scales import Scales
 from fitserve.fit.settings import Wish
 from fitserve.fit.sizes import GiB, MiB
-from fitserve.fit.start import tied
+from fitserve.fit.start import with_derived
 from tests.fit.toy import DENSE, MOE, RECURRENT, SLIDING, fits, machine
 
 NAMED = ("context", "ubatch", "gpu_layers", "kv_type", "parallel")
@@ -87,12 +87,12 @@ def test_the_result_fits_and_keeps_to_floors_pins_and_ceilings(toy, wish, budget
 @given(toys, wishes, budgets)
 def test_a_wish_that_fits_comes_back_unchanged(toy, wish, budget):
     plan = planned(toy, wish, budget, Ceilings())
-    reading = (
-        Scales(toy.shape, budget, Ceilings(), toy.dry_run).weigh(plan.wanted)
+    estimate = (
+        Estimates(toy.shape, budget, Ceilings(), toy.dry_run).of(plan.wanted)
         if budget.devices or not wish.gpu_layers
         else None
     )
-    if reading and reading.fits:
+    if estimate and estimate.fits:
         assert [change.setting for change in plan.changes if change.setting != "devices"] == []
 
 
@@ -103,17 +103,17 @@ def test_no_setting_is_lower_than_it_needs_to_be(toy, wish, gpu, ram):
     plan = planned(toy, wish, budget, Ceilings())
     assume(not plan.pages_from_disk and plan.settings.devices and not plan.settings.moe_cache)
     assume(not (plan.settings.cpu_moe_layers and wish.ubatch))  # there the rest is the expert cache's
-    scales = Scales(toy.shape, budget, Ceilings(), toy.dry_run)
+    estimates = Estimates(toy.shape, budget, Ceilings(), toy.dry_run)
     for change in plan.changes:
         now, wanted = change.effective, change.requested
         one_step_up = STEP_UP[change.setting](now, wanted) if change.setting in STEP_UP else wanted
-        better = tied(replace(plan.settings, **{change.setting: one_step_up}), wish, toy.shape)
-        assert not scales.weigh(better).fits, change
+        better = with_derived(replace(plan.settings, **{change.setting: one_step_up}), wish, toy.shape)
+        assert not estimates.of(better).fits, change
 
 
 def hardware_with(gpus, hidden):
     devices = tuple(
-        Device(name=f"GPU{i}", total=size * GiB, free=size * GiB, gives=max(0, size - hidden) * GiB)
+        Device(name=f"GPU{i}", total=size * GiB, free=size * GiB, allocatable=max(0, size - hidden) * GiB)
         for i, size in enumerate(gpus)
     )
     return Hardware(devices, Host(total=32 * GiB, free=30 * GiB))

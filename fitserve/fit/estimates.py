@@ -1,4 +1,4 @@
-"""Weigh settings against a budget, sharing the layers out among the GPUs on the way."""
+"""Compare settings' dry runs with a budget, sharing the layers out among the GPUs on the way."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ BYTES_PER_CACHE_CELL = 64
 
 
 @dataclass(frozen=True)
-class Reading:
+class Estimate:
     settings: Settings  # as the engine would get them: layers shared out, idle devices left out
     memory: Memory
     room: dict[str, int]  # what would be left under each limit; negative where it is exceeded
@@ -32,12 +32,12 @@ class Reading:
     def fits(self) -> bool:
         return all(left >= 0 for left in self.room.values())
 
-    def saves_over(self, other: "Reading") -> int:
+    def saves_over(self, other: "Estimate") -> int:
         """How much better this is on the limits that `other` exceeds."""
         return sum(self.room[limit] - left for limit, left in other.room.items() if left < 0)
 
 
-class Scales:
+class Estimates:
     def __init__(self, shape: ModelShape, budget: Budget, ceilings: Ceilings, dry_run: DryRun) -> None:
         self.budget = budget
         self.paging = False  # whether mapped weights may be left to page from disk
@@ -45,49 +45,49 @@ class Scales:
         self._shape = shape
         self._ceilings = ceilings
         self._dry_run = dry_run
-        self._estimates: dict[Settings, Memory | None] = {}
+        self._dry_runs: dict[Settings, Memory | None] = {}
         self._last_split: dict[tuple[tuple[str, ...], int], tuple[int, ...]] = {}
 
-    def weigh(self, settings: Settings) -> Reading | None:
-        """None if the engine refuses them."""
+    def of(self, settings: Settings) -> Estimate | None:
+        """What these settings would take and leave, or None if the engine refuses them."""
         if not settings.devices:
-            return self._read(settings, ())
+            return self._with_split(settings, ())
         if not settings.gpu_layers:
             roomiest = max(settings.devices, key=self.budget.of)
-            return self._read(replace(settings, devices=(roomiest,)), (0,))
+            return self._with_split(replace(settings, devices=(roomiest,)), (0,))
         key = settings.devices, settings.gpu_layers
         budgets = [self.budget.of(name) for name in settings.devices]
         split = self._last_split.get(key) or proportional(settings.gpu_layers, budgets)
-        reading = self._read(settings, split)
-        while reading and (better := self._rebalance(settings, split, reading)):
-            split, reading = better
-        if reading and reading.room[GPUS] >= 0:
+        estimate = self._with_split(settings, split)
+        while estimate and (better := self._rebalance(settings, split, estimate)):
+            split, estimate = better
+        if estimate and estimate.room[GPUS] >= 0:
             self._last_split[key] = split
-        return reading
+        return estimate
 
     def _rebalance(
-        self, settings: Settings, split: tuple[int, ...], reading: Reading
-    ) -> tuple[tuple[int, ...], Reading] | None:
+        self, settings: Settings, split: tuple[int, ...], estimate: Estimate
+    ) -> tuple[tuple[int, ...], Estimate] | None:
         """Move layers off the fullest device, if the devices together have room and that helps."""
-        rooms = list(reading.device_room.values())
+        rooms = list(estimate.device_room.values())
         if min(rooms) >= 0 or sum(rooms) < 0:
             return None
         source, target = rooms.index(min(rooms)), rooms.index(max(rooms))
-        usage = usage_on(reading.memory, settings.devices[source])
+        usage = usage_on(estimate.memory, settings.devices[source])
         layer_bytes = max(1, (usage.weights + usage.cache) // split[source])
         count = min(split[source], ceil(-rooms[source] / layer_bytes))
         while count:  # layers differ in size, so the first guess can overshoot
             moved = tuple(n - count * (i == source) + count * (i == target) for i, n in enumerate(split))
-            trial = self._read(settings, moved)
-            if trial and overflow(trial) < overflow(reading):
+            trial = self._with_split(settings, moved)
+            if trial and overflow(trial) < overflow(estimate):
                 return moved, trial
             count //= 2
         return None
 
-    def _read(self, settings: Settings, split: tuple[int, ...]) -> Reading | None:
+    def _with_split(self, settings: Settings, split: tuple[int, ...]) -> Estimate | None:
         used = [(name, n) for name, n in zip(settings.devices, split, strict=True) if n or not settings.gpu_layers]
         placed = replace(settings, devices=tuple(name for name, _ in used), layer_split=tuple(n for _, n in used))
-        memory = self._estimate(placed)
+        memory = self._memory(placed)
         if memory is None:
             return None
         device_room = {name: self.budget.of(name) - usage_on(memory, name).total for name in settings.devices}
@@ -96,7 +96,7 @@ class Scales:
         for buffer, largest in self._ceilings.largest_buffer.items():
             sizes = (getattr(usage, buffer) for usage in memory if usage.device != HOST)
             room[f"the largest {buffer} buffer"] = largest - max(sizes, default=0)
-        return Reading(placed, memory, room, device_room)
+        return Estimate(placed, memory, room, device_room)
 
     def _host_room(self, settings: Settings, memory: Memory) -> int:
         host = usage_on(memory, HOST)
@@ -107,18 +107,18 @@ class Scales:
         needed = (host.anonymous if self.paging else host.total) + shared + unreported + settings.prompt_cache
         return self.budget.host - needed
 
-    def _estimate(self, settings: Settings) -> Memory | None:
+    def _memory(self, settings: Settings) -> Memory | None:
         settings = replace(settings, prompt_cache=0)
-        if settings not in self._estimates:
+        if settings not in self._dry_runs:
             try:
-                self._estimates[settings] = self._dry_run(settings)
+                self._dry_runs[settings] = self._dry_run(settings)
             except EngineRefusesError as error:
-                self._estimates[settings], self.refusal = None, str(error)
-        return self._estimates[settings]
+                self._dry_runs[settings], self.refusal = None, str(error)
+        return self._dry_runs[settings]
 
 
-def overflow(reading: Reading) -> int:
-    return sum(-left for left in reading.device_room.values() if left < 0)
+def overflow(estimate: Estimate) -> int:
+    return sum(-left for left in estimate.device_room.values() if left < 0)
 
 
 def proportional(count: int, weights: Sequence[int]) -> tuple[int, ...]:

@@ -12,9 +12,9 @@ from itertools import count
 from typing import TypeVar
 
 from fitserve import messages as m
+from fitserve.diagnosis.incidents import diagnose
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.diagnosis import diagnose
-from fitserve.supervisor.vitals import Vitals
+from fitserve.process.vitals import Vitals
 
 engine_logger = logging.getLogger("fitserve.engine")
 

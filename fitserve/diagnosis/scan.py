@@ -7,7 +7,7 @@ from functools import cache
 
 from msgspec import Struct
 
-from fitserve.fit.log_rules import RULES, Rule
+from fitserve.diagnosis.rules import RULES, Rule
 
 BLOCK = 2**18
 OVERLAP = 2**11  # more than any rule's match, or any excerpt

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import assert_never
 
+from fitserve.diagnosis.rules import Role
+from fitserve.diagnosis.scan import Message, messages
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.log_rules import Role
-from fitserve.fit.log_scan import Message, messages
 from fitserve.fit.sizes import MiB
 
 MAX_LINES = 6

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fitserve.fit.advice import advice
+from fitserve.diagnosis.advice import advice
+from fitserve.diagnosis.incidents import diagnose
+from fitserve.diagnosis.rules import RULES
+from fitserve.diagnosis.scan import BLOCK, OVERLAP
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.diagnosis import diagnose
-from fitserve.fit.log_rules import RULES
-from fitserve.fit.log_scan import BLOCK, OVERLAP
 from fitserve.fit.sizes import MiB
-from tests.fit.failure_logs import ABORT, CACHE, CONTEXT, CUDA, LOGS, NO_CACHE, NO_WORKSPACE, SERVING, SIZE, START
+from tests.diagnosis.failure_logs import ABORT, CACHE, CONTEXT, CUDA, LOGS, NO_CACHE, NO_WORKSPACE, SERVING, SIZE, START
 
 CASES = [
     pytest.param(log, (cause, device, size), id=f"{cause}-{number}")

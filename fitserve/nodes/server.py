@@ -17,8 +17,8 @@ from fitserve.fit.memory import HOST
 from fitserve.fit.settings import Wish
 from fitserve.hardware.cores import usable_cores
 from fitserve.hardware.host import read_host
-from fitserve.supervisor.nodes import GREETING, NodeInfo, OfferedDevice
-from fitserve.supervisor.worker import RefusedError, Worker, WorkerFailedError
+from fitserve.nodes.client import GREETING, NodeInfo, OfferedDevice
+from fitserve.process.worker import RefusedError, Worker, WorkerFailedError
 
 logger = logging.getLogger("fitserve")
 

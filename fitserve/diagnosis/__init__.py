@@ -1,0 +1,1 @@
+"""Read an engine's log and name why it failed. Pure: no I/O."""

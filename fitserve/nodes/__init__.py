@@ -1,0 +1,1 @@
+"""Use the devices of other machines, and offer this one's."""
