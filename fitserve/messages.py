@@ -8,9 +8,12 @@ from msgspec import Struct
 
 from fitserve.fit.budget import Budget
 from fitserve.fit.causes import Failure
+from fitserve.fit.eviction import Machine
+from fitserve.fit.lessons import Ceilings
 from fitserve.fit.memory import Device, Memory
-from fitserve.fit.plan import Ceilings, Plan
-from fitserve.fit.settings import ModelShape, Settings, Wish
+from fitserve.fit.plan import Plan
+from fitserve.fit.settings import ModelShape, Settings
+from fitserve.fit.wish import Wish
 
 # Parts of requests and answers
 
@@ -85,10 +88,17 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     embedding_size: int = 0
 
 
+class Stamp(Struct, frozen=True, array_like=True):
+    inode: int
+    size: int
+    modified: int
+
+
 class ModelFiles(Struct, frozen=True):
     model: str
     projector: str | None = None
     draft: str | None = None
+    stamps: dict[str, Stamp | None] = {}  # of all of them and their shards, from before they were first read
 
 
 # Calls from the front. Each gets one `Reply` with the same id.
@@ -103,10 +113,12 @@ class Open(Call):
 
     files: ModelFiles
     threads: int
+    chat_template: str | None = None  # replaces the file's
+    intake: int | None = None  # the descriptor on which the front will ask for intake processes
 
 
 class Survey(Call):
-    trial: bool = False  # find out by trial allocations what each device really gives
+    trial: dict[str, int] = {}  # find out by trial allocations whether these devices give this much in all
     nodes: tuple[str, ...] = ()
     assumed: tuple[int, ...] = ()  # sizes of imaginary GPUs that replace the real ones
 
@@ -115,6 +127,19 @@ class MakePlan(Call):
     wish: Wish
     budget: Budget
     ceilings: Ceilings
+
+
+class ChooseVictims(Call):
+    wish: Wish
+    machine: Machine
+    ceilings: Ceilings
+    candidates: list[str]
+
+
+class Probe(Call):
+    """Allocate these sizes and free them at once. A device that cannot give its size loses nothing."""
+
+    sizes: dict[str, int]
 
 
 class DryRun(Call):
@@ -131,17 +156,8 @@ class Unload(Call):
     """Free the context, and keep the weights for a `Load` that can use them."""
 
 
-class Tokenize(Call):
-    parts: list[Part]
-    add_special: bool
-
-
-class Detokenize(Call):
-    ids: list[int]
-
-
-class CheckGrammar(Call):
-    grammar: str
+class SplitPicture(Call):
+    data: bytes
 
 
 class Embed(Call):
@@ -216,12 +232,16 @@ class Measured(Reply):
     memory: Memory
 
 
-class Tokenized(Reply):
+class Chosen(Reply):
+    victims: list[str]
+
+
+class Probed(Reply):
+    given: bool
+
+
+class Split(Reply):
     ids: TokenIds
-
-
-class Detokenized(Reply):
-    pieces: list[bytes]
 
 
 class Embedded(Reply):
@@ -243,12 +263,14 @@ class Step(Struct, tag=True):
     progress: list[Progress]
     running: list[int]
     cells: int  # of the shared cache, held by running requests
+    settled: int | None = None  # once it has nothing left to do: how many orders it has had
 
 
-ToWorker = (
-    Open | Survey | MakePlan | DryRun | Load | Unload | Tokenize | Detokenize | CheckGrammar | Embed | OfferDevices
-) | (Generate | Cancel)
-ToFront = Done | Refused | Failed | Opened | Surveyed | Planned | Measured | Tokenized | Detokenized | Embedded | Step
+Calls = Open | Survey | MakePlan | ChooseVictims | Probe | DryRun | Load | Unload | SplitPicture | Embed | OfferDevices
+Replies = Done | Refused | Failed | Opened | Surveyed | Planned | Chosen | Probed | Measured | Split | Embedded
+ToWorker = Calls | Generate | Cancel
+ToFront = Replies | Step
+CLIENTS_CALLS = (SplitPicture, Embed)  # like orders, these carry what a client sent
 
 NO_RPC = "this engine was built without RPC; rebuild it with CMAKE_ARGS=-DGGML_RPC=ON, as `make serve` does"
 LENGTH_BYTES = 4

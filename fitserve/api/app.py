@@ -14,7 +14,7 @@ from fitserve.api.routes import chat, completions, embeddings, operations, refer
 from fitserve.api.routes.models import list_models, retrieve_model
 from fitserve.api.routes.status_page import page_routes
 from fitserve.api.service import Service, service_of
-from fitserve.supervisor.serving import Models
+from fitserve.supervisor.interface import Models
 
 ROUTES = (
     chat.create_chat_completion,
@@ -35,7 +35,7 @@ ROUTES = (
 def create_app(models: Models, options: ApiOptions) -> Litestar:
     return Litestar(
         [*ROUTES, *reference.routes_describing(ROUTES), *page_routes()],
-        state=State({"service": Service(models)}),
+        state=State({"service": Service(models, options.most_requests)}),
         middleware=[DefineMiddleware(AccessControl, options=options)],
         cors_config=cors_config(options),
         exception_handlers={Exception: _refuse},

@@ -10,6 +10,7 @@ from litestar import Request
 
 from fitserve.api import limits
 from fitserve.api.errors import ApiError
+from fitserve.api.traffic_memory import Allowance
 from fitserve.api.wire.unsupported import Unsupported
 
 T = TypeVar("T")
@@ -18,26 +19,35 @@ NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 FIELD_PATH = re.compile(r" - at (?:`key` in )?`\$\.([^`]*)`$")
 MISSING_FIELD = re.compile(r"missing required field `(\w+)`$")
+BYTES_PER_VALUE = 100
+MOST_DECODED_BYTES = 256 * limits.MIB  # so that any body within the limits passes when it is alone
 QUOTED_LENGTH = 300  # a decoder's message can quote a value of any size
 
 
-async def read_body(request: Request[Any, Any, Any]) -> bytes | None:
+async def read_body(request: Request[Any, Any, Any], allowance: Allowance) -> bytearray | None:
     """None if the client left before it had sent everything."""
     if (request.content_length or 0) > limits.BODY_BYTES:
         raise _too_large(f"{limits.BODY_BYTES // limits.MIB} MiB")
-    chunks, size = [], 0
+    body = bytearray()
     while (message := await request.receive())["type"] == "http.request":
-        chunks.append(message["body"])
-        size += len(message["body"])
-        if size > limits.BODY_BYTES:
+        if len(body) + len(message["body"]) > limits.BODY_BYTES:
             raise _too_large(f"{limits.BODY_BYTES // limits.MIB} MiB")
+        allowance.take(len(message["body"]))
+        body += message["body"]
         if not message.get("more_body"):
-            return b"".join(chunks)
+            return body
     return None
 
 
-def decode_body(body: bytes, kind: type[T], unsupported: Mapping[str, Unsupported]) -> T:
-    _check_structure(body)
+def decoded_size(body: bytes | bytearray) -> int:
+    """Check the JSON's limits, and estimate the memory that it takes from here to its prompt."""
+    # One character past ASCII can make every character of its string four bytes wide.
+    copies = 2 if body.isascii() and b"\\u" not in body else 6
+    return min(MOST_DECODED_BYTES, copies * len(body) + BYTES_PER_VALUE * _count_values(body))
+
+
+def decode_body(body: bytes | bytearray, kind: type[T], unsupported: Mapping[str, Unsupported]) -> T:
+    """For a body that has passed `decoded_size`."""
     try:
         fields = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -51,9 +61,9 @@ def decode_body(body: bytes, kind: type[T], unsupported: Mapping[str, Unsupporte
     return request
 
 
-def _check_structure(body: bytes) -> None:
+def _count_values(body: bytes | bytearray) -> int:
     """Measure the JSON without building it. Every pass over the whole body runs in C."""
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_STRUCTURE)
+    marks = bytes(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_STRUCTURE))
     if marks.count(b'"') > limits.JSON_VALUES:
         raise _too_large(f"{limits.JSON_VALUES // 2:,} JSON strings")
     outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
@@ -64,6 +74,7 @@ def _check_structure(body: bytes) -> None:
         raise _too_large(f"{limits.JSON_CONTAINERS:,} JSON arrays and objects")
     if max(accumulate(map(DEPTH_CHANGE.__getitem__, brackets)), default=0) > limits.NESTING:
         raise ApiError(f"The JSON nests deeper than {limits.NESTING} levels. Flatten it.")
+    return len(outside_strings)
 
 
 def _too_large(limit: str) -> ApiError:

@@ -5,8 +5,8 @@ import logging
 from litestar.exceptions import HTTPException
 from msgspec import Struct
 
+from fitserve import errors
 from fitserve.chat import ChatError
-from fitserve.supervisor import errors
 
 log = logging.getLogger("fitserve.api")
 

@@ -1,10 +1,10 @@
 """Server-sent events."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import msgspec
-from litestar.types import Send
 
 from fitserve.api.errors import ApiError
 
@@ -26,15 +26,17 @@ def error_event(error: ApiError) -> bytes:
 
 
 class EventStream:
-    def __init__(self, send: Send, describe_failure: Callable[[ApiError], bytes]) -> None:
-        self._send = send
+    def __init__(
+        self, write: Callable[[bytes], Awaitable[None]], describe_failure: Callable[[ApiError], bytes]
+    ) -> None:
+        self._write = write
         self.describe_failure = describe_failure
         self._quiet = True
         self._keeper = asyncio.create_task(self._keep_alive())
 
     async def write(self, events: bytes) -> None:
         self._quiet = False
-        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+        await self._write(events)
 
     def stop_keep_alives(self) -> None:
         self._keeper.cancel()
@@ -44,5 +46,6 @@ class EventStream:
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._quiet:
-                await self.write(KEEP_ALIVE)
+                with suppress(ApiError):  # no memory is left for it, which the next event will tell
+                    await self.write(KEEP_ALIVE)
             self._quiet = True

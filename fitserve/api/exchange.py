@@ -12,16 +12,17 @@ from litestar import Request
 from litestar.types import Send
 
 from fitserve.api import events
-from fitserve.api.body import decode_body, read_body
+from fitserve.api.body import decode_body, decoded_size, read_body
 from fitserve.api.errors import ApiError, as_api_error, log
 from fitserve.api.service import service_of
+from fitserve.api.traffic_memory import Allowance
 from fitserve.api.wire.unsupported import Unsupported
-from fitserve.supervisor.serving import ServedModel
+from fitserve.supervisor.interface import Model
 
 T = TypeVar("T")
 
 CLIENT_LEFT = 499  # nginx's code for it; it is logged and counted, never sent
-LARGE_BODY_BYTES = 2**16
+LARGE_BYTES = 2**16
 
 
 def new_request_id() -> str:
@@ -34,6 +35,7 @@ class Exchange:
         self.created = int(time.time())
         self.started = time.monotonic()
         self.service = service_of(request)
+        self.allowance = Allowance(self.service.memory)
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self._request = request
         self._route = route
@@ -41,6 +43,7 @@ class Exchange:
         self._headers = {"x-request-id": self.id}
         self._model_name: str | None = None
         self._stream: events.EventStream | None = None
+        self._is_large = False
 
     async def run(
         self,
@@ -51,10 +54,11 @@ class Exchange:
         """`answer` returns the JSON to send, or writes to `open_stream`. It is cancelled if the client leaves."""
         status, code = CLIENT_LEFT, None
         try:
-            if (request := await self._read(kind, unsupported)) is not None:
-                async with self._while_client_waits():
-                    await self._finish(200, await answer(request, self))
-                    status = 200
+            if (body := await read_body(self._request, self.allowance)) is not None:
+                with self.service.answering():
+                    async with self._while_client_waits():
+                        await self._finish(200, await answer(await self._decode(body, kind, unsupported), self))
+                        status = 200
         except Exception as cause:
             error = as_api_error(cause, self.id)
             status, code = error.status, error.body.error.code
@@ -62,10 +66,17 @@ class Exchange:
         finally:
             if self._stream:
                 self._stream.stop_keep_alives()
+            self.allowance.release()
             self._record(status, code)
 
+    async def compute(self, work: Callable[[], T], *, large: bool = False) -> T:
+        """Off the event loop if it or the request is large."""
+        if large or self._is_large:
+            return await asyncio.get_running_loop().run_in_executor(self.service.large_work, work)
+        return work()
+
     @asynccontextmanager
-    async def lease(self, name: str | None) -> AsyncIterator[ServedModel]:
+    async def lease(self, name: str | None) -> AsyncIterator[Model]:
         self._model_name = name
         async with self.service.models.lease(name) as model:
             self._model_name = model.id
@@ -75,20 +86,19 @@ class Exchange:
                 self._describe(model)
 
     async def open_stream(
-        self, model: ServedModel, describe_failure: Callable[[ApiError], bytes] = events.error_event
+        self, model: Model, describe_failure: Callable[[ApiError], bytes] = events.error_event
     ) -> events.EventStream:
         self._describe(model)
         await self._start(200, events.HEADERS)
-        self._stream = events.EventStream(self._send, describe_failure)
+        self._stream = events.EventStream(self._write, describe_failure)
         return self._stream
 
-    async def _read(self, kind: type[T], unsupported: Mapping[str, Unsupported]) -> T | None:
-        body = await read_body(self._request)
-        if body is None:
-            return None
-        if len(body) > LARGE_BODY_BYTES:
-            return await asyncio.to_thread(decode_body, body, kind, unsupported)
-        return decode_body(body, kind, unsupported)
+    async def _decode(self, body: bytearray, kind: type[T], unsupported: Mapping[str, Unsupported]) -> T:
+        self._is_large = len(body) > LARGE_BYTES
+        self.allowance.take(await self.compute(lambda: decoded_size(body)))
+        request = await self.compute(lambda: decode_body(body, kind, unsupported))
+        body.clear()
+        return request
 
     @asynccontextmanager
     async def _while_client_waits(self) -> AsyncIterator[None]:
@@ -110,7 +120,7 @@ class Exchange:
             if not patience.expired():
                 raise
 
-    def _describe(self, model: ServedModel) -> None:
+    def _describe(self, model: Model) -> None:
         self._headers["x-fitserve-context"] = str(model.context)
         self._headers["x-fitserve-degraded"] = "true" if model.degraded else "false"
 
@@ -118,18 +128,31 @@ class Exchange:
         pairs = [(name.encode(), value.encode()) for name, value in (self._headers | dict(headers)).items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
+    async def _write(self, data: bytes) -> None:
+        """The data counts until the socket has taken it."""
+        self.allowance.take(len(data))
+        await self._send_body(data, last=False)
+        self.allowance.give_back(len(data))
+
+    async def _send_body(self, data: bytes, *, last: bool) -> None:
+        if len(data) > LARGE_BYTES:  # uvicorn waits for a full buffer before a write, not after it
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            data = b""
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
     async def _finish(self, status: int, result: object) -> None:
+        """Whoever made the result has taken memory for it."""
         if self._stream:
             self._stream.stop_keep_alives()
             body = b""
         else:
             body = msgspec.json.encode(result)
             await self._start(status, {"content-type": "application/json", "content-length": str(len(body))})
-        await self._send({"type": "http.response.body", "body": body, "more_body": False})
+        await self._send_body(body, last=True)
 
     async def _fail(self, error: ApiError) -> None:
         if self._stream:
-            await self._stream.write(self._stream.describe_failure(error))
+            await self._send_body(self._stream.describe_failure(error), last=False)
         self._headers |= error.headers
         await self._finish(error.status, error.body)
 

@@ -14,7 +14,12 @@ from fitserve.api.exchange import Exchange
 from fitserve.api.wire.common import CompletionDetails, PromptDetails, TokenUsage
 from fitserve.chat import CallArguments, CallStart, Content, Delta, Reasoning, ReplyParser, TextStream
 from fitserve.messages import Prompt, Sampling, Token
-from fitserve.supervisor.serving import Answer, ServedModel
+from fitserve.supervisor.interface import Answer, Model, Question
+
+# The memory that these take in the front, from the worker's message to the JSON that is sent.
+BYTES_PER_TOKEN = 40
+BYTES_PER_LOGPROB = 500
+BYTES_PER_STOP_CHARACTER = 200
 
 
 class Order(Struct, frozen=True, kw_only=True):
@@ -96,14 +101,17 @@ class Generation:
         self._exchange = exchange
         self._traffic = exchange.service.metrics.traffic.of(model_id)
 
-    async def run(self, listener: Listener) -> None:
+    async def run(self, listener: Listener, *, keeps_all: bool = False) -> None:
+        """`keeps_all` says that the listener holds the whole answer, which then counts as the request's memory."""
+        logprobs = self.order.sampling.logprobs
+        kept_bytes = keeps_all * (BYTES_PER_TOKEN + (0 if logprobs is None else BYTES_PER_LOGPROB * (1 + logprobs)))
         if len(self.choices) == 1:
-            await self._follow(self.choices[0], listener)
+            await self._follow(self.choices[0], listener, kept_bytes)
             return
         try:
             async with asyncio.TaskGroup() as group:
                 for choice in self.choices:
-                    group.create_task(self._follow(choice, listener))
+                    group.create_task(self._follow(choice, listener, kept_bytes))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
@@ -115,7 +123,7 @@ class Generation:
             if self.order.sampling.logprobs is not None:
                 transcripts[choice.index].tokens += tokens
 
-        await self.run(keep)
+        await self.run(keep, keeps_all=True)
         return transcripts
 
     def usage(self) -> TokenUsage:
@@ -127,15 +135,13 @@ class Generation:
         reasoning = sum(choice.reasoning_token_count for choice in self.choices)
         return TokenUsage(prompt, completion, prompt + completion, PromptDetails(cached), CompletionDetails(reasoning))
 
-    def close(self) -> None:
-        for choice in self.choices:
-            choice.answer.close()
+    def record_usage(self) -> None:
         usage = self.usage()
         self._exchange.prompt_tokens = usage.prompt_tokens
         self._exchange.cached_tokens = usage.prompt_tokens_details.cached_tokens
         self._exchange.completion_tokens = usage.completion_tokens
 
-    async def _follow(self, choice: Choice, listener: Listener) -> None:
+    async def _follow(self, choice: Choice, listener: Listener, kept_bytes: int) -> None:
         first_token_at = None
         while choice.finish is None:
             tokens = await choice.answer.read()
@@ -143,6 +149,7 @@ class Generation:
                 first_token_at = time.monotonic()
                 prompt = self.order.prompts[choice.index // self.order.n]
                 self._traffic.began(choice.answer, len(prompt.ids), first_token_at - self._exchange.started)
+            self._exchange.allowance.take(kept_bytes * len(tokens))
             deltas = choice.take(tokens)
             self._traffic.completion_tokens.inc(len(tokens))
             await listener(choice, deltas, tokens)
@@ -150,29 +157,31 @@ class Generation:
             self._traffic.time_per_token.observe((time.monotonic() - first_token_at) / (choice.token_count - 1))
 
 
-def check_generates(model: ServedModel) -> None:
+def check_generates(model: Model) -> None:
     if model.info.shape.embedding:
         raise ApiError(f"{model.id} is an embedding model and writes no text. Use /v1/embeddings.", param="model")
 
 
 @asynccontextmanager
-async def generate(exchange: Exchange, model: ServedModel, order: Order) -> AsyncIterator[Generation]:
+async def generate(exchange: Exchange, model: Model, order: Order) -> AsyncIterator[Generation]:
     """Every choice is accepted by the model before the block begins, and stopped when it ends."""
     if order.sampling.grammar:
         await model.check_grammar(order.sampling.grammar)
-    generation = Generation(exchange, model.id, order)
-    count = len(order.prompts) * order.n
+    exchange.allowance.take(BYTES_PER_STOP_CHARACTER * sum(map(len, order.stops)))
+    generation, count = Generation(exchange, model.id, order), len(order.prompts) * order.n
+    questions = [
+        Question(
+            exchange.id if count == 1 else f"{exchange.id}-{index}",
+            order.prompts[index // order.n],
+            replace(order.sampling, seed=order.sampling.seed + index % order.n),
+        )
+        for index in range(count)
+    ]
+    answers = await model.start(questions, order.max_tokens)
     try:
-        for index in range(count):
-            prompt, variant = divmod(index, order.n)
-            sampling = replace(order.sampling, seed=order.sampling.seed + variant)
-            request_id = exchange.id if count == 1 else f"{exchange.id}-{index}"
-            answer = await model.start(order.prompts[prompt], sampling, order.max_tokens, request_id=request_id)
-            try:
-                generation.choices.append(Choice(index, answer, order))
-            except Exception:
-                answer.close()
-                raise
+        generation.choices = [Choice(index, answer, order) for index, answer in enumerate(answers)]
         yield generation
     finally:
-        generation.close()
+        for answer in reversed(answers):  # or each would make way for the next
+            answer.close()
+        generation.record_usage()

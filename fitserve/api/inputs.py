@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from typing import cast
 
 from fitserve.api.errors import ApiError
+from fitserve.api.exchange import Exchange
 from fitserve.api.wire.common import Inputs
 from fitserve.messages import ModelInfo, Prompt, Text
-from fitserve.supervisor.serving import ServedModel
+from fitserve.supervisor.interface import Model
 
 Input = str | list[int]
+
+TEXT_COPIES = 8  # in bytes for each character: as a wide string, and escaped as JSON
 
 
 def split_inputs(inputs: Inputs, param: str) -> list[Input]:
@@ -23,15 +26,23 @@ def split_inputs(inputs: Inputs, param: str) -> list[Input]:
     return cast(list[Input], inputs)
 
 
-async def to_prompt(model: ServedModel, given: Input, param: str, *, trusted: bool) -> Prompt:
+async def to_prompt(exchange: Exchange, model: Model, given: Input, param: str, *, trusted: bool) -> Prompt:
     if isinstance(given, str):
-        return await model.tokenize([Text(given, trusted)], add_special=True)
+        prompt = await model.tokenize([Text(given, trusted)], add_special=True)
+        exchange.allowance.take(prompt.ids.itemsize * len(prompt.ids))
+        return prompt
     check_token_ids(given, model.info, param)
     return Prompt(array("i", given))
 
 
-async def to_text(model: ServedModel, given: Input) -> str:
-    return given if isinstance(given, str) else b"".join(await model.detokenize(given)).decode(errors="replace")
+async def to_text(exchange: Exchange, model: Model, given: Input, *, times: int = 1) -> str:
+    """For an answer that holds it so many times."""
+    if isinstance(given, str):
+        exchange.allowance.take(TEXT_COPIES * times * len(given))
+        return given
+    pieces = await model.detokenize(given)
+    exchange.allowance.take(TEXT_COPIES * times * sum(map(len, pieces)))
+    return b"".join(pieces).decode(errors="replace")
 
 
 def check_token_ids(ids: Iterable[int], info: ModelInfo, param: str) -> None:

@@ -1,4 +1,4 @@
-"""The most that one request may hold. Each is well above real use."""
+"""The most that requests and connections may hold. Each is well above real use."""
 
 MIB = 2**20
 
@@ -15,3 +15,13 @@ TOP_LOGPROBS = 20
 PICTURES = 64
 PICTURE_BYTES = 20 * MIB
 EMBEDDING_INPUTS = 2048
+TOKENIZED = 4_000_000  # by /tokenize, which no context bounds
+
+HEADER_BYTES = 64 * 1024
+PIPELINED = 16
+SENDING_SECONDS = 30  # for the next 32 KiB of a request, or its end
+UNREAD_SECONDS = 300
+CONNECTIONS = 1024
+
+TRAFFIC_BYTES = 512 * MIB  # of the front's memory, for all requests and their answers together
+REQUEST_BYTES = 400 * MIB  # for one

@@ -8,6 +8,7 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
     cors_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()  # further Host names accepted on loopback
     loopback: bool = True
+    most_requests: int | None = None  # to models at once, so that some connections are always left for probes
 
     def __repr__(self) -> str:
         return f"ApiOptions({len(self.api_keys)} keys, loopback={self.loopback})"  # keys stay out of tracebacks

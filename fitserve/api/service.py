@@ -1,31 +1,39 @@
 """What all requests share."""
 
-import asyncio
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, cached_property
 from importlib.metadata import version
 from typing import Any
 
 from litestar import Request
 
+from fitserve.api.errors import ApiError
 from fitserve.api.metrics.registry import Metrics
-from fitserve.chat import ChatTemplate
-from fitserve.messages import ModelInfo
-from fitserve.supervisor.serving import Models, ServedModel
+from fitserve.api.traffic_memory import TrafficMemory
+from fitserve.supervisor.interface import Models
 
 
 class Service:
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: Models, most_requests: int | None) -> None:
         self.models = models
         self.metrics = Metrics(models)
         self.started = int(time.time())
-        self._templates: dict[str, tuple[ModelInfo, ChatTemplate]] = {}
+        self.memory = TrafficMemory()
+        self.large_work = ThreadPoolExecutor(1)  # one at a time, for the copies that it makes on the way
+        self._most_requests, self._requests = most_requests, 0
 
-    async def template(self, model: ServedModel) -> ChatTemplate:
-        info, known = model.info, self._templates.get(model.id)
-        if known is None or known[0] != info:  # a reload may have found another file
-            known = self._templates[model.id] = info, await asyncio.to_thread(ChatTemplate, info)
-        return known[1]
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        if self._requests == self._most_requests:
+            raise ApiError("The server has no connection to spare. Try again shortly.", status=503, code="server_busy")
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
 
     def model_label(self, name: str | None) -> str:
         """The configured id that a request's `model` leads to, or "". Labels never come from a request."""

@@ -15,7 +15,7 @@ from fitserve.chat.conversation import (
 )
 from fitserve.chat.grammar import json_grammar
 from fitserve.chat.reply import ReplyParser
-from fitserve.chat.template import ChatTemplate, Turn
+from fitserve.chat.template import ChatTemplate, ReplyFormat, Turn
 from fitserve.chat.text_stream import TextStream
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "Message",
     "NamedTool",
     "Reasoning",
+    "ReplyFormat",
     "ReplyParser",
     "TextStream",
     "Tool",

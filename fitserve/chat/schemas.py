@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher
 from msgspec import Struct
 
 from fitserve.chat.conversation import Schema
@@ -76,21 +75,29 @@ class Shape:
             return values
         return [value for value in values if isinstance(value, str)] if self.keywords.type == "string" else []
 
-    def branches(self, followed: set[str] | None = None) -> list["Shape"]:
+    def branches(self) -> list["Shape"]:
         """The alternatives that references, `anyOf` and lists of types stand for."""
-        followed = set() if followed is None else followed
+        branches, followed, unseen = [], set(), [self]
+        while unseen:  # a chain of references can be longer than Python's stack
+            shape = unseen.pop()
+            options = shape._options()
+            if options is None:
+                branches.append(shape)
+            elif shape.constraints != {"$ref"}:
+                unseen += map(self.child, reversed(options))
+            elif shape.keywords.ref not in followed:
+                followed.add(shape.keywords.ref)
+                unseen += map(self.child, options)
+        return branches
+
+    def _options(self) -> list[Schema | bool] | None:
         if self.constraints == {"$ref"} and (target := self._target()) is not None:
-            if self.keywords.ref in followed:
-                return []
-            followed.add(self.keywords.ref)
-            options: list[Schema | bool] = [target]
-        elif self.constraints == {"anyOf"} and self.keywords.any_of:
-            options = self.keywords.any_of
-        elif isinstance(self.keywords.type, list) and self.keywords.type:
-            options = [self._narrowed(kind) for kind in self.keywords.type if self._may_be(kind)]
-        else:
-            return [self]
-        return [branch for option in options for branch in self.child(option).branches(followed)]
+            return [target]
+        if self.constraints == {"anyOf"} and self.keywords.any_of:
+            return self.keywords.any_of
+        if isinstance(self.keywords.type, list) and self.keywords.type:
+            return [self._narrowed(kind) for kind in dict.fromkeys(self.keywords.type) if self._may_be(kind)]
+        return None
 
     def standalone(self) -> Schema:
         """This part as a schema of its own, whose references still find their targets."""
@@ -138,4 +145,6 @@ def enforceable(schema: Schema) -> Schema:
 
 @lru_cache(maxsize=256)
 def _compiles(grammar: str) -> bool:
+    from llguidance import LLMatcher  # native code, which only an intake process runs on a client's schema
+
     return not LLMatcher.validate_grammar(grammar)

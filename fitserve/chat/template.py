@@ -1,6 +1,6 @@
 """From a conversation to a prompt, a grammar and a parser for the answer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +18,7 @@ from fitserve.chat.reader import NAME
 from fitserve.chat.reply import Reply, ReplyParser
 from fitserve.chat.sandbox import SANDBOX
 from fitserve.chat.schemas import ANY_OBJECT, arguments_schema, enforceable
-from fitserve.chat.thinking import thinking_of
+from fitserve.chat.thinking import Thinking, thinking_of
 from fitserve.chat.traced import own
 from fitserve.messages import ModelInfo, Part, Text
 
@@ -29,14 +29,27 @@ CHATML = (
 RESERVED = {"messages", "tools", "custom_tools", "bos_token", "eos_token", "add_generation_prompt", *SANDBOX.globals}
 
 
+class ReplyFormat(Struct, frozen=True):
+    """How to read the answers to one turn."""
+
+    format: Format
+    thinking: Thinking
+    tools: Mapping[str, Schema]
+
+    def parser(self) -> ReplyParser:
+        """A fresh one for each choice."""
+        reply = Reply(self.tools)
+        return ReplyParser(reply, self.format.read_answer(reply, self.thinking))
+
+
 class Turn(Struct, frozen=True):
     parts: list[Part]
     grammar: str | None  # in llguidance's Lark dialect
-    parser: Callable[[], ReplyParser]  # makes a fresh one for each choice
+    reply: ReplyFormat
 
 
 class ChatTemplate:
-    """A model's way of chatting. It never changes once made, so threads can share it."""
+    """A model's way of chatting. It never changes once made."""
 
     def __init__(self, info: ModelInfo) -> None:
         source = info.chat_template or info.tool_template or CHATML
@@ -66,12 +79,7 @@ class ChatTemplate:
         if demand := _demand(conversation, schemas, dialect.format):
             grammar = Grammar(self._token_ids, self._control_tokens)
             lark = grammar.finish(dialect.format.answer_rule(grammar, demand, thinking))
-
-        def parser() -> ReplyParser:
-            reply = Reply(schemas)
-            return ReplyParser(reply, dialect.format.read_answer(reply, thinking))
-
-        return Turn(parts, lark, parser)
+        return Turn(parts, lark, ReplyFormat(dialect.format, thinking, schemas))
 
 
 def _learn(source: str, info: ModelInfo) -> Dialect | str:

@@ -2,9 +2,16 @@
 
 import codecs
 from collections.abc import Sequence
+from functools import lru_cache
 
 from fitserve.chat.markers import Markers
 from fitserve.messages import Token
+
+
+@lru_cache(maxsize=1)
+def _markers_of(stops: tuple[str, ...]) -> Markers:
+    """Shared by the choices of a request, since long stop strings make a trie of megabytes."""
+    return Markers(stops)
 
 
 class TextStream:
@@ -13,7 +20,7 @@ class TextStream:
     def __init__(self, stops: Sequence[str], *, keep_control: bool) -> None:
         self.stopped = False
         self._stops = [stop for stop in stops if stop]
-        self._markers = Markers(self._stops)
+        self._markers = _markers_of(tuple(self._stops))
         self._keep_control = keep_control
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._held = ""

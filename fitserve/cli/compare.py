@@ -16,9 +16,9 @@ from fitserve.config import Config
 from fitserve.decoding import encoding_of
 from fitserve.fit.budget import Budget
 from fitserve.fit.estimates import proportional
+from fitserve.fit.lessons import Lessons
 from fitserve.fit.memory import HOST, usage_on
 from fitserve.fit.regressions import BUFFERS, NOISE_BYTES
-from fitserve.fit.remedies import Lessons
 from fitserve.fit.settings import KV_BITS, Settings, kv_types
 from fitserve.fit.sizes import Amount, MiB, mib, parse_amount
 
@@ -48,7 +48,7 @@ async def _compare(config: Config, saved: PlanDocument, threshold: Amount, argum
     lower_ubatch = fresh.ubatch if fresh and fresh.ubatch < settings.ubatch else None
     if arguments.json:
         memory = [dict(zip(("device", "buffer", "before", "after"), row, strict=True)) for row in buffers]
-        engines = {"engine_before": saved.engine, "engine": model.engine}
+        engines = {"engine_before": saved.engine, "engine": model.facts.engine}
         print_json(
             engines | {"memory": memory, "largest_context": largest, "lower_ubatch": lower_ubatch, "grew": grown}
         )
@@ -57,7 +57,7 @@ async def _compare(config: Config, saved: PlanDocument, threshold: Amount, argum
             [device, BUFFERS[name], mib(old), mib(new), f"{round((new - old) / MiB):+,} MiB"]
             for device, name, old, new in buffers
         ]
-        print(f"engine {saved.engine or 'unknown'} -> {model.engine}")
+        print(f"engine {saved.engine or 'unknown'} -> {model.facts.engine}")
         print(f"context {settings.context:,}, ubatch {settings.ubatch:,}, kv_type {settings.kv_type}\n")
         print(table([["device", "buffer", "before", "now", "change"], *rows]))
         print(f"\nLargest context that fits with these settings: {f'{largest:,}' if largest else 'none'}")

@@ -6,10 +6,9 @@ from datetime import datetime
 from fitserve.cli.errors import CommandError
 from fitserve.cli.tables import print_json, table
 from fitserve.cli.wiring import configure
-from fitserve.fit.reasons import shown, transition
+from fitserve.fit.reasons import in_words, shown, transition
 from fitserve.models.resolve import model_id
 from fitserve.supervisor.ledger import Entry, Ledger
-from fitserve.supervisor.record import in_words
 
 SHOWN = ("context", "ubatch", "gpu_layers", "kv_type")
 

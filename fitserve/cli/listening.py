@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fitserve.cli.errors import CommandError
+from fitserve.process.child import STOP_SIGNALS
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -39,7 +40,9 @@ def address_of(listener: socket.socket) -> str:
 
 def on_stop_signal(callback: Callable[[], None]) -> None:
     loop = asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
+        if number.name == "SIGHUP" and signal.getsignal(number) is signal.SIG_IGN:  # under nohup
+            continue
         try:
             loop.add_signal_handler(number, callback)
         except NotImplementedError:  # Windows

@@ -11,9 +11,9 @@ from fitserve.cli.plan_document import DeviceMemory, PlanDocument, device_memory
 from fitserve.cli.tables import print_json, table
 from fitserve.cli.wiring import configure, opened_model
 from fitserve.config import Config
+from fitserve.fit.lessons import Lessons
 from fitserve.fit.plan import Plan
 from fitserve.fit.reasons import shown, transition
-from fitserve.fit.remedies import Lessons
 from fitserve.fit.settings import ModelShape
 from fitserve.fit.sizes import mib
 
@@ -36,14 +36,20 @@ async def _plan(config: Config, arguments: argparse.Namespace) -> None:
             memory = device_memory(plan)
             print_json(
                 PlanDocument(
-                    plan.settings, memory, plan.changes, model.spec.id, model.engine, plan.pages_from_disk, assumed
+                    plan.settings,
+                    memory,
+                    plan.changes,
+                    model.spec.id,
+                    model.facts.engine,
+                    plan.pages_from_disk,
+                    assumed,
                 )
             )
-        elif arguments.llama_args and model.located:
-            print(shlex.join(llama_args(model.located.files, plan.settings, embedding=model.info.shape.embedding)))
+        elif arguments.llama_args:
+            print(shlex.join(llama_args(await model.locate(), plan.settings, embedding=model.shape.embedding)))
             sys.stderr.writelines(f"{line}\n" for line in _given_up(plan))
         else:
-            print(report(plan, model.info.shape), flush=True)
+            print(report(plan, model.shape), flush=True)
             if nearby := await alternatives(model, plan):
                 print("\nNearby", *(f"  {line}" for line in nearby), sep="\n")
         if assumed:

@@ -52,7 +52,7 @@ async def _serve(fleet: Fleet, config: Config, listener: socket.socket) -> int:
     serving = asyncio.create_task(http.serve([listener.dup()]))
     announcing = asyncio.create_task(_announce(fleet, listener))
     try:
-        await first_of(signals.get(), fleet.all_failed.wait())
+        await first_of(signals.get(), fleet.all_failed.wait(), fleet.until_broken())
         if fleet.all_failed.is_set():
             _leave_last_words(config.termination_log, "\n".join(f"{s.id}: {s.error}" for s in fleet.status()))
             if any(status.effective for status in fleet.status()):

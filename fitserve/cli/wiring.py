@@ -16,16 +16,20 @@ from msgspec.structs import replace
 from fitserve.cli.errors import CommandError
 from fitserve.cli.logs import set_up_logging
 from fitserve.config import Config, ModelConfig, load
+from fitserve.errors import CannotServeError
+from fitserve.file_stamps import stamps_of
 from fitserve.fit.plan import NoFitError
 from fitserve.fit.sizes import parse_bytes
 from fitserve.messages import ModelFiles
 from fitserve.models import stores
 from fitserve.models.errors import ModelError
-from fitserve.models.resolve import check_local, is_on_hub, model_id, resolve
+from fitserve.models.filenames import shards
+from fitserve.models.resolve import NO_PROJECTOR, check_local, is_on_hub, model_id, resolve
 from fitserve.process.worker import RefusedError, WorkerFailedError
-from fitserve.supervisor.errors import CannotServeError
 from fitserve.supervisor.model_worker import ModelWorker
-from fitserve.supervisor.site import Located, ModelSpec, Policy, Site
+from fitserve.supervisor.neighbours import Neighbours
+from fitserve.supervisor.source import Source
+from fitserve.supervisor.spec import Located, ModelSpec, Policy
 
 logger = logging.getLogger("fitserve")
 
@@ -81,22 +85,33 @@ def specs_of(config: Config) -> list[ModelSpec]:
 
 
 def spec_of(model: ModelConfig) -> ModelSpec:
-    def locate() -> Located:
+    downloads = any(map(is_on_hub, filter(None, (model.model, model.draft))))
+
+    def locate(known: ModelFiles | None) -> Located:
+        named = model
+        if known and downloads:  # only the start asks the hub
+            named = replace(
+                model, model=known.model, projector=known.projector or NO_PROJECTOR, draft=known.draft, revision=None
+            )
         try:
-            main = resolve(model.model, revision=model.revision, projector=model.projector)
-            draft = resolve(model.draft, projector="none") if model.draft else None
+            main = resolve(named.model, revision=named.revision, projector=named.projector)
+            draft = resolve(named.draft, projector=NO_PROJECTOR) if named.draft else None
         except ModelError as error:
             raise CannotServeError(str(error)) from error
+        paths = [*shards(main.path), *filter(None, [main.projector]), *(shards(draft.path) if draft else ())]
         files = ModelFiles(
-            str(main.path), str(main.projector) if main.projector else None, str(draft.path) if draft else None
+            str(main.path),
+            str(main.projector) if main.projector else None,
+            str(draft.path) if draft else None,
+            stamps_of(map(str, paths)),
         )
         extras = [str(main.projector.stat().st_size) if main.projector else "", draft.fingerprint if draft else ""]
         return Located(files, "+".join([main.fingerprint, *extras]))
 
     return ModelSpec(
         id=model.id or model_id(model.model),
-        locate=lambda: in_background(locate),
-        downloads=any(map(is_on_hub, filter(None, (model.model, model.draft)))),
+        locate=lambda known: in_background(lambda: locate(known)),
+        downloads=downloads,
         wish=model.wish,
         aliases=model.aliases,
         load=model.load,
@@ -130,7 +145,8 @@ async def opened_model(config: Config, assume_gpu: str | None) -> AsyncIterator[
         raise CommandError(f"--assume-gpu: {error}") from error
     if len(sizes) > MOST_ASSUMED_GPUS or 0 in sizes:
         raise CommandError(f"--assume-gpu takes up to {MOST_ASSUMED_GPUS} sizes above zero")
-    model = ModelWorker(spec_of(config.models[0]), Site(policy=policy_of(config, sizes)))
+    spec = spec_of(config.models[0])
+    model = ModelWorker(spec, policy_of(config, sizes), Source(spec), Neighbours())
     try:
         await model.open()
         yield model

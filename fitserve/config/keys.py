@@ -1,11 +1,14 @@
 """Every key, declared once. Flags, variables, the file and the documentation all follow from this table."""
 
 from enum import Enum, auto
+from typing import get_args
 
 from msgspec import Struct
 
 from fitserve.config import values
 from fitserve.config.values import Parser, automatic, boolean, choice, count, number, seconds, several, size, text
+from fitserve.fit.setting_row import Unit
+from fitserve.fit.settings import NAMEABLE, ROWS, TYPES
 from fitserve.fit.sizes import parse_amount, parse_bytes
 
 PREFIX = "FITSERVE_"
@@ -56,31 +59,39 @@ def _duration(name: str, default: str, help: str, *, zero: bool = False) -> Key:
 
 
 _amount, _bytes = size(parse_amount), size(parse_bytes)
-_on_off = choice("on", "off", "auto", also=dict.fromkeys(values.YES, "on") | dict.fromkeys(values.NO, "off"))
-_load_mode = choice("mmap", "mlock", "direct-io", "none", also={"direct_io": "direct-io", "dio": "direct-io"})
-_layers = count(-1, 2**63, also={"all": -1})
 _idle = automatic(seconds(zero=True, also={"never": 0.0}))
 
+
+def _key_of_row(name: str) -> Key:
+    row = ROWS[name]
+    match row.unit:
+        case Unit.SWITCH:
+            return _switch(name, "auto", row.help, row.short_flag)
+        case Unit.DEVICES:
+            return _list(name, values.devices, "NAME", "auto", row.help)
+        case Unit.COUNT:
+            parse, metavar = count(*row.bounds, also=row.spellings), "N"
+        case Unit.BYTES:
+            parse, metavar = _bytes, "SIZE"
+        case Unit.FACTOR:
+            parse, metavar = number(*row.bounds), "X"
+        case Unit.CACHE_TYPE:
+            parse, metavar = values.kv_type, "TYPE"
+        case Unit.CHOICE:
+            words = _words_of(TYPES[name])
+            on_off = dict.fromkeys(values.YES, "on") | dict.fromkeys(values.NO, "off") if "on" in words else {}
+            parse, metavar = choice(*words, also={**on_off, **row.spellings}), "MODE"
+    return _setting(name, parse, row.metavar or metavar, row.help, row.short_flag)
+
+
+def _words_of(kind: object) -> list[str]:
+    return [kind] if isinstance(kind, str) else [word for part in get_args(kind) for word in _words_of(part)]
+
+
 SETTINGS = (
-    _setting("context", count(1, also={"0": None}), "N", "tokens of context, shared by all slots", "-c"),
-    Key("min_context", automatic(count(1)), "N", "2048", "the context is never lowered below this"),
-    _setting("ubatch", count(1), "N", "prompt tokens computed at once; sets the workspace's size", "-ub"),
-    _setting("batch", count(1), "N", "tokens handed to the engine in one step", "-b"),
-    _setting("gpu_layers", _layers, "N", "layers on the GPUs; all or -1 for every one", "-ngl"),
-    _setting("cpu_moe_layers", count(0), "N", "layers whose experts stay on the host"),
-    _setting("kv_type", values.kv_type, "TYPE", "cache type such as f16 or q8_0, or K/V as in q8_0/q5_1"),
-    _switch("swa_full", "auto", "keep a full-size cache for sliding-window layers"),
-    _setting("parallel", count(1, 256, also={"-1": None}), "N", "requests answered at once, at most 256", "-np"),
-    _setting("flash_attn", _on_off, "MODE", "flash attention: on or off", "-fa"),
-    _setting("load_mode", _load_mode, "MODE", "how weights are read: mmap, mlock, direct-io or none"),
-    _switch("no_host", "auto", "keep host weights out of page-locked memory"),
-    _list("devices", values.devices, "NAME", "auto", "the GPUs to use, or none"),
+    *map(_key_of_row, NAMEABLE),
     _setting("threads", count(1, 4096, also={"-1": None, "0": None}), "N", "CPU threads", "-t"),
-    _setting("rope_scaling", choice("linear", "yarn", also={"none": None}), "KIND", "RoPE scaling: linear or yarn"),
-    _setting("rope_scale", number(1, 4096), "X", "by how much rope_scaling stretches the trained context"),
-    _setting("speculation", count(0, 64), "N", "tokens guessed ahead in one step, 0 to 64"),
-    _setting("prompt_cache", _bytes, "SIZE", "host memory for idle conversations"),
-    _setting("moe_cache", _bytes, "SIZE", "GPU memory that caches experts kept on the host"),
+    Key("min_context", automatic(count(1)), "N", "2048", "the context is never lowered below this"),
     _list("pin", values.pins, "NAME", "none", "settings that must never be lowered"),
     _switch("strict", "false", "pin every setting that is named"),
 )

@@ -11,7 +11,8 @@ from fitserve.config.keys import GENERAL, KEYS, LIMITS, MODEL, SAMPLING, SERVER,
 from fitserve.config.schema import Config, ConfigError, ModelConfig
 from fitserve.config.sources import Given, Layer
 from fitserve.fit.budget import Limits
-from fitserve.fit.settings import KV_BITS, Wish, kv_types
+from fitserve.fit.settings import KV_BITS, kv_types
+from fitserve.fit.wish import Wish
 
 NAMING = ("model", "id", "aliases")  # these belong to one model, so they are no defaults for others
 TEMPLATES = ("chat_template", "chat_template_file")

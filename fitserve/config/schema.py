@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from fitserve.fit.budget import Limits
-from fitserve.fit.settings import Wish
+from fitserve.fit.wish import Wish
 
 
 class ConfigError(ValueError):

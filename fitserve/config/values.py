@@ -7,15 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fitserve.config.schema import ConfigError
-from fitserve.fit.settings import KV_BITS
+from fitserve.fit.settings import KV_BITS, PINNABLE
 
 Parser = Callable[[Any], Any]
 
 YES, NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
-PINNABLE = (
-    *("context", "ubatch", "gpu_layers", "cpu_moe_layers", "kv_type", "swa_full", "parallel", "devices"),
-    *("prompt_cache", "moe_cache", "draft", "speculation", "no_host", "load_mode"),
-)
 YEAR = 365 * 86400
 
 

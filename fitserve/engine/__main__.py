@@ -1,25 +1,23 @@
 """Start a worker. The front speaks to it over stdin and stdout, and reads the engine's log from stderr."""
 
-import ctypes
 import os
-import signal
 import sys
+import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
 
-PR_SET_PDEATHSIG = 1
+from fitserve.process.child import die_with_parent, leave_stopping_to_the_front
+
+THREAD_STACK_BYTES = 8 * 2**20  # what Linux usually gives; compiling a grammar recurses
 
 
 def main() -> None:
-    # A terminal and Kubernetes signal the whole group, but only the front knows when answers are finished.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":
-        # A frozen worker would not notice that its pipe has closed.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        with suppress(OSError):  # when memory runs out, the kernel should take this process and leave the front
-            Path("/proc/self/oom_score_adj").write_text("1000")
+    leave_stopping_to_the_front()
+    die_with_parent()
+    with suppress(OSError):  # when memory runs out, the kernel should take this process and leave the front
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    threading.stack_size(THREAD_STACK_BYTES)
     outgoing = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever the engine prints must not corrupt a message
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
-from fitserve.engine.library import CPU, GPU, BadInputError, DeviceProperties, ggml
+from fitserve.engine.library import CPU, GPU, DeviceProperties, ggml
+from fitserve.errors import BadInputError
 
 # Words of `ggml_backend_device`, then of `ggml_backend_buffer_type`.
 NAME, DESCRIPTION, MEMORY, TYPE, PROPERTIES, INIT, BUFFER_TYPE, HOST_BUFFER_TYPE = range(8)

@@ -1,6 +1,8 @@
 """The devices that the engine can use, and what they really give."""
 
 import ctypes
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from ctypes import c_char_p, c_size_t, c_void_p
 
 from fitserve.engine.assumed_gpu import AssumedGpu
@@ -8,12 +10,12 @@ from fitserve.engine.library import (
     CPU,
     GPU,
     INTEGRATED_GPU,
-    BadInputError,
     DeviceProperties,
     backend_function,
     ggml,
 )
 from fitserve.engine.log import engine_log
+from fitserve.errors import BadInputError
 from fitserve.fit.memory import HOST, Device, Memory, usage_on
 from fitserve.fit.sizes import MiB
 from fitserve.messages import NO_RPC
@@ -39,7 +41,7 @@ class Devices:
         self._local = {gpu.name: gpu.handle for gpu in self._assumed}
         self._handles = dict(self._local)
 
-    def survey(self, nodes: tuple[str, ...], held: Memory, *, trial: bool) -> tuple[Device, ...]:
+    def survey(self, nodes: tuple[str, ...], held: Memory, trial: Mapping[str, int]) -> tuple[Device, ...]:
         found: list[tuple[str, int, str | None]] = [(name, handle, None) for name, handle in self._local.items()]
         for node in nodes:
             # The engine numbers remote devices as it meets them, which would rename them when a node drops out.
@@ -54,20 +56,33 @@ class Devices:
                 continue
             seen.add(pci_id)
             unified = about.type == INTEGRATED_GPU or name.startswith(("MTL", "Metal"))
-            measurable = trial and not unified and not endpoint  # elsewhere an allocation succeeds whatever is left
+            measurable = name in trial and not unified and not endpoint  # elsewhere every allocation succeeds
+            ours = usage_on(held, name).total
             device = Device(
                 name=name,
                 description=(about.description or b"").decode(errors="replace"),
                 total=about.total,
                 free=about.free,
-                allocatable=_obtainable(handle, about.free) if measurable else None,
-                held=usage_on(held, name).total,
+                allocatable=_allocatable(handle, about.free, trial[name] - ours) if measurable else None,
+                held=ours,
                 unified=unified,
                 pci_id=pci_id,
                 endpoint=endpoint,
             )
             devices.append(device)
         return tuple(devices)
+
+    def probe(self, sizes: Mapping[str, int]) -> bool:
+        """In as few buffers as the backend allows, since one that is refused takes nothing from other programs."""
+        with _trial_buffers() as buffers:
+            for name, size in sizes.items():
+                kind = ggml.backend_dev_buffer_type(self.handle(name))
+                largest = ggml.backend_buft_get_max_size(kind)
+                for start in range(0, size, largest):
+                    if not (buffer := ggml.backend_buft_alloc_buffer(kind, min(largest, size - start))):
+                        return False
+                    buffers.append(buffer)
+        return True
 
     def offer(self, endpoint: str, names: tuple[str, ...], threads: int) -> None:
         """Returns only if the server cannot start."""
@@ -94,18 +109,27 @@ def _connect(endpoint: str) -> list[int]:
     return [ggml.backend_reg_dev_get(node, index) for index in range(ggml.backend_reg_dev_count(node))] if node else []
 
 
-def _obtainable(handle: int, free: int) -> int:
-    """Take ever smaller buffers until the device gives no more, then return them all."""
-    kind = ggml.backend_dev_buffer_type(handle)
-    buffers, taken, size = [], 0, 1 << min(free, ggml.backend_buft_get_max_size(kind)).bit_length() >> 1
-    with engine_log.quiet():
+def _allocatable(handle: int, free: int, needed: int) -> int:
+    """Take ever smaller buffers until the device gives no more. One that gives what is needed is believed."""
+    kind, most = ggml.backend_dev_buffer_type(handle), max(0, min(free, needed))
+    taken, size = 0, 1 << min(most, ggml.backend_buft_get_max_size(kind)).bit_length() >> 1
+    with _trial_buffers() as buffers:
         while size >= MiB:
-            if taken + size <= free and (buffer := ggml.backend_buft_alloc_buffer(kind, size)):
+            if taken + size <= most and (buffer := ggml.backend_buft_alloc_buffer(kind, size)):
                 buffers.append(buffer)
                 taken += size
             else:
                 size //= 2
-    for buffer in buffers:
-        ggml.backend_buffer_free(buffer)
+    return free if most - taken < MiB else taken
+
+
+@contextmanager
+def _trial_buffers() -> Iterator[list[int]]:
+    buffers: list[int] = []
+    with engine_log.quiet():
+        try:
+            yield buffers
+        finally:
+            for buffer in buffers:
+                ggml.backend_buffer_free(buffer)
     engine_log.forget()
-    return free if free - taken < MiB else taken

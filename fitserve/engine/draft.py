@@ -5,10 +5,10 @@ from array import array
 import numpy as np
 
 from fitserve.engine.context import Context, Piece
-from fitserve.engine.library import BadInputError
 from fitserve.engine.model_file import ModelFile
 from fitserve.engine.prefixes import common_length
 from fitserve.engine.sampling import BadLogitsError, log_normalizer
+from fitserve.errors import BadInputError
 from fitserve.messages import TokenIds
 
 CONFIDENT = np.log(0.6)

@@ -3,16 +3,39 @@
 import ctypes
 import re
 import threading
+from array import array
+from ctypes import c_bool, c_int32, c_void_p
 from typing import Any
 
 import llguidance
 import numpy as np
 
-from fitserve.engine.library import BadInputError, native
 from fitserve.engine.sampling import Floats
-from fitserve.engine.vocabulary import Vocabulary
+from fitserve.engine.vocabulary import Vocabulary, encode
+from fitserve.errors import BadInputError
 
 SPECIAL = b"\xff"  # llguidance's mark for a token that ordinary text cannot match
+LONGEST_TOKENIZED = 2048  # bytes
+
+
+def _tokenize_in_pieces(vocabulary: int, text: int, size: int, ids: int, room: int, add: bool, parse: bool) -> int:
+    """`llama_tokenize` for the text that a schema forces, whose words can be long enough to overflow the stack."""
+    data, found = ctypes.string_at(text, size), array("i")
+    while data:
+        # Cut between characters: a part of one would not come back as the same bytes.
+        starts = (end for end in range(LONGEST_TOKENIZED, 0, -1) if end >= len(data) or data[end] & 0xC0 != 0x80)
+        end = next(starts, LONGEST_TOKENIZED)
+        found.frombytes(encode(vocabulary, data[:end], add_special=add, parse_special=parse).tobytes())
+        data = data[end:]
+    if len(found) > room:
+        return -len(found)
+    ctypes.memmove(ids, found.tobytes(), len(found) * found.itemsize)
+    return len(found)
+
+
+_TOKENIZE = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int32, c_void_p, c_int32, c_bool, c_bool)(
+    _tokenize_in_pieces
+)
 
 
 class Constraint:
@@ -62,7 +85,7 @@ class Grammars:
                 self._tokenizer = tokenizer.from_llamacpp(
                     tokens=pieces,
                     vocab_ptr=vocabulary.handle,
-                    tokenize_fptr=ctypes.cast(native.llama_tokenize, ctypes.c_void_p).value,
+                    tokenize_fptr=ctypes.cast(_TOKENIZE, ctypes.c_void_p).value,
                     eos_token=sorted(vocabulary.end_ids),
                     slices=None,
                 )

@@ -10,6 +10,7 @@ from typing import Any
 
 import llama_cpp
 
+from fitserve.errors import BadInputError
 from fitserve.fit.causes import Failure
 
 llama: Any = llama_cpp.llama_cpp
@@ -23,10 +24,6 @@ class EngineError(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.words)
         self.failure = failure
-
-
-class BadInputError(Exception):
-    """The call is at fault, not the engine."""
 
 
 class DeviceProperties(ctypes.Structure):

@@ -1,26 +1,25 @@
 """A model with its draft and projector, through dry runs, loads and reloads."""
 
 import threading
-from collections.abc import Sequence as Parts
 from functools import cached_property
-from itertools import groupby
 from typing import TYPE_CHECKING
 
+import numpy as np
 from msgspec.structs import replace
 
 from fitserve.engine.context import Context
 from fitserve.engine.devices import Devices
 from fitserve.engine.draft import DraftGuesser, check_draft
 from fitserve.engine.estimator import Estimator
-from fitserve.engine.library import BadInputError
 from fitserve.engine.model_file import ModelFile
 from fitserve.engine.proof import prove
 from fitserve.engine.scheduler import Scheduler
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.weights import Weights
+from fitserve.errors import BadInputError
 from fitserve.fit.memory import Memory, Usage, combined
 from fitserve.fit.settings import Settings
-from fitserve.messages import Generate, ModelFiles, Part, Picture, Text
+from fitserve.messages import Generate, ModelFiles
 
 if TYPE_CHECKING:  # imported where first needed, to start sooner
     from fitserve.engine.grammar import Grammars
@@ -33,7 +32,7 @@ class NotLoadedError(Exception):
 
 class Model:
     def __init__(self, files: ModelFiles, devices: Devices, threads: int) -> None:
-        self._devices, self._threads = devices, threads
+        self._devices, self._threads, self.stamps = devices, threads, files.stamps
         self.file = ModelFile(files.model, devices)
         self._estimator = Estimator(self.file, devices)
         self._draft_file = ModelFile(files.draft, devices) if files.draft else None
@@ -142,26 +141,16 @@ class Model:
 
         return Grammars(self.file.vocabulary)
 
-    def tokenize(self, parts: Parts[Part], *, add_special: bool) -> list[int]:
-        vocabulary = self.file.vocabulary
-        ids: list[int] = []
-        for _, run in groupby(parts, key=type):
-            same_kind = list(run)
-            if texts := [part for part in same_kind if isinstance(part, Text)]:
-                ids += vocabulary.tokenize(texts)
-            for picture in (part for part in same_kind if isinstance(part, Picture)):
-                ids += self._split(picture.data)[0]
-        if ids and ids[-1] < 0:
-            raise BadInputError("a prompt cannot end with a picture; add some text after it")
-        return vocabulary.with_special(ids) if add_special else ids
+    def check_grammar(self, grammar: str) -> None:
+        self.grammars.constraint(grammar, []).mask(np.zeros(self.file.vocabulary.size, np.float32))
 
     def sequence(self, order: Generate) -> Sequence:
         grammar = order.sampling.grammar
         constraint = self.grammars.constraint(grammar, order.answer.tolist()) if grammar else None
-        tiles = [tile for data in order.prompt.pictures for tile in self._split(data)[1]]
+        tiles = [tile for data in order.prompt.pictures for tile in self.split(data)[1]]
         return Sequence(order, self.file.vocabulary, constraint, tiles)
 
-    def _split(self, picture: bytes) -> tuple[list[int], "list[Tile]"]:
+    def split(self, picture: bytes) -> tuple[list[int], "list[Tile]"]:
         if not self._projector_file:
             raise BadInputError("this model has no projector, so it cannot see pictures; name one with --projector")
         with self._projector_lock:

@@ -1,10 +1,11 @@
 """A GGUF file's metadata and vocabulary, read once and kept through every load."""
 
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import BadInputError, llama
+from fitserve.engine.library import llama
 from fitserve.engine.log import engine_log
 from fitserve.engine.vocabulary import Vocabulary
 from fitserve.engine.weights import Weights
+from fitserve.errors import BadInputError
 from fitserve.fit.estimates import proportional
 from fitserve.fit.settings import ModelShape, Settings
 from fitserve.messages import ModelInfo

@@ -9,24 +9,22 @@ from typing import Any
 
 import numpy as np
 from llama_cpp import mtmd_cpp
-from PIL import Image, ImageOps
+from PIL import Image
 
 from fitserve.engine.context import FLASH_ATTENTION, Context
 from fitserve.engine.cpp_maps import LAYOUT, projector_usage
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import BadInputError, EngineError
+from fitserve.engine.library import EngineError
 from fitserve.engine.log import engine_log
 from fitserve.engine.model_file import ModelFile
+from fitserve.errors import BadInputError
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import Memory, Usage, combined
-from fitserve.fit.remedies import OUT_OF_MEMORY
 from fitserve.fit.settings import Settings
+from fitserve.intake.pictures import decoded
 
 mtmd: Any = mtmd_cpp
 
-MOST_PIXELS = 8192 * 4096
-MOST_ELONGATED = 200
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 TEXT_CHUNK = 0
 
 
@@ -76,7 +74,7 @@ class Projector:
         engine_log.forget()
         self._handle = mtmd.mtmd_init_from_file(file.path, model.header.handle, file.params(settings, threads))
         failure = engine_log.error("the engine could not load the projector", Cause.NOT_MEMORY).failure
-        if failure.cause in OUT_OF_MEMORY:  # with no room for its workspace it still loads, and only the log tells
+        if failure.out_of_memory:  # with no room for its workspace it still loads, and only the log tells
             self.free()
             raise EngineError(Failure(Cause.PROJECTOR, failure.device, failure.bytes, failure.words))
         if not self._handle:
@@ -127,21 +125,3 @@ class Projector:
 
 def _device_for(settings: Settings) -> str | None:
     return settings.devices[-1] if settings.projector_on_gpu else None
-
-
-def decoded(data: bytes) -> Image.Image:
-    try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        width, height = image.size
-        if width * height > MOST_PIXELS or max(width, height) > MOST_ELONGATED * min(width, height):
-            limits = f"{MOST_PIXELS:,} pixels and sides within {MOST_ELONGATED} to 1"
-            raise BadInputError(f"a picture of {width}x{height} pixels is over the limits of {limits}; scale it down")
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode == "I;16":  # `convert` would clip all but the darkest greys to white
-            upright = upright.point(lambda grey: grey / 257)
-        upright = upright.convert("RGBA")
-    except (BadInputError, MemoryError):
-        raise
-    except Exception as error:  # Pillow raises many kinds, such as TypeError for damaged EXIF data
-        raise BadInputError(f"a picture is damaged, too large, or not one of {', '.join(FORMATS)}") from error
-    return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from fitserve.engine.library import BadInputError
 from fitserve.engine.sampling import Floats, Sampler, best, log_normalizer
 from fitserve.engine.speculation import NgramGuesser, Pace
 from fitserve.engine.vocabulary import Vocabulary
+from fitserve.errors import BadInputError
 from fitserve.messages import Alternative, Generate, Token
 
 if TYPE_CHECKING:  # these load libraries that most requests do not need

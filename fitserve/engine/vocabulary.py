@@ -8,8 +8,10 @@ from functools import cached_property
 from itertools import accumulate, groupby, repeat
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fitserve.engine.library import BadInputError, declare, llama, native
+from fitserve.engine.library import declare, llama, native
+from fitserve.errors import BadInputError
 from fitserve.messages import Text
 
 NO_TOKENIZER = 0
@@ -22,6 +24,13 @@ _tokenize = declare(
     ctypes.c_int32,
     *(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int32, ctypes.c_void_p, ctypes.c_int32, ctypes.c_bool, ctypes.c_bool),
 )
+
+
+def encode(vocabulary: int, data: bytes, *, add_special: bool, parse_special: bool = False) -> NDArray[np.int32]:
+    ids = np.empty(len(data) + 8, np.int32)
+    while (count := _tokenize(vocabulary, data, len(data), ids.ctypes.data, len(ids), add_special, parse_special)) < 0:
+        ids = np.empty(-count, np.int32)
+    return ids[:count]
 
 
 class Vocabulary:
@@ -88,11 +97,7 @@ class Vocabulary:
         return (first if ids[:1] != first else []) + ids + (last if ids[-1:] != last else [])
 
     def _encode(self, text: str, *, add_special: bool = False) -> list[int]:
-        data = text.encode()
-        ids = np.empty(len(data) + 8, np.int32)
-        while (count := _tokenize(self.handle, data, len(data), ids.ctypes.data, len(ids), add_special, False)) < 0:
-            ids = np.empty(-count, np.int32)
-        found: list[int] = ids[:count].tolist()
+        found: list[int] = encode(self.handle, text.encode(), add_special=add_special).tolist()
         return found
 
     @cached_property

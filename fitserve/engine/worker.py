@@ -1,13 +1,18 @@
 """The worker's loop: answer the front's calls, and step while there are requests."""
 
 import os
+import sys
 import threading
 import traceback
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import SimpleQueue
-from typing import NoReturn
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, NoReturn, TypeVar
+
+from msgspec.structs import replace
 
 from fitserve import messages as m
 from fitserve.engine.channel import Channel, Report
@@ -15,7 +20,6 @@ from fitserve.engine.cpp_maps import LAYOUT
 from fitserve.engine.devices import Devices
 from fitserve.engine.embedding import embed
 from fitserve.engine.library import (
-    BadInputError,
     EngineError,
     backend_names,
     engine_build,
@@ -27,41 +31,51 @@ from fitserve.engine.model import Model, NotLoadedError
 from fitserve.engine.sampling import BadLogitsError
 from fitserve.engine.scheduler import Scheduler
 from fitserve.engine.sequence import Sequence
+from fitserve.errors import BadInputError
+from fitserve.file_stamps import overwritten
+from fitserve.fit.budget import Budget
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.plan import EngineRefusesError, NoFitError
+from fitserve.fit.eviction import choose_victims
+from fitserve.fit.plan import EngineRefusesError, NoFitError, Plan
 from fitserve.fit.planner import make_plan
+
+T = TypeVar("T")
+C = TypeVar("C", bound=m.Call)
 
 BAD_OUTPUT = Failure(Cause.BAD_OUTPUT, words="the model's output is not finite (NaN or infinity)")
 OUT_OF_RAM = Failure(Cause.RUNTIME_OOM, "CPU", words="the worker could not allocate host memory")
+HEARTBEAT_SECONDS = 0.1
 
 
 class Worker:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._inbox: SimpleQueue[m.ToWorker | None] = SimpleQueue()  # None only wakes the loop
-        self._helpers = ThreadPoolExecutor(4)  # for what must not hold up decoding
+        self._helpers = ThreadPoolExecutor(2)  # for pictures and grammars, which must not hold up decoding
+        self._helping: set[Future[Any]] = set()
         self._preparing: dict[int, Future[Sequence]] = {}
         self._report = Report()
         self._devices: Devices | None = None
         self._opened: Model | None = None
-        self._cancelled = False
+        self._orders = 0
+        self._settled: int | None = 0  # as last reported
 
     def run(self) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
-            scheduler = self._opened and self._opened.scheduler
-            if self._inbox.empty() and scheduler and (scheduler.busy or self._cancelled):
+            scheduler = self._scheduler
+            if self._inbox.empty() and scheduler and scheduler.busy:
                 self._step(scheduler)
-            else:
-                self._handle(self._inbox.get())
+                continue
+            if self._inbox.empty() and (self._helping or self._settled != self._orders):
+                self._send_report()
+            with suppress(Empty):  # while only helpers work, reports show that this thread is not stuck
+                self._handle(self._inbox.get(timeout=HEARTBEAT_SECONDS if self._helping else None))
 
     def _listen(self) -> None:
         try:
             for message in self._channel.messages():
-                if isinstance(message, m.Tokenize | m.Detokenize | m.CheckGrammar):
-                    self._helpers.submit(self._answer, message, self._read_text).add_done_callback(_exit_on_bug)
-                else:
-                    self._inbox.put(message)
+                self._inbox.put(message)
         except Exception:
             traceback.print_exc()
             os._exit(1)
@@ -73,52 +87,75 @@ class Worker:
             raise NotLoadedError
         return self._opened
 
+    @property
+    def _scheduler(self) -> Scheduler | None:
+        return self._opened.scheduler if self._opened else None
+
     def _handle(self, message: m.ToWorker | None) -> None:
+        self._orders += isinstance(message, m.Generate | m.Cancel)
         match message:
             case None:
+                self._helping = {future for future in self._helping if not future.done()}
                 for request in [request for request, future in self._preparing.items() if future.done()]:
                     self._enqueue(request, self._preparing.pop(request).result)
             case m.Generate() if message.sampling.grammar or message.prompt.pictures:
-                self._preparing[message.request] = self._helpers.submit(self._model.sequence, message)
-                self._preparing[message.request].add_done_callback(lambda _: self._inbox.put(None))
+                self._preparing[message.request] = self._help(lambda: self._model.sequence(message))
             case m.Generate():
                 self._enqueue(message.request, lambda: self._model.sequence(message))
             case m.Cancel():
-                self._preparing.pop(message.request, None)
-                if scheduler := self._model.scheduler:
+                if preparing := self._preparing.pop(message.request, None):
+                    preparing.cancel()
+                if scheduler := self._scheduler:
                     scheduler.requests.cancel(message.request)
-                    self._cancelled = True
+            case m.SplitPicture():
+                self._help(lambda: self._answer(message, self._split)).add_done_callback(_exit_on_bug)
             case _:
                 self._answer(message, self._use_engine)
                 engine_log.forget()
 
+    def _help(self, work: Callable[[], T]) -> Future[T]:
+        future = self._helpers.submit(work)
+        self._helping.add(future)
+        future.add_done_callback(lambda _: self._inbox.put(None))
+        return future
+
     def _enqueue(self, request: int, prepared: Callable[[], Sequence]) -> None:
-        if scheduler := self._model.scheduler:  # otherwise a step has failed, and the front will send it again
+        if scheduler := self._scheduler:  # otherwise a step has failed, and the front will send it again
             try:
                 scheduler.requests.waiting.append(prepared())
             except BadInputError as error:
                 self._report.add([m.Progress(request, 0, 0, [], "error", str(error))])
-                self._send_report(scheduler)
+                self._send_report()
 
     def _step(self, scheduler: Scheduler) -> None:
         was_writing = scheduler.only_writing
         try:
             self._report.add(scheduler.step())
         except (EngineError, BadLogitsError, MemoryError) as error:
-            self._send_report(scheduler)
+            self._send_report()
             self._preparing.clear()
             self._model.scheduler = None
             self._channel.send(m.Failed(failure=_failure_of(error)))
             return
         if not (self._report.can_wait() and was_writing and scheduler.only_writing):
-            self._send_report(scheduler)
+            self._send_report()
 
-    def _send_report(self, scheduler: Scheduler) -> None:
-        running = [sequence.request for sequence in scheduler.requests.running]
-        self._channel.send(m.Step(self._report.take(), running, scheduler.cache.cells(busy_only=True)))
-        self._cancelled = False
+    def _send_report(self) -> None:
+        scheduler, progress = self._scheduler, self._report.take()
+        if progress:
+            self._check_files()
+        running = [sequence.request for sequence in scheduler.requests.running] if scheduler else []
+        self._settled = None if self._preparing or (scheduler and scheduler.busy) else self._orders
+        cells = scheduler.cache.cells(busy_only=True) if scheduler else 0
+        self._channel.send(m.Step(progress, running, cells, self._settled))
 
-    def _answer(self, call: m.Call, handler: Callable[[m.Call], m.Reply]) -> None:
+    def _check_files(self) -> None:
+        """Mapped weights change with their file, so nothing that was computed since may reach a client."""
+        if paths := overwritten(self._model.stamps):
+            print(f"{paths[0]} was overwritten", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def _answer(self, call: C, handler: Callable[[C], m.Reply]) -> None:
         reply: m.Reply
         try:
             reply = handler(call)
@@ -131,15 +168,22 @@ class Worker:
         reply.id = call.id
         self._channel.send(reply)
 
-    def _read_text(self, call: m.Call) -> m.Reply:
-        match call:
-            case m.Tokenize():
-                return m.Tokenized(ids=array("i", self._model.tokenize(call.parts, add_special=call.add_special)))
-            case m.Detokenize():
-                return m.Detokenized(pieces=list(map(self._model.file.vocabulary.piece, call.ids)))
-            case m.CheckGrammar():
-                self._model.grammars.constraint(call.grammar, [])
-        return m.Done()
+    def _split(self, call: m.SplitPicture) -> m.Reply:
+        return m.Split(ids=array("i", self._model.split(call.data)[0]))
+
+    def _open(self, call: m.Open, devices: Devices) -> m.Reply:
+        model = self._opened = Model(call.files, devices, call.threads)
+        info = model.file.info(model.shape)
+        if call.chat_template:
+            info = replace(info, chat_template=call.chat_template, tool_template=None)
+        if call.intake is not None:
+            from fitserve.intake.forker import start_forker  # only a server needs it, and Windows cannot fork
+
+            start_forker(call.intake, info, model.file.vocabulary, model.check_grammar)
+        return m.Opened(info=info, can_estimate=LAYOUT is not None)
+
+    def _plan(self, call: m.MakePlan | m.ChooseVictims, budget: Budget) -> Plan:
+        return make_plan(call.wish, self._model.shape, budget, call.ceilings, self._model.dry_run)
 
     def _use_engine(self, call: m.Call) -> m.Reply:
         if self._devices is None:
@@ -147,18 +191,21 @@ class Worker:
             self._devices = Devices()
         match call:
             case m.Open():
-                self._opened = Model(call.files, self._devices, call.threads)
-                return m.Opened(info=self._model.file.info(self._model.shape), can_estimate=LAYOUT is not None)
+                return self._open(call, self._devices)
             case m.Survey():
                 if call.assumed:
                     self._devices.assume(call.assumed)
-                devices = self._devices.survey(call.nodes, self._opened.held if self._opened else (), trial=call.trial)
+                devices = self._devices.survey(call.nodes, self._opened.held if self._opened else (), call.trial)
                 return m.Surveyed(
                     engine=engine_build(), engine_source=engine_source(), backends=backend_names(), devices=devices
                 )
             case m.MakePlan():
-                model = self._model
-                return m.Planned(plan=make_plan(call.wish, model.shape, call.budget, call.ceilings, model.dry_run))
+                return m.Planned(plan=self._plan(call, call.budget))
+            case m.ChooseVictims():
+                plan = partial(self._plan, call)
+                return m.Chosen(victims=choose_victims(call.machine, call.candidates, call.wish, plan))
+            case m.Probe():
+                return m.Probed(given=self._devices.probe(call.sizes))
             case m.DryRun():
                 return m.Measured(memory=self._model.dry_run(call.settings))
             case m.Load() | m.Unload():
@@ -169,7 +216,9 @@ class Worker:
             case m.Embed():
                 if self._model.context is None:
                     raise NotLoadedError
-                return m.Embedded(vectors=embed(self._model.context, call.inputs))
+                vectors = embed(self._model.context, call.inputs)
+                self._check_files()
+                return m.Embedded(vectors=vectors)
             case m.OfferDevices():
                 self._devices.offer(call.endpoint, call.devices, call.threads)
                 raise BadInputError(f"the engine could not serve its devices on {call.endpoint}")

@@ -1,30 +1,211 @@
-"""Why a load or a worker failed."""
+"""Every cause for which a load or a worker can fail, one row each."""
 
-from enum import StrEnum
+from dataclasses import dataclass
+from enum import Flag, StrEnum, auto
+from typing import Self
 
 from msgspec import Struct
 
+from fitserve.fit import remedies as r
+
+CONTEXT = "--context (llama.cpp: -c, Ollama: num_ctx)"
+UBATCH = "--ubatch (llama.cpp: -ub, Ollama: num_batch)"
+LAYERS = "--gpu-layers (llama.cpp: -ngl, Ollama: num_gpu)"
+SLOTS = "--parallel (llama.cpp: -np, Ollama: OLLAMA_NUM_PARALLEL)"
+KV_TYPE = "--kv-type q8_0 (llama.cpp: -ctk q8_0 -ctv q8_0, Ollama: OLLAMA_KV_CACHE_TYPE)"
+MARGIN = "--margin (llama.cpp: --fit-target, Ollama: OLLAMA_GPU_OVERHEAD)"
+DEVICES = "--devices (llama.cpp: --device, Ollama: CUDA_VISIBLE_DEVICES)"
+
+
+class Blame(Flag):
+    DEVICE = auto()
+    HOST = auto()
+    REQUEST = auto()  # one that was in the worker, which is then suspected before the settings are
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    advice: str  # for `explain`, in the terms of fitserve, llama.cpp and Ollama
+    # Every remedy of a group is applied. A later group is used only if no earlier one promised a change.
+    remedies: tuple[tuple[r.Remedy, ...], ...] = ()
+    out_of_memory: bool = False
+    buffer: str = ""  # what could not be allocated
+    blames: Blame = Blame.DEVICE | Blame.HOST
+
 
 class Cause(StrEnum):
-    ESTIMATE = "estimate"
-    COMPUTE = "compute"
-    KV_CACHE = "kv_cache"
-    RECURRENT_STATE = "recurrent_state"
-    WEIGHTS = "weights"
-    OUTPUT = "output"
-    PINNED_HOST = "pinned_host"
-    PROJECTOR = "projector"
-    BUFFER_LIMIT = "buffer_limit"
-    RUNTIME_OOM = "runtime_oom"
-    OOM_KILLED = "oom_killed"
-    GRAPH_SPLIT = "graph_split"
-    GRAPH_REALLOC = "graph_realloc"
-    BAD_OUTPUT = "bad_output"
-    DEVICE_LOST = "device_lost"
-    RPC = "rpc"
-    UNKNOWN = "unknown"
-    NOT_MEMORY = "not_memory"
-    NONE = "none"
+    row: Row
+
+    def __new__(cls, name: str, row: Row) -> Self:
+        cause = str.__new__(cls, name)
+        cause._value_, cause.row = name, row
+        return cause
+
+    ESTIMATE = (
+        "estimate",
+        Row(advice=f"The settings need more memory than is free. Lower {CONTEXT}, or free some memory."),
+    )
+    COMPUTE = (
+        "compute",
+        Row(
+            out_of_memory=True,
+            buffer="the workspace",
+            remedies=((r.correct_budget, r.cap_ubatch),),
+            advice=f"The workspace for processing prompts did not fit. Lower {UBATCH}: the workspace shrinks with it. "
+            f"If it is already 256 or less, turn --flash-attn on (llama.cpp: -fa on) or lower {CONTEXT}.",
+        ),
+    )
+    KV_CACHE = (
+        "kv_cache",
+        Row(
+            out_of_memory=True,
+            buffer="the cache",
+            remedies=((r.correct_budget,),),
+            advice=f"The KV cache did not fit. Lower {CONTEXT}, or nearly halve the cache with {KV_TYPE}. "
+            "On a sliding-window model, leave --swa-full off.",
+        ),
+    )
+    RECURRENT_STATE = (
+        "recurrent_state",
+        Row(
+            out_of_memory=True,
+            buffer="the recurrent state",
+            remedies=((r.correct_budget,),),
+            advice=f"The recurrent state did not fit. It grows with the number of slots, so lower {SLOTS}.",
+        ),
+    )
+    WEIGHTS = (
+        "weights",
+        Row(
+            out_of_memory=True,
+            buffer="the weights",
+            remedies=((r.correct_budget,),),
+            advice=f"The model's weights did not fit. Lower {LAYERS}, for a mixture of experts raise "
+            "--cpu-moe-layers (llama.cpp: --n-cpu-moe), or use a smaller quantization.",
+        ),
+    )
+    OUTPUT = (
+        "output",
+        Row(
+            out_of_memory=True,
+            buffer="the output buffer",
+            remedies=((r.correct_budget,),),
+            advice=f"The buffer for logits did not fit. Lower --batch (llama.cpp: -b, Ollama: num_batch) or {SLOTS}.",
+        ),
+    )
+    PINNED_HOST = (
+        "pinned_host",
+        Row(
+            out_of_memory=True,
+            buffer="pinned host memory",
+            blames=Blame.HOST,
+            remedies=((r.correct_budget,),),
+            advice="Page-locked host memory ran out. Pass --no-host (llama.cpp: the same, Ollama: "
+            "GGML_CUDA_NO_PINNED=1), keep --load-mode mmap, or free some RAM.",
+        ),
+    )
+    PROJECTOR = (
+        "projector",
+        Row(
+            out_of_memory=True,
+            buffer="the projector",
+            remedies=((r.projector_to_host,),),
+            advice="The projector for images or audio did not fit. Keep it on the host (fitserve does so by itself; "
+            f"llama.cpp: --no-mmproj-offload), send smaller images, or make room by lowering {CONTEXT}.",
+        ),
+    )
+    BUFFER_LIMIT = (
+        "buffer_limit",
+        Row(
+            out_of_memory=True,
+            buffer="one buffer",
+            remedies=((r.cap_buffer,), (r.shrink_budget,)),
+            advice="One buffer is larger than the backend allows, however much memory is free. "
+            f"Lower {UBATCH} or {CONTEXT}, or turn --flash-attn on (llama.cpp: -fa on).",
+        ),
+    )
+    RUNTIME_OOM = (
+        "runtime_oom",
+        Row(
+            out_of_memory=True,
+            remedies=((r.measure_again, r.double_margin, r.shrink_scratch), (r.shrink_budget,)),
+            advice="Memory ran out while computing, or in an allocation that the log does not place. Leave more "
+            f"free with {MARGIN}, and lower {UBATCH}. Check whether another program took memory meanwhile.",
+        ),
+    )
+    OOM_KILLED = (
+        "oom_killed",
+        Row(
+            out_of_memory=True,
+            blames=Blame.HOST,
+            remedies=((r.shrink_budget,),),
+            advice="The process was killed, most likely for using too much host memory. Raise the container's "
+            f"limit, set --max-ram below it, or lower {CONTEXT} and --prompt-cache (llama.cpp: --cache-ram).",
+        ),
+    )
+    GRAPH_SPLIT = (
+        "graph_split",
+        Row(
+            remedies=((r.all_layers_or_none,),),
+            advice="The scheduler could not split the graph between devices. This is not a lack of memory. "
+            f"Set {LAYERS} to all layers or to none, or update the engine.",
+        ),
+    )
+    GRAPH_REALLOC = (
+        "graph_realloc",
+        Row(
+            remedies=((r.cap_ubatch,), (r.one_slot,)),
+            advice="A later graph outgrew the workspace that was reserved for it. "
+            f"Lower {UBATCH}; if that is not enough, set {SLOTS} to 1.",
+        ),
+    )
+    BAD_OUTPUT = (
+        "bad_output",
+        Row(
+            remedies=((r.drop_risky_options,), (r.drop_device,)),
+            advice="The model computed numbers that are not finite. Use --kv-type f16 (llama.cpp: -ctk f16 -ctv f16, "
+            f"Ollama: OLLAMA_KV_CACHE_TYPE), drop --no-host and --rpc, then leave the GPU out with {DEVICES}.",
+        ),
+    )
+    DEVICE_LOST = (
+        "device_lost",
+        Row(
+            remedies=((r.device_is_gone,), (r.once_more,), (r.drop_lost_device,)),
+            advice="The driver reset or lost the GPU. Look in the kernel's log for why. A lower "
+            f"{UBATCH} avoids the driver's timeouts; if it happens again, leave the GPU out with {DEVICES}.",
+        ),
+    )
+    RPC = (
+        "rpc",
+        Row(
+            remedies=((r.device_is_gone,), (r.once_more,), (r.drop_lost_device,)),
+            advice="A remote device is gone or speaks another protocol. Check that its node runs the same engine "
+            "build and has memory left, or take it out of --rpc (llama.cpp: the same).",
+        ),
+    )
+    UNKNOWN = (
+        "unknown",
+        Row(
+            blames=Blame.DEVICE | Blame.HOST | Blame.REQUEST,
+            remedies=((r.once_smaller,),),
+            advice="The engine failed in a way that no rule names. Run it again with --verbose (llama.cpp: -v, "
+            "Ollama: OLLAMA_DEBUG=1, LocalAI: DEBUG=true) and read the lines before the failure. "
+            f"A lower {CONTEXT} rules out memory.",
+        ),
+    )
+    NOT_MEMORY = (
+        "not_memory",
+        Row(
+            blames=Blame.REQUEST,
+            advice="This is not a lack of memory, and smaller settings will not help. Check that the file is whole, "
+            "that the engine is new enough for the model and its settings, and that it was built for this GPU and "
+            "driver.",
+        ),
+    )
+    NONE = (
+        "none",
+        Row(advice="The log shows no failure, or only ones that the engine worked around. Nothing needs changing."),
+    )
 
 
 class Failure(Struct, frozen=True):
@@ -32,3 +213,10 @@ class Failure(Struct, frozen=True):
     device: str | None = None  # as the log names it: CUDA0, Vulkan1, CPU
     bytes: int | None = None  # the allocation that failed
     words: str = ""  # the engine's own lines about it
+
+    @property
+    def out_of_memory(self) -> bool:
+        return self.cause.row.out_of_memory
+
+    def can_blame(self, party: Blame) -> bool:
+        return party in self.cause.row.blames

@@ -7,8 +7,9 @@ from math import ceil
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget
+from fitserve.fit.lessons import Ceilings
 from fitserve.fit.memory import HOST, Memory, usage_on
-from fitserve.fit.plan import Ceilings, EngineRefusesError
+from fitserve.fit.plan import EngineRefusesError
 from fitserve.fit.settings import ModelShape, Settings
 
 DryRun = Callable[[Settings], Memory]

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from fitserve.fit.settings import DEFAULT_MIN_CONTEXT, ModelShape, Wish, kv_bits
+from fitserve.fit.settings import ModelShape
+from fitserve.fit.wish import DEFAULT_MIN_CONTEXT, Wish
 
 ROOMY_CONTEXT = 32768
 MODEST_CONTEXT = 8192
@@ -94,14 +95,3 @@ class Ladder:
             for step in steps
             if step and not self._wish.pins(step.setting) and not (self._shape.embedding and step.setting == "ubatch")
         ]
-
-
-def is_lower(setting: str, value: Any, than: Any) -> bool:
-    """Whether going from `than` to `value` gives something up."""
-    if setting == "kv_type":
-        return kv_bits(value) < kv_bits(than)
-    if setting == "cpu_moe_layers":
-        return bool(value > than)
-    if setting == "devices":
-        return len(value) < len(than)
-    return bool(value < than if isinstance(value, int) else value != than)

@@ -33,6 +33,16 @@ class Hardware(Struct, frozen=True):
     devices: tuple[Device, ...]
     host: Host
 
+    def device(self, name: str) -> Device | None:
+        return next((device for device in self.devices if device.name == name), None)
+
+    def available_on(self, name: str) -> int:
+        """To the model being fitted, what it holds included."""
+        if name == HOST:
+            return self.host.free + self.host.held
+        device = self.device(name)
+        return (device.free if device.allocatable is None else device.allocatable) + device.held if device else 0
+
 
 class Usage(Struct, frozen=True):
     device: str
@@ -57,16 +67,20 @@ def usage_on(memory: Memory, device: str) -> Usage:
     return next((usage for usage in memory if usage.device == device), Usage(device))
 
 
+def totals(memory: Memory) -> dict[str, int]:
+    return {usage.device: usage.total for usage in memory}
+
+
 def combined(parts: Iterable[Usage]) -> Memory:
     """One entry for each device, the host last."""
-    totals: dict[str, Usage] = {}
+    sums: dict[str, Usage] = {}
     for part in parts:
-        sofar = totals.get(part.device, Usage(part.device))
-        totals[part.device] = Usage(
+        sofar = sums.get(part.device, Usage(part.device))
+        sums[part.device] = Usage(
             part.device,
             sofar.weights + part.weights,
             sofar.cache + part.cache,
             sofar.compute + part.compute,
             sofar.mapped + part.mapped,
         )
-    return tuple(sorted(totals.values(), key=lambda usage: (usage.device == HOST, usage.device)))
+    return tuple(sorted(sums.values(), key=lambda usage: (usage.device == HOST, usage.device)))

@@ -1,23 +1,12 @@
-"""What the planner must stay under, and what it returns."""
+"""What the planner returns."""
 
 from msgspec import Struct
 
 from fitserve.fit.attempt import Change
 from fitserve.fit.budget import Budget
+from fitserve.fit.lessons import Lessons
 from fitserve.fit.memory import Memory
 from fitserve.fit.settings import Settings
-
-
-class Ceilings(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Left by failures. No plan crosses one."""
-
-    ubatch: int | None = None
-    parallel: int | None = None
-    largest_buffer: dict[str, int] = {}  # "cache" or "compute", on any one device
-    no_partial_offload: bool = False
-    no_risky_options: bool = False  # a quantized cache, no_host, remote devices
-    projector_on_host: bool = False
-    dropped_devices: tuple[str, ...] = ()
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -27,6 +16,14 @@ class Plan(Struct, frozen=True, kw_only=True):
     wanted: Settings  # where the planner started
     changes: tuple[Change, ...] = ()
     pages_from_disk: bool = False
+
+
+class Proposal(Struct, frozen=True, kw_only=True):
+    """A plan to load, and what it was made under."""
+
+    plan: Plan
+    lessons: Lessons
+    usual_context: int | None = None  # set if the plan's is longer than that for some request's sake
 
 
 class NoFitError(Exception):

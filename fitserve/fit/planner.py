@@ -7,14 +7,16 @@ from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget
 from fitserve.fit.estimates import DryRun, Estimate, Estimates
-from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT, Ladder, Step, is_lower
+from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT, Ladder, Step
+from fitserve.fit.lessons import Ceilings
 from fitserve.fit.memory import HOST
-from fitserve.fit.plan import Ceilings, NoFitError, Plan
+from fitserve.fit.plan import NoFitError, Plan
 from fitserve.fit.reasons import changes_between, shortage
 from fitserve.fit.search import Room, last_that_fits, values_between
-from fitserve.fit.settings import ModelShape, Settings, Wish, is_quantized
+from fitserve.fit.settings import ModelShape, Settings, is_lower, is_quantized
 from fitserve.fit.sizes import MiB
 from fitserve.fit.start import allowed_settings, automatic_context, devices_to_use, wanted_settings, with_derived
+from fitserve.fit.wish import Wish
 
 LARGEST_AUTOMATIC_UBATCH = 4096
 LARGEST_UBATCH_BESIDE_EXPERT_CACHE = 8192

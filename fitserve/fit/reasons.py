@@ -1,36 +1,28 @@
-"""Put a plan's losses into words."""
+"""Put a plan's losses, and a failure, into words."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 
 from fitserve.fit.attempt import Change, Value
 from fitserve.fit.budget import Budget
+from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.estimates import GPUS, Estimate
-from fitserve.fit.ladder import is_lower
 from fitserve.fit.memory import HOST
-from fitserve.fit.settings import ModelShape, Settings, Wish
+from fitserve.fit.setting_row import Unit
+from fitserve.fit.settings import REPORTED, ROWS, ModelShape, Settings, is_lower
 from fitserve.fit.sizes import mib
+from fitserve.fit.wish import Wish
 
-# In the order in which people care. The others follow from these or are never changed.
-REPORTED = (
-    "context",
-    "ubatch",
-    "gpu_layers",
-    "cpu_moe_layers",
-    "kv_type",
-    "parallel",
-    "swa_full",
-    "draft",
-    "moe_cache",
-    "projector_on_gpu",
-    "devices",
-    "op_offload",
-    "repack",
-    "load_mode",
-    "no_host",
-    "speculation",
-    "prompt_cache",
-)
-SPILLED = ("gpu_layers", "cpu_moe_layers", "devices", "op_offload")
+BUILD_FOLDER = re.compile(r"(?<!\S)/\S*/(?=[\w-]+\.\w+:\d+:)")  # an abort names its source file in full
+
+
+def in_words(failure: Failure) -> str:
+    where = f" on {failure.device}" if failure.device else ""
+    if what := failure.cause.row.buffer:
+        return f"could not allocate {f'{mib(failure.bytes)} for ' if failure.bytes else ''}{what}{where}"
+    if failure.cause is Cause.RUNTIME_OOM:
+        return f"ran out of memory{where} while computing"
+    return " ".join(BUILD_FOLDER.sub("", failure.words).split())
 
 
 def changes_between(
@@ -47,10 +39,8 @@ def changes_between(
     def reason(setting: str) -> str:
         if setting in reasons:
             return reasons[setting]
-        if setting in SPILLED:
-            return "there is too little GPU memory"
-        if setting in ("prompt_cache", "repack"):
-            return "there is too little RAM"
+        if ROWS[setting].lowered_because:
+            return ROWS[setting].lowered_because
         if setting == "context" and wish.context and chosen.devices:
             return f"{for_memory}; --pin context or --min-context moves layers instead"
         return for_memory
@@ -67,7 +57,7 @@ def shown(setting: str, value: Value) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, int):
-        return mib(value) if setting.endswith("_cache") else f"{value:,}"
+        return mib(value) if ROWS[setting].unit is Unit.BYTES else f"{value:,}"
     return ",".join(value) or "none" if isinstance(value, tuple) else str(value)
 
 
@@ -75,10 +65,11 @@ def transition(setting: str, before: Value, after: Value) -> str:
     return f"{setting} {shown(setting, before)} -> {shown(setting, after)}"
 
 
-def differences(before: Settings, after: Settings) -> list[tuple[str, Value, Value]]:
-    """The prompt cache follows free RAM, so its growth is no news."""
+def differences(before: Settings, after: Settings, lowered: Collection[str] = ()) -> list[tuple[str, Value, Value]]:
+    """The prompt cache follows free RAM, so its growth is no news, unless it is among those that were `lowered`."""
     pairs = ((name, getattr(before, name), getattr(after, name)) for name in REPORTED)
-    return [(name, old, new) for name, old, new in pairs if old != new and (name != "prompt_cache" or new < old)]
+    changed = ((name, old, new) for name, old, new in pairs if old != new)
+    return [(name, old, new) for name, old, new in changed if name != "prompt_cache" or new < old or name in lowered]
 
 
 def losses(before: Settings, after: Settings) -> str:

@@ -3,27 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fitserve.fit.sizes import MiB
+from fitserve.fit.settings import ROWS
 
 Room = dict[str, int] | None  # None where the engine refuses
-
-CONTEXT_STEP = 256  # the engine pads its cache to this
-STEPS = {
-    "context": CONTEXT_STEP,
-    "gpu_layers": 1,
-    "cpu_moe_layers": 1,
-    "parallel": 1,
-    "moe_cache": 64 * MiB,
-}
-DOUBLING = {"ubatch": 1, "speculation": 8, "prompt_cache": 16 * MiB}  # with the smallest value worth trying
 
 
 def values_between(setting: str, current: Any, best: Any) -> list[Any]:
     """From `current` to `best`, both included."""
     between: Sequence[int] = ()
-    if step := STEPS.get(setting):
+    if step := ROWS[setting].step:
         between = range(current - 1, best, -1) if best < current else range((current // step + 1) * step, best, step)
-    elif least := DOUBLING.get(setting):
+    elif least := ROWS[setting].doubles_from:
         between = [least << power for power in range(best.bit_length()) if current < least << power < best]
     return [current, *between, best]
 

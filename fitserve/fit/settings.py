@@ -1,15 +1,16 @@
-"""What the user asked for, what the model is like, and what the engine is given."""
+"""Every setting, one row each, and what a model is like."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
 from msgspec import Struct
 
-FlashAttention = Literal["auto", "on", "off"]
-LoadMode = Literal["mmap", "mlock", "direct-io", "none"]
-RopeScaling = Literal["linear", "yarn"]
+from fitserve.fit.setting_row import Row, Unit
+from fitserve.fit.sizes import MiB
 
 KV_BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5}
-DEFAULT_MIN_CONTEXT = 2048
+CONTEXT_STEP = 256  # the engine pads its cache to this
+SHORT_OF_VRAM, SHORT_OF_RAM = "there is too little GPU memory", "there is too little RAM"
+LLAMA_LOAD_MODES = {"mlock": "mmap+mlock", "direct-io": "dio", "none": "none"}
 
 
 def kv_types(kv_type: str) -> tuple[str, str]:
@@ -26,37 +27,251 @@ def is_quantized(kv_type: str) -> bool:
     return any(KV_BITS[name] < 16 for name in kv_types(kv_type))
 
 
-class Wish(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A setting that is None is automatic; any other is named."""
+class Settings(Struct, frozen=True, kw_only=True):
+    """Everything that decides how much memory a load takes, and where. Reports keep this order."""
 
-    context: int | None = None
-    ubatch: int | None = None
-    batch: int | None = None
-    gpu_layers: int | None = None
-    cpu_moe_layers: int | None = None
-    kv_type: str | None = None
-    swa_full: bool | None = None
-    parallel: int | None = None
-    flash_attn: FlashAttention | None = None
-    load_mode: LoadMode | None = None
-    no_host: bool | None = None
-    devices: tuple[str, ...] | None = None
-    threads: int | None = None
-    rope_scaling: RopeScaling | None = None
-    rope_scale: float | None = None
-    speculation: int | None = None
-    prompt_cache: int | None = None
-    moe_cache: int | None = None
-    min_context: int | None = None
-    pin: tuple[str, ...] = ()
-    strict: bool = False
+    context: Annotated[
+        int,
+        Row(
+            unit=Unit.COUNT,
+            help="tokens of context, shared by all slots",
+            short_flag="-c",
+            bounds=(1, 2**30),
+            spellings={"0": None},
+            pinnable=True,
+            step=CONTEXT_STEP,
+            llama="-c",
+        ),
+    ]
+    ubatch: Annotated[
+        int,
+        Row(
+            unit=Unit.COUNT,
+            help="prompt tokens computed at once; sets the workspace's size",
+            short_flag="-ub",
+            bounds=(1, 2**30),
+            pinnable=True,
+            doubles_from=1,
+            llama="-ub",
+        ),
+    ] = 512
+    batch: Annotated[
+        int,
+        Row(
+            unit=Unit.COUNT,
+            help="tokens handed to the engine in one step",
+            short_flag="-b",
+            bounds=(1, 2**30),
+            reported=False,
+            llama="-b",
+        ),
+    ] = 512
+    gpu_layers: Annotated[
+        int,
+        Row(
+            unit=Unit.COUNT,
+            help="layers on the GPUs; all or -1 for every one",
+            short_flag="-ngl",
+            bounds=(-1, 2**63),
+            spellings={"all": -1},
+            pinnable=True,
+            lowered_because=SHORT_OF_VRAM,
+            step=1,
+            moves_weights=True,
+            llama=lambda settings: {"-ngl": settings.gpu_layers},
+        ),
+    ] = 0
+    cpu_moe_layers: Annotated[
+        int,
+        Row(
+            unit=Unit.COUNT,
+            help="layers whose experts stay on the host",
+            pinnable=True,
+            rank=lambda layers: -layers,
+            lowered_because=SHORT_OF_VRAM,
+            step=1,
+            moves_weights=True,
+            llama="--n-cpu-moe",
+        ),
+    ] = 0
+    kv_type: Annotated[
+        str,
+        Row(
+            unit=Unit.CACHE_TYPE,
+            help="cache type such as f16 or q8_0, or K/V as in q8_0/q5_1",
+            pinnable=True,
+            rank=kv_bits,
+            llama=lambda settings: dict(zip(("-ctk", "-ctv"), kv_types(settings.kv_type), strict=True)),
+        ),
+    ] = "f16"
+    parallel: Annotated[
+        int,
+        Row(
+            unit=Unit.COUNT,
+            help="requests answered at once, at most 256",
+            short_flag="-np",
+            bounds=(1, 256),
+            spellings={"-1": None},
+            pinnable=True,
+            step=1,
+            llama="-np",
+        ),
+    ] = 4
+    swa_full: Annotated[
+        bool,
+        Row(
+            unit=Unit.SWITCH, help="keep a full-size cache for sliding-window layers", pinnable=True, llama="--swa-full"
+        ),
+    ] = False
+    draft: Annotated[bool, Row(unit=Unit.SWITCH, pinnable=True)] = False
+    moe_cache: Annotated[
+        int,
+        Row(
+            unit=Unit.BYTES,
+            help="GPU memory that caches experts kept on the host",
+            pinnable=True,
+            step=64 * MiB,
+            llama=lambda settings: {"--moe-cache-mib": settings.moe_cache // MiB or None},
+        ),
+    ] = 0
+    projector_on_gpu: Annotated[bool, Row(unit=Unit.SWITCH)] = False
+    devices: Annotated[
+        tuple[str, ...],
+        Row(
+            unit=Unit.DEVICES,
+            help="the GPUs to use, or none",
+            pinnable=True,
+            rank=len,
+            lowered_because=SHORT_OF_VRAM,
+            moves_weights=True,
+        ),
+    ] = ()
+    layer_split: Annotated[  # how many layers each of `devices` holds
+        tuple[int, ...],
+        Row(
+            unit=Unit.COUNT,
+            reported=False,
+            moves_weights=True,
+            llama=lambda settings: {"-ts": ",".join(map(str, settings.layer_split))} if settings.devices[1:] else {},
+        ),
+    ] = ()
+    op_offload: Annotated[
+        bool,
+        Row(
+            unit=Unit.SWITCH,
+            lowered_because=SHORT_OF_VRAM,
+            llama=lambda settings: {"--no-op-offload": not settings.op_offload},
+        ),
+    ] = True
+    repack: Annotated[
+        bool,
+        Row(
+            unit=Unit.SWITCH,
+            lowered_because=SHORT_OF_RAM,
+            moves_weights=True,
+            llama=lambda settings: {"--no-repack": not settings.repacks},
+        ),
+    ] = True
+    load_mode: Annotated[
+        Literal["mmap", "mlock", "direct-io", "none"],
+        Row(
+            unit=Unit.CHOICE,
+            help="how weights are read: mmap, mlock, direct-io or none",
+            spellings={"direct_io": "direct-io", "dio": "direct-io"},
+            pinnable=True,
+            moves_weights=True,
+            llama=lambda settings: {"--load-mode": LLAMA_LOAD_MODES.get(settings.load_mode)},
+        ),
+    ] = "mmap"
+    no_host: Annotated[
+        bool,
+        Row(
+            unit=Unit.SWITCH,
+            help="keep host weights out of page-locked memory",
+            pinnable=True,
+            moves_weights=True,
+            llama="--no-host",
+        ),
+    ] = False
+    speculation: Annotated[
+        int,
+        Row(
+            unit=Unit.COUNT,
+            help="tokens guessed ahead in one step, 0 to 64",
+            bounds=(0, 64),
+            pinnable=True,
+            doubles_from=8,
+        ),
+    ] = 0
+    prompt_cache: Annotated[
+        int,
+        Row(
+            unit=Unit.BYTES,
+            help="host memory for idle conversations",
+            pinnable=True,
+            lowered_because=SHORT_OF_RAM,
+            doubles_from=16 * MiB,
+            llama=lambda settings: {"--cache-ram": settings.prompt_cache // MiB},
+        ),
+    ] = 0
+    flash_attn: Annotated[
+        Literal["on", "off", "auto"],
+        Row(unit=Unit.CHOICE, help="flash attention: on or off", short_flag="-fa", reported=False, llama="-fa"),
+    ] = "auto"
+    rope_scaling: Annotated[
+        Literal["linear", "yarn"] | None,
+        Row(
+            unit=Unit.CHOICE,
+            help="RoPE scaling: linear or yarn",
+            metavar="KIND",
+            spellings={"none": None},
+            reported=False,
+            llama="--rope-scaling",
+        ),
+    ] = None
+    rope_scale: Annotated[
+        float | None,
+        Row(
+            unit=Unit.FACTOR,
+            help="by how much rope_scaling stretches the trained context",
+            bounds=(1, 4096),
+            reported=False,
+            llama="--rope-scale",
+        ),
+    ] = None
 
-    def names(self, setting: str) -> bool:
-        # A draft model has no automatic form: it is there only because the user named one.
-        return setting == "draft" or getattr(self, setting, None) is not None
+    def all_on_gpus(self, layers: int) -> bool:
+        return self.gpu_layers == layers and not self.cpu_moe_layers
 
-    def pins(self, setting: str) -> bool:
-        return setting in self.pin or (self.strict and self.names(setting))
+    @property
+    def placement(self) -> tuple[Any, ...]:
+        """Settings with the same placement can share loaded weights."""
+        return *(getattr(self, name) for name, row in ROWS.items() if row.moves_weights), self.repacks
+
+    @property
+    def repacks(self) -> bool:
+        """The expert cache cannot upload repacked weights."""
+        return self.repack and not self.moe_cache
+
+    @property
+    def outputs(self) -> int:
+        """The most rows of logits that one step asks for. Every slot needs one; guesses share the rest."""
+        return min(self.parallel + self.speculation, self.batch)
+
+
+_HINTS = get_type_hints(Settings, include_extras=True)
+ROWS: dict[str, Row] = {name: _HINTS[name].__metadata__[0] for name in Settings.__struct_fields__}
+TYPES: dict[str, Any] = {name: _HINTS[name].__origin__ for name in ROWS}
+NAMEABLE = tuple(name for name, row in ROWS.items() if row.help)
+PINNABLE = tuple(name for name, row in ROWS.items() if row.pinnable)
+REPORTED = tuple(name for name, row in ROWS.items() if row.reported)
+
+
+def is_lower(setting: str, value: Any, than: Any) -> bool:
+    """Whether going from `than` to `value` gives something up. Between words, any change does."""
+    if rank := ROWS[setting].rank:
+        return rank(value) < rank(than)
+    return bool(value < than if isinstance(value, int) else value != than)
 
 
 class ModelShape(Struct, frozen=True, kw_only=True):
@@ -77,49 +292,3 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     def layers(self) -> int:
         """As llama.cpp counts them: the output layer is one more."""
         return self.blocks + 1
-
-
-class Settings(Struct, frozen=True, kw_only=True):
-    """Everything that decides how much memory a load takes, and where."""
-
-    context: int
-    ubatch: int = 512
-    batch: int = 512
-    gpu_layers: int = 0
-    cpu_moe_layers: int = 0
-    kv_type: str = "f16"
-    swa_full: bool = False
-    parallel: int = 4
-    flash_attn: FlashAttention = "auto"
-    load_mode: LoadMode = "mmap"
-    no_host: bool = False
-    devices: tuple[str, ...] = ()
-    layer_split: tuple[int, ...] = ()  # how many layers each of `devices` holds
-    op_offload: bool = True
-    repack: bool = True
-    rope_scaling: RopeScaling | None = None
-    rope_scale: float | None = None
-    speculation: int = 0  # the most tokens guessed ahead in one step
-    prompt_cache: int = 0  # bytes of host memory for idle conversations and checkpoints
-    moe_cache: int = 0
-    draft: bool = False
-    projector_on_gpu: bool = False
-
-    def all_on_gpus(self, layers: int) -> bool:
-        return self.gpu_layers == layers and not self.cpu_moe_layers
-
-    @property
-    def placement(self) -> tuple[Any, ...]:
-        """Settings with the same placement can share loaded weights."""
-        where = self.devices, self.layer_split, self.gpu_layers, self.cpu_moe_layers
-        return *where, self.load_mode, self.no_host, self.repacks
-
-    @property
-    def repacks(self) -> bool:
-        """The expert cache cannot upload repacked weights."""
-        return self.repack and not self.moe_cache
-
-    @property
-    def outputs(self) -> int:
-        """The most rows of logits that one step asks for. Every slot needs one; guesses share the rest."""
-        return min(self.parallel + self.speculation, self.batch)

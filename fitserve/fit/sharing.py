@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fitserve.fit.attempt import Value
-from fitserve.fit.ladder import ROOMY_CONTEXT, is_lower
+from fitserve.fit.ladder import ROOMY_CONTEXT
 from fitserve.fit.plan import Plan
-from fitserve.fit.settings import Wish
+from fitserve.fit.settings import is_lower
+from fitserve.fit.wish import Wish
 
 Bytes = Mapping[str, int]  # by device
 
@@ -16,6 +17,7 @@ class Claim(NamedTuple):
     need: Bytes  # to serve without a sacrifice
     want: Bytes  # what it would take if it were alone
     must_stay: bool
+    room: Bytes | None = None  # what there was for all models together
 
 
 def sacrifices(plan: Plan, wish: Wish) -> set[tuple[str, Value]]:

@@ -6,9 +6,11 @@ from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget
 from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT
-from fitserve.fit.plan import Ceilings, NoFitError
-from fitserve.fit.settings import ModelShape, Settings, Wish, is_quantized
+from fitserve.fit.lessons import Ceilings
+from fitserve.fit.plan import NoFitError
+from fitserve.fit.settings import ModelShape, Settings, is_quantized
 from fitserve.fit.sizes import GiB
+from fitserve.fit.wish import Wish
 
 DEFAULT_SPECULATION = 63
 PIPELINE_BATCH = 2048  # several GPUs overlap their work only within one batch
@@ -32,7 +34,7 @@ def devices_to_use(wish: Wish, budget: Budget, *, remote: bool) -> tuple[str, ..
     if wish.devices is not None:
         if unknown := [name for name in wish.devices if name not in known]:
             raise NoFitError(f"there is no device {unknown[0]!r}; --devices takes: {', '.join([*known, 'none'])}")
-        return wish.devices
+        return tuple(wish.devices)
     local = [device for device in budget.devices if not device.remote]
     # As llama.cpp does: an integrated GPU would only slow a discrete one down, and the output layer stays local.
     local = [device for device in local if not device.unified] or local
@@ -40,30 +42,21 @@ def devices_to_use(wish: Wish, budget: Budget, *, remote: bool) -> tuple[str, ..
 
 
 def wanted_settings(wish: Wish, shape: ModelShape, budget: Budget, devices: tuple[str, ...]) -> Settings:
-    layers = shape.layers if devices else 0
-    if wish.gpu_layers is not None:
-        layers = shape.layers if wish.gpu_layers < 0 else min(wish.gpu_layers, shape.layers)
     generates = not shape.embedding
-    settings = Settings(
-        context=0,
-        ubatch=wish.ubatch or min(512, wish.batch or 512),
-        gpu_layers=layers,
-        cpu_moe_layers=min(wish.cpu_moe_layers or 0, shape.blocks) if shape.experts else 0,
-        kv_type=wish.kv_type or "f16",
-        swa_full=bool(wish.swa_full),
-        parallel=wish.parallel or (4 if generates else 32),
-        flash_attn=wish.flash_attn or "auto",
-        load_mode=wish.load_mode or "mmap",
-        no_host=bool(wish.no_host),
-        devices=devices,
-        rope_scaling=wish.rope_scaling,
-        rope_scale=wish.rope_scale,
-        speculation=_named_or(wish.speculation, DEFAULT_SPECULATION if generates and not shape.recurrent else 0),
-        prompt_cache=_named_or(wish.prompt_cache, _usual_prompt_cache(budget) if generates else 0),
-        moe_cache=wish.moe_cache or 0,
-        draft=shape.has_draft,
-        projector_on_gpu=shape.has_projector and bool(devices),
-    )
+    automatic: dict[str, Any] = {  # any other setting is its row's default
+        "context": 0,
+        "ubatch": min(512, wish.batch or 512),
+        "gpu_layers": shape.layers if devices else 0,
+        "parallel": 4 if generates else 32,
+        "speculation": DEFAULT_SPECULATION if generates and not shape.recurrent else 0,
+        "prompt_cache": _usual_prompt_cache(budget) if generates else 0,
+        "draft": shape.has_draft,
+        "projector_on_gpu": shape.has_projector and bool(devices),
+    }
+    settings = replace(Settings(**automatic | wish.named), devices=devices)
+    layers = shape.layers if settings.gpu_layers < 0 else min(settings.gpu_layers, shape.layers)
+    experts = min(settings.cpu_moe_layers, shape.blocks) if shape.experts else 0
+    settings = replace(settings, gpu_layers=layers, cpu_moe_layers=experts)
     context = wish.context or automatic_context(wish, shape, budget, settings)
     if shape.embedding:
         context = min(context, wish.ubatch or context)
@@ -128,10 +121,6 @@ def with_derived(settings: Settings, wish: Wish, shape: ModelShape) -> Settings:
         return replace(settings, ubatch=settings.context, batch=settings.context)
     batch = wish.batch or (PIPELINE_BATCH if len(settings.devices) > 1 else 0)
     return replace(settings, batch=max(batch, settings.ubatch, settings.parallel))
-
-
-def _named_or(named: int | None, automatic: int) -> int:
-    return automatic if named is None else named
 
 
 def _usual_prompt_cache(budget: Budget) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 
 from fitserve.fit.memory import Host
+from fitserve.fit.sizes import MiB
 from fitserve.hardware import cgroups
 
 
@@ -18,6 +19,11 @@ def read_host(own: int = 0, held: int = 0) -> Host:
         if limit is not None and limit < system.total:
             total, free = min(total, limit), min(free, limit - _unreclaimable(group))
     return Host(total=total, free=max(free, 0), limited=total < system.total, own=own, held=held)
+
+
+def under_pressure(host: Host) -> bool:
+    """Less is free than any plan leaves."""
+    return host.free < min(host.total // 20, 400 * MiB)
 
 
 def _limit(group: Path) -> int | None:

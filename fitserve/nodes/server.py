@@ -14,7 +14,7 @@ import msgspec
 from fitserve import messages as m
 from fitserve.fit.budget import Limits
 from fitserve.fit.memory import HOST
-from fitserve.fit.settings import Wish
+from fitserve.fit.wish import Wish
 from fitserve.hardware.cores import usable_cores
 from fitserve.hardware.host import read_host
 from fitserve.nodes.client import GREETING, NodeInfo, OfferedDevice

@@ -1,12 +1,12 @@
 """Tell a hung worker from a slow one, and a kill for memory from any other."""
 
+import sys
 from collections import deque
+from enum import Enum, auto
 
 import psutil
 
-from fitserve.fit.memory import Host
-from fitserve.fit.sizes import MiB
-from fitserve.hardware.host import oom_kills, read_host
+from fitserve.hardware.host import oom_kills, read_host, under_pressure
 
 # A GPU driver that never returns spins on a core, so computing without a word is allowed only so many hang times.
 SILENT_ON_A_GPU = 20
@@ -15,9 +15,11 @@ WAITING_FOR_NODES = 10
 RECENT_CHECKS = 40
 
 
-def under_pressure(host: Host) -> bool:
-    """Less is free than any plan leaves."""
-    return host.free < min(host.total // 20, 400 * MiB)
+class Pulse(Enum):
+    WELL = auto()
+    STALLED = auto()  # half way to one of the next two
+    FROZEN = auto()  # it owes work and computes nothing
+    SPINNING = auto()  # it computes and gets nowhere
 
 
 class Vitals:
@@ -25,31 +27,35 @@ class Vitals:
 
     def __init__(self, pid: int, hang_seconds: float) -> None:
         self.interval = min(0.5, hang_seconds / 4)
-        self.only_gpus = False
-        self.uses_nodes = False
         self._pid = pid
         self._hang_checks = hang_seconds / self.interval
         self._idle_checks = self._silent_checks = 0
         self._cpu_seconds = 0.0
         self._oom_kills = deque([oom_kills() or 0], maxlen=RECENT_CHECKS)  # an old kill was some other program's
         self._pressure = False
+        self.expect(serving=False)
 
-    def heard(self) -> None:
+    def expect(self, *, serving: bool, only_gpus: bool = False, uses_nodes: bool = False) -> None:
+        self._serving = serving
+        self._most_idle = self._hang_checks * (WAITING_FOR_NODES if uses_nodes else 1)
+        self._most_silent = self._hang_checks * (SILENT_ON_A_GPU if only_gpus and not uses_nodes else SILENT_ON_A_CPU)
+
+    def progressed(self) -> None:
         self._idle_checks = self._silent_checks = 0
 
-    def check(self, *, owes_work: bool) -> bool:
-        """Whether it has hung."""
+    def check(self, *, owes_work: bool) -> Pulse:
         self._pressure = under_pressure(read_host())
         self._oom_kills.append(oom_kills() or 0)
         works = self._is_working()
         if not owes_work:
-            self.heard()
-            return False
+            self.progressed()
+            return Pulse.WELL
         self._idle_checks = 0 if works else self._idle_checks + 1
         self._silent_checks += 1
-        most_idle = self._hang_checks * (WAITING_FOR_NODES if self.uses_nodes else 1)
-        most_silent = self._hang_checks * (SILENT_ON_A_GPU if self.only_gpus else SILENT_ON_A_CPU)
-        return self._idle_checks > most_idle or self._silent_checks > most_silent
+        idle, silent = self._idle_checks / self._most_idle, self._silent_checks / self._most_silent
+        if max(idle, silent) > 1:
+            return Pulse.FROZEN if idle > 1 else Pulse.SPINNING
+        return Pulse.STALLED if max(idle, silent) > 0.5 else Pulse.WELL
 
     def killed_for_memory(self) -> bool:
         return (oom_kills() or 0) > self._oom_kills[0] or self._pressure or under_pressure(read_host())
@@ -57,8 +63,15 @@ class Vitals:
     def _is_working(self) -> bool:
         try:
             process = psutil.Process(self._pid)
-            times, status = process.cpu_times(), process.status()
+            seconds, status = self._engine_seconds(process), process.status()
         except psutil.Error:
             return True  # it is exiting, which the pipes will tell
-        before, self._cpu_seconds = self._cpu_seconds, times.user + times.system
-        return self._cpu_seconds > before or status == psutil.STATUS_DISK_SLEEP
+        before, self._cpu_seconds = self._cpu_seconds, seconds
+        return seconds != before or status == psutil.STATUS_DISK_SLEEP
+
+    def _engine_seconds(self, process: psutil.Process) -> float:
+        """Only the first thread decodes. Traffic and a driver's own threads keep others busy while it is stuck."""
+        if self._serving and sys.platform == "linux":
+            return sum(each.user_time + each.system_time for each in process.threads() if each.id == self._pid)
+        times = process.cpu_times()
+        return times.user + times.system

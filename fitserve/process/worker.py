@@ -6,23 +6,30 @@ import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import TypeVar
 
+import msgspec
+
 from fitserve import messages as m
 from fitserve.diagnosis.incidents import diagnose
 from fitserve.fit.causes import Cause, Failure
-from fitserve.process.vitals import Vitals
+from fitserve.fit.memory import HOST
+from fitserve.process.vitals import Pulse, Vitals
 
 engine_logger = logging.getLogger("fitserve.engine")
 
 R = TypeVar("R", bound=m.Reply)
 
+ENGINE_COMMAND = (sys.executable, "-P", "-m", "fitserve.engine")
 KEPT_LOG_LINES = 200
 LONGEST_LOG_LINE = 2000
+LAST_WORDS_SECONDS = 1
+EXIT_SECONDS = 10  # a process that is stuck in a driver outlives SIGKILL
 SIGKILL = getattr(signal, "SIGKILL", 9)
+SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 
 
 class RefusedError(Exception):
@@ -30,43 +37,63 @@ class RefusedError(Exception):
 
 
 class WorkerFailedError(Exception):
-    def __init__(self, failure: Failure, *, blameless: bool = False) -> None:
+    def __init__(self, failure: Failure, *, outside: bool = False, held_requests: bool = False) -> None:
         super().__init__(failure.words)
         self.failure = failure
-        self.blameless = blameless  # killed or frozen from outside, so the settings are not at fault
+        self.outside = outside  # killed or frozen, so neither the settings nor a request is at fault
+        self.held_requests = held_requests
 
 
 class Worker:
-    def __init__(self, process: asyncio.subprocess.Process, hang_seconds: float) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, hang_seconds: float, on_change: Callable[[], None]) -> None:
         self.pid = process.pid
-        self.vitals = Vitals(process.pid, hang_seconds)
         self.on_step: Callable[[m.Step], None] = lambda _: None
-        self.on_failure: Callable[[WorkerFailedError], None] = lambda _: None
-        self.has_requests: Callable[[], bool] = lambda: False
-        self._process = process
+        self.failure: WorkerFailedError | None = None  # once set, it is of no more use
+        self._process, self._on_change = process, on_change
+        self._vitals, self._pulse = Vitals(process.pid, hang_seconds), Pulse.WELL
         self._ids = count(1)
-        self._calls: dict[int, asyncio.Future[m.Reply]] = {}
+        self._calls: dict[int, tuple[type[m.Call], asyncio.Future[m.Reply]]] = {}
+        self._orders = 0
+        self._settled: int | None = 0
         self._log: deque[str] = deque(maxlen=KEPT_LOG_LINES)
-        self._hung = False
-        self.death: WorkerFailedError | None = None
         self._life = asyncio.create_task(self._live())
 
     @classmethod
-    async def start(cls, *, verbose: bool, hang_seconds: float) -> "Worker":
-        pipe = asyncio.subprocess.PIPE
-        command = sys.executable, "-P", "-m", "fitserve.engine", *(["--verbose"] if verbose else [])
-        return cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=pipe), hang_seconds)
+    async def start(
+        cls,
+        *,
+        verbose: bool,
+        hang_seconds: float,
+        command: Sequence[str] = ENGINE_COMMAND,
+        descriptors: Sequence[int] = (),
+        on_change: Callable[[], None] = lambda: None,
+    ) -> "Worker":
+        """`on_change` is called when it fails, and when it stalls or recovers from that."""
+        pipe, flags = asyncio.subprocess.PIPE, ["--verbose"] if verbose else []
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command, *flags, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=descriptors
+            )
+        except OSError as error:
+            failure = Failure(Cause.UNKNOWN, words=f"a worker could not be started: {error}")
+            raise WorkerFailedError(failure, outside=True) from error
+        return cls(process, hang_seconds, on_change)
 
     @property
-    def alive(self) -> bool:
-        return self.death is None
+    def stalled(self) -> bool:
+        return self._pulse is not Pulse.WELL
+
+    def expect(self, *, serving: bool, only_gpus: bool = False, uses_nodes: bool = False) -> None:
+        """Say what it is about to do, which decides how long it may be silent."""
+        self._vitals.expect(serving=serving, only_gpus=only_gpus, uses_nodes=uses_nodes)
 
     async def call(self, call: m.Call, expected: type[R]) -> R:
-        if self.death:
-            raise self.death
+        if self.failure:
+            raise self.failure
         call.id = next(self._ids)
-        self.send(call)  # first, since a call that could not be sent is not owed a reply
-        self._calls[call.id] = future = asyncio.get_running_loop().create_future()
+        self._write(call)  # first, since a call that could not be sent is not owed a reply
+        future: asyncio.Future[m.Reply] = asyncio.get_running_loop().create_future()
+        self._calls[call.id] = type(call), future
         reply = await future  # if we are cancelled the entry stays, since the worker still owes a reply
         if isinstance(reply, expected):
             return reply
@@ -74,15 +101,34 @@ class Worker:
             raise WorkerFailedError(reply.failure)
         raise RefusedError(reply.reason if isinstance(reply, m.Refused) else f"unexpected {type(reply).__name__}")
 
-    def send(self, message: m.Call | m.Generate | m.Cancel) -> None:
-        if self._process.stdin and not self._process.stdin.is_closing():
-            self._process.stdin.write(m.frame(message))
+    def send(self, order: m.Generate | m.Cancel) -> None:
+        self._orders += 1
+        self._write(order)
+
+    def fail(self, failure: Failure, *, outside: bool = False) -> None:
+        """Take it out of use, and fail the calls that it owes. Only its first failure counts."""
+        if self.failure is None:
+            held = self._settled != self._orders or any(kind in m.CLIENTS_CALLS for kind, _ in self._calls.values())
+            self.failure = WorkerFailedError(failure, outside=outside, held_requests=held)
+            for _, future in self._calls.values():
+                if not future.done():
+                    future.set_exception(self.failure)
+            self._on_change()
+
+    async def fail_unless_dying(self, failure: Failure) -> None:
+        """For trouble that its death would explain, whose own cause must not be lost."""
+        await asyncio.wait([self._life], timeout=LAST_WORDS_SECONDS)
+        self.fail(failure, outside=True)
 
     async def stop(self) -> None:
         """Returns once the process is gone and its memory is free."""
-        self.on_failure = lambda _: None
+        self.fail(Failure(Cause.NONE, words="the worker was stopped"), outside=True)
         self._kill()
-        await asyncio.shield(self._life)
+        await asyncio.wait([self._life], timeout=EXIT_SECONDS)
+
+    def _write(self, message: m.Call | m.Generate | m.Cancel) -> None:
+        if self._process.stdin and not self._process.stdin.is_closing():
+            self._process.stdin.write(m.frame(message))
 
     def _kill(self) -> None:
         # `Process.kill` may reap the child behind the event loop's back, and lose its exit status.
@@ -91,32 +137,45 @@ class Worker:
                 os.kill(self.pid, SIGKILL)
 
     async def _live(self) -> None:
+        messages, log = asyncio.create_task(self._read_messages()), asyncio.create_task(self._read_log())
         watchdog = asyncio.create_task(self._watch())
         try:
-            await asyncio.gather(self._read_messages(), self._read_log())
+            await asyncio.wait([messages, watchdog], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([log], timeout=LAST_WORDS_SECONDS)  # a child of its own may hold the pipes open
         finally:
-            watchdog.cancel()
+            for task in (messages, log, watchdog):
+                task.cancel()
             self._kill()
-            self.death = self._explain(await self._process.wait())
-            self.on_failure(self.death)
-            for future in self._calls.values():
-                if not future.done():
-                    future.set_exception(self.death)
+        status = self._process.returncode
+        failure, outside = self._explain(await self._process.wait() if status is None else status)
+        self.fail(failure, outside=outside)
 
     async def _read_messages(self) -> None:
         stdout, decoder = self._process.stdout, m.decoder(m.ToFront)
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
+        try:
             while stdout:
                 length = int.from_bytes(await stdout.readexactly(m.LENGTH_BYTES), "little")
-                message = decoder.decode(await stdout.readexactly(length))
-                self.vitals.heard()
-                if isinstance(message, m.Step):
-                    self.on_step(message)
-                elif future := self._calls.pop(message.id, None):
-                    if not future.done():
-                        future.set_result(message)
-                elif isinstance(message, m.Failed):
-                    self.on_failure(WorkerFailedError(message.failure))
+                self._receive(decoder.decode(await stdout.readexactly(length)))
+        except msgspec.DecodeError as error:
+            self.fail(Failure(Cause.UNKNOWN, words=f"the worker's message makes no sense: {error}"))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+
+    def _receive(self, message: m.ToFront) -> None:
+        if isinstance(message, m.Step):
+            if message.progress or not message.running:  # steps that advance nothing are no sign of life
+                self._vitals.progressed()
+            self._settled = message.settled
+            self.on_step(message)
+            return
+        self._vitals.progressed()
+        kind, future = self._calls.get(message.id, (None, None))
+        in_service = kind in (None, *m.CLIENTS_CALLS)
+        if in_service and isinstance(message, m.Failed) and message.failure.cause is not Cause.NONE:
+            self.fail(message.failure)
+        self._calls.pop(message.id, None)
+        if future and not future.done():
+            future.set_result(message)
 
     async def _read_log(self) -> None:
         rest = b""
@@ -132,22 +191,26 @@ class Worker:
             self._log.append(rest[:LONGEST_LOG_LINE].decode(errors="replace"))
 
     async def _watch(self) -> None:
-        while not self._hung:
-            await asyncio.sleep(self.vitals.interval)
-            self._hung = self.vitals.check(owes_work=bool(self._calls) or self.has_requests())
-        self._kill()
+        while self._pulse in (Pulse.WELL, Pulse.STALLED) and self._process.returncode is None:
+            await asyncio.sleep(self._vitals.interval)
+            # It owes a word even on requests that were cancelled, or impatient clients would hide a hang.
+            pulse = self._vitals.check(owes_work=bool(self._calls) or self._settled != self._orders)
+            if pulse is not self._pulse:
+                self._pulse = pulse
+                self._on_change()
+        if self._process.returncode is None:
+            self.fail(Failure(Cause.UNKNOWN, words="the worker hung"), outside=self._pulse is Pulse.FROZEN)
+            self._kill()
 
-    def _explain(self, status: int) -> WorkerFailedError:
-        if self._hung:
-            return WorkerFailedError(Failure(Cause.UNKNOWN, words="the worker hung and was replaced"), blameless=True)
+    def _explain(self, status: int) -> tuple[Failure, bool]:
+        """Why it exited, and whether that came from outside."""
         if status == -SIGKILL:
-            if self.vitals.killed_for_memory():
-                return WorkerFailedError(Failure(Cause.OOM_KILLED, "CPU", words="the worker was killed for memory"))
-            words = "the worker was killed, with no sign of memory pressure"
-            return WorkerFailedError(Failure(Cause.UNKNOWN, words=words), blameless=True)
+            if self._vitals.killed_for_memory():
+                return Failure(Cause.OOM_KILLED, HOST, words="the worker was killed for memory"), False
+            return Failure(Cause.UNKNOWN, words="the worker was killed, with no sign of memory pressure"), True
         failure = diagnose(f"{line}\n" for line in self._log)
         if failure.cause in (Cause.NONE, Cause.UNKNOWN):
-            how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
+            how = f"signal {SIGNAL_NAMES.get(-status, -status)}" if status < 0 else f"status {status}"
             last_words = " ".join(" ".join(list(self._log)[-3:]).split())[-600:]
             failure = Failure(Cause.UNKNOWN, words=f"the worker exited with {how}. {last_words}".strip())
-        return WorkerFailedError(failure)
+        return failure, False

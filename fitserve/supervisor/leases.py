@@ -1,55 +1,53 @@
-"""Who is using a model, and who waits for it to be loaded."""
+"""Requests that wait for a model, or that hold it while their prompts are prepared."""
 
 import asyncio
 import time
+from collections.abc import Callable
 
-from fitserve.supervisor.errors import ServeError
+from fitserve.errors import ServeError
 
 Ticket = asyncio.Future[ServeError | None]
 
 
 class Leases:
-    def __init__(self) -> None:
-        self.waiting: set[Ticket] = set()
-        self.held: set[Ticket] = set()
-        self.last_used = time.monotonic()
-        self.closing = False  # it is about to be evicted, so newcomers wait for its next load
-        self._unused = asyncio.Event()
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.last_used = 0.0
+        self._on_change = on_change
+        self._waiting: list[Ticket] = []
+        self._holding: set[Ticket] = set()
 
     @property
-    def count(self) -> int:
-        return len(self.waiting) + len(self.held)
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     @property
-    def idle_seconds(self) -> float:
-        return 0 if self.count else time.monotonic() - self.last_used
+    def holding(self) -> int:
+        return len(self._holding)
 
-    def request(self) -> Ticket:
+    def request(self, *, granted: bool) -> Ticket:
         ticket: Ticket = asyncio.get_running_loop().create_future()
-        self.waiting.add(ticket)
+        self._waiting.append(ticket)
+        if granted:
+            self.grant_waiting()
+        self._on_change()
         return ticket
 
+    def give_back(self, ticket: Ticket) -> None:
+        """Doing so twice is harmless."""
+        if ticket in self._waiting:
+            self._waiting.remove(ticket)
+        self._holding.discard(ticket)
+        self.last_used = time.monotonic()
+        self._on_change()
+
     def grant_waiting(self) -> None:
-        """At once, so that no eviction comes between a load and the requests that waited for it."""
-        self.held |= self.waiting
+        self._holding.update(self._waiting)
         self._answer_waiting(None)
 
     def refuse_waiting(self, error: ServeError) -> None:
         self._answer_waiting(error)
 
-    def give_back(self, ticket: Ticket) -> None:
-        self.waiting.discard(ticket)
-        self.held.discard(ticket)
-        self.last_used = time.monotonic()
-        self._unused.set()
-
-    async def until_unused(self) -> None:
-        while self.held:
-            self._unused.clear()
-            await self._unused.wait()
-
     def _answer_waiting(self, answer: ServeError | None) -> None:
-        for ticket in self.waiting:
-            if not ticket.done():
+        while self._waiting:
+            if not (ticket := self._waiting.pop(0)).done():
                 ticket.set_result(answer)
-        self.waiting, self.last_used = set(), time.monotonic()

@@ -1,111 +1,63 @@
-"""The requests in flight. The front holds all their tokens, so any worker can carry them on."""
+"""A model's requests in flight: which of them the worker has, replay, and whom a crash is held against."""
 
 import asyncio
 import time
-from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Literal
+from typing import NamedTuple
 
 from fitserve import messages as m
+from fitserve.errors import (
+    BadInputError,
+    ContextExceededError,
+    ModelChangedError,
+    PoisonousRequestError,
+    ServeError,
+    UnavailableError,
+)
 from fitserve.process.worker import Worker
-from fitserve.supervisor.errors import BadInputError, ContextExceededError, PoisonousRequestError, ServeError
+from fitserve.supervisor.request import Ending, Request
+from fitserve.supervisor.snapshot import Snapshot
 from fitserve.supervisor.status import RequestStatus
 
-MOST_UNREAD = 4096  # tokens; a slower reader gives up its slot until it has caught up
-ROOM_FOR_AN_OPEN_ANSWER = 1024
-DEATHS_ALONE = 2
-DEATHS_THAT_MAKE_A_SUSPECT = 2
+CRASHES_ALONE = 2
+CRASHES_THAT_MAKE_A_SUSPECT = 2
+# Each slot has one more ready to step in. The rest wait here, where choices share a prompt, pictures and a grammar.
+SUBMITTED_FOR_EACH_SLOT = 2
+STALLED_READER_SECONDS = 5
 
 
-class Request:
-    def __init__(
-        self, id: str, prompt: m.Prompt, sampling: m.Sampling, max_tokens: int | None, context: int, owner: "InFlight"
-    ) -> None:
-        self.id, self.prompt, self.sampling, self._owner = id, prompt, sampling, owner
-        self.open_ended = max_tokens is None
-        self.max_tokens = min(max_tokens or context, context - len(prompt.ids))
-        self.answer = array("i")
-        self.cached_tokens = self.prompt_read = 0
-        self.queue_seconds: float | None = None
-        self.number: int | None = None  # under which the worker knows it, if it does
-        self.parked = False
-        self.deaths_alone = self.deaths_in_a_row = 0
-        self._unread: list[m.Token] = []
-        self._ending: Literal["stop", "length"] | ServeError | None = None
-        self._news = asyncio.Event()
-        self._created = self._first_token = time.monotonic()
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt.ids) + len(self.answer)
-
-    @property
-    def finish(self) -> Literal["stop", "length"] | None:
-        return None if self._unread or isinstance(self._ending, ServeError) else self._ending
-
-    async def read(self) -> list[m.Token]:
-        while not self._unread and self._ending is None:
-            self._news.clear()
-            await self._news.wait()
-        tokens, self._unread = self._unread, []
-        if not tokens and isinstance(self._ending, ServeError):
-            raise self._ending
-        if self.parked:
-            self.parked = False
-            self._owner.submit_waiting()
-        return tokens
-
-    def close(self) -> None:
-        self.end("stop")
-
-    def end(self, ending: Literal["stop", "length"] | ServeError) -> None:
-        if self._ending is None:
-            self._ending = ending
-            self._news.set()
-            self._owner.remove(self)
-
-    def advance(self, progress: m.Progress) -> None:
-        if self.queue_seconds is None:
-            self.cached_tokens = progress.cached
-            self.queue_seconds = time.monotonic() - self._created
-        self.prompt_read = min(progress.read, len(self.prompt.ids))
-        if progress.tokens:
-            if not self.answer:
-                self._first_token = time.monotonic()
-            self.answer.extend([token.id for token in progress.tokens])
-            self._unread += progress.tokens
-            self.parked = len(self._unread) > MOST_UNREAD
-            self._news.set()
-
-    def status(self, *, running: bool) -> RequestStatus:
-        now = time.monotonic()
-        writing = self.answer and self.prompt_read == len(self.prompt.ids)
-        return RequestStatus(
-            id=self.id,
-            state="waiting" if not running else "writing" if writing else "reading",
-            prompt_tokens=len(self.prompt.ids),
-            prompt_read=self.prompt_read,
-            answer_tokens=len(self.answer),
-            tokens_per_second=max(0, len(self.answer) - 1) / max(now - self._first_token, 0.05),
-            seconds=now - self._created,
-        )
+class _Attached(NamedTuple):
+    worker: Worker
+    snapshot: Snapshot
+    most_submitted: int
 
 
 class InFlight:
-    def __init__(self, why_short: Callable[[], str]) -> None:
+    def __init__(self, on_change: Callable[[], None]) -> None:
         self.replays = self.cells = 0
         self.progressed = False  # since the worker was attached
-        self._why_short = why_short
+        self.engine_call = asyncio.Lock()  # one at a time, so that a crash points at its cause
+        self._on_change = on_change
         self._requests: dict[Request, None] = {}  # in order of arrival
+        self._unread: set[Request] = set()  # ended, with tokens that their readers have yet to take
         self._submitted: dict[int, Request] = {}
         self._running: list[int] = []
         self._numbers = count(1)
-        self._worker: Worker | None = None
-        self._context = 0
+        self._attached: _Attached | None = None
+        self._longest = 0
 
     def __len__(self) -> int:
         return len(self._requests)
+
+    @property
+    def queued(self) -> int:
+        return len(self._requests) + len(self._unread)
+
+    @property
+    def need_the_model(self) -> bool:
+        """One whose reader has stalled does not."""
+        return any(not request.parked for request in self._requests)
 
     @property
     def running(self) -> int:
@@ -114,99 +66,130 @@ class InFlight:
     def statuses(self) -> tuple[RequestStatus, ...]:
         return tuple(request.status(running=request.number in self._running) for request in self._requests)
 
-    def add(self, request: Request) -> None:
-        self._requests[request] = None
-        self.submit_waiting()
+    def floors(self) -> list[int]:
+        """The contexts that would let requests finish, or at least go on, the largest first."""
+        return sorted({floor for request in self._requests for floor in request.floors}, reverse=True)
 
-    def remove(self, request: Request) -> None:
-        self._requests.pop(request, None)
-        self._withdraw(request)
-        if request.deaths_in_a_row >= DEATHS_THAT_MAKE_A_SUSPECT:
-            self.submit_waiting()
+    def note_length(self, tokens: int) -> None:
+        self._longest = max(self._longest, tokens)
+
+    def take_longest(self) -> int:
+        """The most tokens that any request has had since the last call."""
+        longest, self._longest = max([self._longest, *(request.length for request in self._requests)]), 0
+        return longest
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self._requests |= dict.fromkeys(requests)
+        self._submit()
+
+    def changed(self, request: Request) -> None:
+        if request.ended:
+            self.note_length(request.length)
+            self._requests.pop(request, None)
+            self._withdraw(request)
+            (self._unread.add if request.unread_since else self._unread.discard)(request)
+        self._submit()
+        self._on_change()
+
+    def drop_stalled_reader(self) -> bool:
+        """Make room in the queue. Returns whether there was one."""
+        unread = {each: each.unread_since for each in (*self._requests, *self._unread) if each.unread_since}
+        oldest = min(unread, key=unread.__getitem__, default=None)
+        if oldest is None or time.monotonic() - unread[oldest] < STALLED_READER_SECONDS:
+            return False
+        oldest.abandon(UnavailableError("This answer was not being read, and other requests needed its place."))
+        return True
 
     def fail_all(self, error: ServeError) -> None:
         self.detach()
         for request in list(self._requests):
             request.end(error)
 
-    def floors(self) -> list[int]:
-        """The contexts that would let requests finish, or at least go on, the largest first."""
-        needs = set()
-        for request in self._requests:
-            left = request.max_tokens - len(request.answer)
-            needs.add(request.length + (min(left, ROOM_FOR_AN_OPEN_ANSWER) if request.open_ended else left))
-            needs.add(request.length + min(left, 64))
-        return sorted(needs, reverse=True)
+    def attach(self, worker: Worker, snapshot: Snapshot) -> None:
+        assert snapshot.fit, "it has been loaded"
+        for request in [each for each in self._requests if each.stamps != snapshot.worker.stamps]:
+            request.end(ModelChangedError())
+        self._attached = _Attached(worker, snapshot, SUBMITTED_FOR_EACH_SLOT * snapshot.fit.plan.settings.parallel)
+        self.progressed, worker.on_step = False, self._on_step
+        self._submit()
 
-    def attach(self, worker: Worker, context: int) -> None:
-        self._worker, self._context, self.progressed = worker, context, False
-        worker.on_step, worker.has_requests = self._on_step, lambda: bool(self._submitted)
-        self.submit_waiting()
-
-    def detach(self) -> None:
-        """The worker is dead or about to reload. What it had is sent again on the next `attach`."""
-        self.replays += len(self._submitted)
-        for request in list(self._submitted.values()):
-            self._withdraw(request)
-        self._worker, self._running, self.cells = None, [], 0
-
-    def worker_died(self, *, of_memory: bool) -> None:
-        """A lack of memory is the plan's fault. Any other death may be a request's."""
+    def detach(self) -> list[Request]:
+        """The worker is dead or about to reload. Returns what it had, which is sent again on the next `attach`."""
         present = list(self._submitted.values())
-        self.detach()
-        for request in () if of_memory else present:
-            request.deaths_in_a_row += 1
-            request.deaths_alone += len(present) == 1
-            if request.deaths_alone >= DEATHS_ALONE:
-                self.progressed = True  # the cause is found, so this is no crash loop
-                self.replays -= 1
+        for request in present:
+            request.interrupted = True
+            self._withdraw(request)
+        self._attached, self._running, self.cells = None, [], 0
+        return present
+
+    def suspect(self, present: Sequence[Request]) -> None:
+        """These were in a worker whose crash nothing else explains."""
+        for request in present:
+            request.crashes += 1
+            request.crashes_alone += len(present) == 1
+            if request.crashes_alone >= CRASHES_ALONE:
                 request.end(PoisonousRequestError("The engine crashed twice on this request alone, so it is refused."))
 
-    def submit_waiting(self) -> None:
+    def _submit(self) -> None:
         """Suspects go one at a time, until each has made progress or has shown itself."""
+        if not (attached := self._attached):
+            return
+        context, outgrown = attached.snapshot.context, []
         ready = [request for request in self._requests if not request.parked]
-        suspects = [request for request in ready if request.deaths_in_a_row >= DEATHS_THAT_MAKE_A_SUSPECT]
+        suspects = [request for request in ready if request.crashes >= CRASHES_THAT_MAKE_A_SUSPECT]
         for request in suspects[:1] or ready:
-            if not self._worker or request.number is not None or request not in self._requests:
-                continue
-            if request.length >= self._context:
-                request.end(self._outgrown(request))
-                continue
-            request.number, request.prompt_read = next(self._numbers), 0
-            self._submitted[request.number] = request
-            limit = min(request.max_tokens, self._context - len(request.prompt.ids))
-            self._worker.send(m.Generate(request.number, request.prompt, request.answer, request.sampling, limit))
+            if request.length >= context:
+                outgrown.append(request)
+            elif request.number is None and len(self._submitted) < attached.most_submitted:
+                request.number, request.prompt_read = next(self._numbers), 0
+                self._submitted[request.number] = request
+                self.replays, request.interrupted = self.replays + request.interrupted, False
+                limit = min(request.max_tokens, context - len(request.prompt.ids))
+                attached.worker.send(
+                    m.Generate(request.number, request.prompt, request.answer, request.sampling, limit)
+                )
+        if outgrown := [request for request in outgrown if request.number is None]:
+            self._attached = None  # each ending would submit again
+            for request in outgrown:
+                request.end(_outgrown(request, attached.snapshot))
+            self._attached = attached
+            self._submit()
 
     def _withdraw(self, request: Request) -> None:
-        if request.number in self._submitted and self._worker:
+        if request.number in self._submitted and self._attached:
             del self._submitted[request.number]
-            self._worker.send(m.Cancel(request.number))
+            self._attached.worker.send(m.Cancel(request.number))
         request.number = None
 
     def _on_step(self, step: m.Step) -> None:
+        if not (attached := self._attached):
+            return
         self._running, self.cells = step.running, step.cells
         for progress in step.progress:
             if not (request := self._submitted.get(progress.request)):
                 continue
-            request.advance(progress)
+            cleared = False
+            if request.advance(progress):
+                self.progressed, cleared = True, request.crashes > 0
+                request.crashes = request.crashes_alone = 0
             if progress.finish:
                 del self._submitted[progress.request]
-                request.end(self._ending(request, progress))
+                request.end(_ending(request, progress, attached.snapshot))
             elif request.parked:
                 self._withdraw(request)
-            if progress.tokens:
-                self.progressed = True
-                if request.deaths_in_a_row:
-                    request.deaths_in_a_row = 0
-                    self.submit_waiting()
+                self.changed(request)
+            elif cleared:
+                self._submit()
 
-    def _ending(self, request: Request, progress: m.Progress) -> Literal["stop", "length"] | ServeError:
-        if progress.finish == "length":
-            return "length" if len(request.answer) >= request.max_tokens else self._outgrown(request)
-        return "stop" if progress.finish == "stop" else BadInputError(progress.error)
 
-    def _outgrown(self, request: Request) -> ContextExceededError:
-        return ContextExceededError(
-            f"This request has reached {request.length} tokens, but the model's context is now {self._context} tokens."
-            f"{self._why_short()}"
-        )
+def _ending(request: Request, progress: m.Progress, snapshot: Snapshot) -> Ending:
+    if progress.finish == "length":
+        return "length" if len(request.answer) >= request.max_tokens else _outgrown(request, snapshot)
+    return "stop" if progress.finish == "stop" else BadInputError(progress.error)
+
+
+def _outgrown(request: Request, snapshot: Snapshot) -> ContextExceededError:
+    return ContextExceededError(
+        f"This request has reached {request.length} tokens, but the model's context is now {snapshot.context} tokens."
+        f"{snapshot.why_context_is_short}"
+    )

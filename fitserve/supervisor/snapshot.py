@@ -1,77 +1,97 @@
-"""Take each model's status."""
+"""All that is known of one model at one moment. Only its own task makes a new one, and everyone else reads them."""
 
-import os
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from fitserve.fit.memory import HOST
-from fitserve.hardware.devices import refresh
-from fitserve.hardware.host import anonymous_bytes, read_host
-from fitserve.supervisor.runner import Runner
-from fitserve.supervisor.status import DeviceStatus, FallbackCount, ModelStatus
+from fitserve.fit.attempt import Attempt, Fallback, Regression
+from fitserve.fit.causes import Cause
+from fitserve.fit.lessons import Lessons
+from fitserve.fit.memory import Hardware, Memory
+from fitserve.fit.plan import Plan
+from fitserve.fit.settings import Settings
+from fitserve.fit.sharing import Claim
+from fitserve.messages import ModelInfo, Stamp
+from fitserve.supervisor.states import LOADED, State
 
 
-def snapshot(runners: Sequence[Runner]) -> list[ModelStatus]:
-    ours: Counter[str] = Counter()
-    for runner in runners:
-        ours.update({usage.device: usage.total for usage in runner.memory if usage.device != HOST})
-    ours[HOST] = sum(map(anonymous_bytes, [os.getpid(), *(r.model.worker.pid for r in runners if r.model.worker)]))
-    host = read_host()
-    places = {HOST: ("Host memory", host.total, host.free)}
-    # Without NVML, other programs are taken to hold what they did at the latest survey, whichever model made it.
-    seen = {
-        device.name: replace(
-            device, free=max(0, device.free + model.ours_when_surveyed[device.name] - ours[device.name])
-        )
-        for model in sorted((runner.model for runner in runners), key=lambda each: each.surveyed)
-        for device in (model.hardware.devices if model.hardware else ())
-    }
-    places |= {each.name: (each.description, each.total, each.free) for each in refresh(list(seen.values()))}
-    return [_status(runner, places, ours) for runner in runners]
+class WorkerFacts(Struct, frozen=True, kw_only=True):
+    """What the latest worker found."""
+
+    pid: int | None = None  # while it lives
+    engine: str = ""
+    info: ModelInfo | None = None
+    fingerprint: str = ""
+    stamps: dict[str, Stamp | None] = {}  # of the files that it opened
+    hardware: Hardware | None = None
+    surveyed: float = 0.0  # when, on the monotonic clock
+    ours_when_surveyed: dict[str, int] = {}  # what all of this server's models held then
 
 
-def _status(runner: Runner, places: dict[str, tuple[str, int, int]], ours: Counter[str]) -> ModelStatus:
-    record, requests, plan = runner.record, runner.requests, runner.record.plan
-    budgets = {each.name: each.bytes for each in plan.budget.devices} | {HOST: plan.budget.host} if plan else {}
-    devices = tuple(
-        DeviceStatus(
-            name=name,
-            description=description,
-            total=total,
-            free=free,
-            other_programs=max(0, total - free - ours[name]),
-            budget=budgets.get(name, 0),
-        )
-        for name, (description, total, free) in sorted(places.items(), key=lambda place: place[0] == HOST)
-    )
-    embeds = runner.state == "ready" and runner.model.embeds
-    running = min(1, len(runner.leases.held)) if embeds else requests.running
-    return ModelStatus(
-        id=runner.spec.id,
-        state=runner.state,
-        error=runner.error,
-        engine=runner.model.engine,
-        embedding=runner.model.embeds,
-        degraded=runner.loaded and record.degraded,
-        pages_from_disk=bool(plan and plan.pages_from_disk),
-        requested=record.requested,
-        effective=plan.settings if plan else None,
-        changes=plan.changes if plan else (),
-        attempts=tuple(record.attempts),
-        regressions=record.regressions,
-        devices=devices,
-        requests=requests.statuses(),
-        requests_running=running,
-        requests_waiting=max(len(requests), runner.leases.count) - running,
-        kv_cache_usage=requests.cells / runner.context if requests.running else 0.0,
-        load_attempts=dict(record.loads),
-        load_seconds=tuple(record.load_seconds),
-        fallbacks=tuple(FallbackCount(cause, setting, count) for (cause, setting), count in record.fallbacks.items()),
-        last_fallback=record.last_fallback,
-        refits=dict(record.refits),
-        worker_restarts=record.worker_restarts,
-        replays=requests.replays,
-        evictions=record.evictions,
-    )
+class Fit(Struct, frozen=True, kw_only=True):
+    """The latest successful load, which is what a failed refit goes back to."""
+
+    plan: Plan
+    actual: Memory
+    lessons: Lessons
+    fallbacks: tuple[Fallback, ...]  # those that failures caused and nothing has undone
+    degraded: bool
+    usual_context: int | None = None  # set while the context is longer than that for some request's sake
+
+
+class Totals(Struct, frozen=True, kw_only=True):
+    loads: Mapping[str, int] = field(default_factory=lambda: {"loaded": 0, "failed": 0})
+    load_seconds: tuple[float, ...] = ()
+    fallbacks: Mapping[tuple[Cause, str], int] = {}
+    last_fallback: float | None = None
+    refits: Mapping[str, int] = field(default_factory=lambda: {"comeback": 0, "longer_prompt": 0})
+    worker_restarts: int = 0
+    evictions: int = 0
+
+    def plus(self, total: str, keys: Iterable[object] | None = None) -> "Totals":
+        """One more in that total, or under each of its keys."""
+        if keys is None:
+            return replace(self, **{total: getattr(self, total) + 1})
+        counts = dict(getattr(self, total))
+        for key in keys:
+            counts[key] = counts.get(key, 0) + 1
+        return replace(self, **{total: counts})
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    state: State = State.UNLOADED
+    since: float = 0.0  # like `last_used`, on the monotonic clock
+    error: str | None = None  # why it has failed
+    admits: bool = False  # whether a new request may use it at once
+    in_use: bool = False
+    last_used: float = 0.0
+    stalled: bool = False
+    worker: WorkerFacts = field(default_factory=WorkerFacts)
+    claim: Claim | None = None
+    requested: Settings | None = None  # named settings as named, automatic ones as first planned
+    fit: Fit | None = None
+    attempts: tuple[Attempt, ...] = ()
+    regressions: tuple[Regression, ...] = ()
+    totals: Totals = field(default_factory=Totals)
+
+    @property
+    def context(self) -> int:
+        return self.fit.plan.settings.context if self.fit else 0
+
+    @property
+    def memory(self) -> Memory:
+        return self.fit.actual if self.fit and self.state in LOADED else ()
+
+    @property
+    def degraded(self) -> bool:
+        return self.fit is not None and self.fit.degraded and self.state in LOADED
+
+    @property
+    def why_context_is_short(self) -> str:
+        """A sentence to add to a refusal, or nothing."""
+        if not self.fit or not self.requested or self.requested.context <= self.context:
+            return ""
+        causes = [each.cause for each in self.fit.fallbacks if each.setting == "context"]
+        why = f"after a failure ({causes[-1]})" if causes else "to fit"
+        return f" A fallback lowered the context from {self.requested.context} tokens {why}."

@@ -1,4 +1,4 @@
-"""A snapshot of one model, from which /status and /metrics are made."""
+"""What /status and /metrics show of one model."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from fitserve.fit.attempt import Attempt, Change, Regression
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import Settings
 
-State = Literal["unloaded", "loading", "ready", "recovering", "failed"]
+StateName = Literal["unloaded", "loading", "ready", "recovering", "failed"]
 
 
 class DeviceStatus(Struct, frozen=True, kw_only=True):
@@ -38,8 +38,9 @@ class FallbackCount(Struct, frozen=True):
 
 class ModelStatus(Struct, frozen=True, kw_only=True):
     id: str
-    state: State
+    state: StateName
     error: str | None  # why the state is "failed"
+    stalled: bool = False  # its worker has got nowhere for half of the time that it is allowed
     engine: str
     embedding: bool = False
     degraded: bool

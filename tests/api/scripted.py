@@ -13,9 +13,11 @@ import uvicorn
 
 from fitserve.api.app import create_app
 from fitserve.api.options import ApiOptions
+from fitserve.chat import ChatTemplate
+from fitserve.errors import UnknownModelError
 from fitserve.fit.settings import ModelShape, Settings
 from fitserve.messages import ModelInfo, Picture, Prompt, Token
-from fitserve.supervisor.errors import UnknownModelError
+from fitserve.supervisor.interface import Rendered
 from fitserve.supervisor.status import ModelStatus
 
 # ChatML with reasoning and Hermes-style tool calls.
@@ -105,8 +107,13 @@ class ScriptedModel:
 
     def __init__(self, name, models, info):
         self.id, self.info, self._models = name, info, models
+        self._template = ChatTemplate(info)
 
-    async def tokenize(self, parts, *, add_special):
+    async def render(self, conversation, *, most_tokens=None):
+        turn = self._template.prepare(conversation)
+        return Rendered(await self.tokenize(turn.parts, add_special=True), turn.grammar, turn.reply)
+
+    async def tokenize(self, parts, *, add_special, most_tokens=None):
         pictures = [part.data for part in parts if isinstance(part, Picture)]
         text = "".join(part.text for part in parts if not isinstance(part, Picture))
         return Prompt(array("i", list(text.encode())), pictures)
@@ -117,10 +124,11 @@ class ScriptedModel:
     async def check_grammar(self, grammar):
         assert grammar
 
-    async def start(self, prompt, sampling, max_tokens, *, request_id):
-        self._models.answers.append(ScriptedAnswer(self._models.steps, prompt, sampling, max_tokens))
+    async def start(self, questions, max_tokens):
+        answers = [ScriptedAnswer(self._models.steps, each.prompt, each.sampling, max_tokens) for each in questions]
+        self._models.answers += answers
         self._models.started.set()
-        return self._models.answers[-1]
+        return answers
 
     async def embed(self, inputs):
         return [struct.pack("<2f", len(prompt.ids), 0.5) for prompt in inputs]

@@ -87,7 +87,7 @@ class Answer:
 
 
 def parse(turn: Turn, chunks: Iterable[str], control_tokens: Iterable[str] = ()) -> Answer:
-    parser, answer, ids = turn.parser(), Answer(), set()
+    parser, answer, ids = turn.reply.parser(), Answer(), set()
     for token in control_tokens:
         parser.note_control_token(token)
     for delta in [delta for chunk in chunks for delta in parser.feed(chunk)] + parser.finish():

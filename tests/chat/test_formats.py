@@ -51,7 +51,7 @@ def test_calls_parse_when_markers_are_ordinary_text(family):
 def test_a_long_string_streams_before_it_ends(family):
     model = model_of(family.template)
     text = written(model, family, [("plan_trip", {"city": "Llanfair-pwllgwyngyll"})])
-    deltas = model.prepare(ask()).parser().feed(text[: text.index("gwyngyll")])
+    deltas = model.prepare(ask()).reply.parser().feed(text[: text.index("gwyngyll")])
     assert "".join(delta.text for delta in deltas if isinstance(delta, CallArguments)).endswith('"Llanfair-pwll')
 
 

@@ -106,7 +106,7 @@ def test_without_tools_a_call_is_only_text():
 
 
 def test_plain_text_is_not_held_back():
-    parser = Model(None, ["<|im_end|>"]).prepare(Conversation([QUESTION])).parser()
+    parser = Model(None, ["<|im_end|>"]).prepare(Conversation([QUESTION])).reply.parser()
     assert [parser.feed(piece) for piece in ("Hello", " ", "there\n")] == [
         [Content("Hello")],
         [Content(" ")],

@@ -5,8 +5,8 @@ import pytest
 
 from fitserve.config import Config, ModelConfig, add_flags, load, parse_endpoint
 from fitserve.fit.budget import Limits
-from fitserve.fit.settings import Wish
 from fitserve.fit.sizes import Amount, GiB
+from fitserve.fit.wish import Wish
 
 TWO_MODELS = """
 context = 1000

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fitserve.config import Config, ModelConfig, add_flags
 from fitserve.config.keys import GENERAL, GROUPS, KEYS, LIMITS, MODEL, SERVER, SETTINGS, Kind
-from fitserve.config.values import PINNABLE
-from fitserve.diagnosis.advice import ADVICE
 from fitserve.fit.budget import Limits
-from fitserve.fit.settings import Settings, Wish
+from fitserve.fit.causes import Cause
+from fitserve.fit.settings import PINNABLE, Settings
+from fitserve.fit.wish import Wish
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = (ROOT / "config.example.toml").read_text()
@@ -69,5 +69,5 @@ def test_help_shows_every_flag():
 
 
 def test_advice_names_flags_that_exist():
-    ours = re.sub(r"\([^)]*\)", "", " ".join(ADVICE.values()))
+    ours = re.sub(r"\([^)]*\)", "", " ".join(cause.row.advice for cause in Cause))
     assert set(re.findall(r"--[a-z-]+", ours)) <= {key.flag for key in KEYS.values()}

@@ -179,7 +179,7 @@ def test_speculation_and_replay_give_the_very_same_answer(devices, seed):
 
 def test_copying_takes_few_steps_even_under_a_grammar(real):
     line = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu\n"
-    prompt = real.model.tokenize([Text(line * 3, True)], add_special=True)
+    prompt = real.model.file.vocabulary.tokenize([Text(line * 3, True)])
     real.load(speculation=16)
     sequence = real.ask(prompt, 40, temperature=0, grammar=r"start: /[a-z \n]+/")
     assert b"".join(map(real.model.file.vocabulary.piece, sequence.tokens)).startswith((line * 4).encode())

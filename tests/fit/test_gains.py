@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 
-from fitserve.fit.gains import has_grown, is_step_up
+from fitserve.fit.comeback import has_grown, is_step_up
 from tests.fit.toy import DENSE, MOE, machine
 
 SIZES = (3, 4, 5, 6, 8, 10, 12)

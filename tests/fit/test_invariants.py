@@ -7,13 +7,14 @@ from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits, budget_for
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.estimates import Estimates
+from fitserve.fit.lessons import Ceilings, Lessons
 from fitserve.fit.memory import HOST, Device, Hardware, Host
-from fitserve.fit.plan import Ceilings, NoFitError
+from fitserve.fit.next_attempt import learn
+from fitserve.fit.plan import NoFitError
 from fitserve.fit.planner import make_plan
-from fitserve.fit.remedies import OUT_OF_MEMORY, REMEDIES, Lessons, learn, relaxed
-from fitserve.fit.settings import Wish
 from fitserve.fit.sizes import GiB, MiB
 from fitserve.fit.start import with_derived
+from fitserve.fit.wish import Wish
 from tests.fit.toy import DENSE, MOE, RECURRENT, SLIDING, fits, machine
 
 NAMED = ("context", "ubatch", "gpu_layers", "kv_type", "parallel")
@@ -123,7 +124,7 @@ def hardware_with(gpus, hidden):
 @given(toys, wishes, st.lists(st.integers(1, 24), max_size=2), st.integers(0, 8), st.data())
 def test_retries_never_repeat_settings_that_ran_out_of_memory_and_they_end(toy, wish, gpus, hidden, data):
     hardware, lessons, tried = hardware_with(gpus, hidden), Lessons(), []
-    cause = data.draw(st.sampled_from(sorted(OUT_OF_MEMORY)))
+    cause = data.draw(st.sampled_from([cause for cause in Cause if cause.row.out_of_memory]))
     while lessons is not None:
         budget = budget_for(hardware, Limits(), lessons.corrections, {}, {})
         try:
@@ -152,10 +153,6 @@ def after(cause, *, lessons=None, hidden=0, device=None, gpus=(16,), **wish):
         started=0, outcome="failed", settings=plan.settings, predicted=plan.memory, failure=Failure(cause, device)
     )
     return learn(attempt, Wish(**wish), DENSE.shape, hardware, lessons)
-
-
-def test_every_cause_has_a_row():
-    assert REMEDIES.keys() == set(Cause)
 
 
 def test_a_measurement_that_explains_the_failure_is_the_whole_correction():
@@ -210,9 +207,3 @@ def test_an_outgrown_graph_caps_ubatch_and_then_slots():
 def test_an_unknown_crash_gets_one_smaller_try_and_a_bad_file_none():
     assert after(Cause.UNKNOWN, lessons=after(Cause.UNKNOWN)) is None
     assert after(Cause.NOT_MEMORY) is None
-
-
-def test_lessons_are_forgotten_only_when_the_device_gives_more_than_it_did():
-    lessons = after(Cause.RUNTIME_OOM, hidden=4)
-    assert relaxed(lessons, hardware_with((16,), hidden=4)) == lessons
-    assert relaxed(lessons, hardware_with((16,), hidden=0)) == Lessons()

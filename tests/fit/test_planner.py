@@ -4,8 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget, DeviceBudget
+from fitserve.fit.lessons import Ceilings
 from fitserve.fit.memory import usage_on
-from fitserve.fit.plan import Ceilings, NoFitError
+from fitserve.fit.plan import NoFitError
 from fitserve.fit.settings import ModelShape
 from fitserve.fit.sizes import GiB, MiB
 from tests.fit.toy import DENSE, MOE, RECURRENT, SLIDING, Toy, machine

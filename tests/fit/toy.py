@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from fitserve.fit.budget import Budget, DeviceBudget
+from fitserve.fit.lessons import Ceilings
 from fitserve.fit.memory import HOST, Usage, combined, usage_on
-from fitserve.fit.plan import Ceilings, EngineRefusesError
+from fitserve.fit.plan import EngineRefusesError
 from fitserve.fit.planner import make_plan
-from fitserve.fit.settings import ModelShape, Wish, is_quantized, kv_bits
+from fitserve.fit.settings import ModelShape, is_quantized, kv_bits
 from fitserve.fit.sizes import GiB, MiB
+from fitserve.fit.wish import Wish
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def test_a_draft_saves_steps_of_the_large_model(main, draft):
     start_backends()
     engine = Model(m.ModelFiles(str(main), None, str(draft)), Devices(), threads=1)
     prompt = f"<|im_start|>user\n{QUESTIONS[0]}<|im_end|>\n<|im_start|>assistant\n"
-    ids = engine.tokenize([m.Text(prompt, True)], add_special=True)
+    ids = engine.file.vocabulary.tokenize([m.Text(prompt, True)])
     order = m.Generate(1, m.Prompt(array("i", ids)), array("i"), m.Sampling(temperature=0), ANSWER_TOKENS)
 
     def tokens_of_each_step(*, draft):

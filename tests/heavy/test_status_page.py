@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from fitserve.errors import UnavailableError
 from fitserve.fit.attempt import Attempt, Regression
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import Usage
 from fitserve.fit.settings import Settings
-from fitserve.supervisor.errors import UnavailableError
 from fitserve.supervisor.status import DeviceStatus, RequestStatus
 from tests.api.scripted import FOREVER, ScriptedModels, model_status, serving
 from tests.rig import gpu_environment, model, set_hidden, set_tenant

@@ -69,7 +69,7 @@ class Server:
 
     def workers(self) -> list[psutil.Process]:
         found = []
-        for child in psutil.Process(self.process.pid).children(recursive=True):
+        for child in psutil.Process(self.process.pid).children():
             with contextlib.suppress(psutil.Error):
                 if any(word.startswith("fitserve.engine") for word in child.cmdline()):
                     found.append(child)

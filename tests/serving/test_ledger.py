@@ -8,11 +8,13 @@ from msgspec.structs import replace
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Cause
+from fitserve.fit.lessons import Lessons
 from fitserve.fit.memory import Device, Hardware, Host
-from fitserve.fit.remedies import Lessons
-from fitserve.fit.settings import Settings, Wish
+from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import GiB
-from fitserve.supervisor.ledger import ROWS_PER_SCOPE, Ledger, Scope
+from fitserve.fit.wish import Wish
+from fitserve.supervisor.ledger import Ledger, Scope
+from fitserve.supervisor.ledger.rows import ROWS_PER_SCOPE
 
 LOADING = Attempt(started=1, outcome="loading", settings=Settings(context=4096), predicted=())
 HARDWARE = Hardware((Device(name="G", total=8 * GiB, free=GiB),), Host(total=8 * GiB, free=GiB, limited=True))
@@ -40,7 +42,7 @@ def test_a_stop_while_loading_is_no_kill(tmp_path):
 def test_a_kill_while_serving_counts_only_with_evidence(tmp_path):
     for free, counts in ((4 * GiB, False), (GiB // 10, True)):
         owner, row = begun(tmp_path)
-        owner.update(row, replace(LOADING, outcome="loaded"), serving=True)
+        owner.serving(row, replace(LOADING, outcome="loaded"), Lessons(), ())
         owner.note_memory(row, Host(total=8 * GiB, free=free))
         owner.file.release_ownership()
         assert (Ledger(tmp_path).inherit(SCOPE).unremedied is not None) == counts

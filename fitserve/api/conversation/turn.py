@@ -1,6 +1,5 @@
 """Checks a conversation against the limits, and renders and tokenizes it."""
 
-import asyncio
 from collections.abc import Callable
 
 import msgspec
@@ -10,24 +9,24 @@ from fitserve.api.conversation.pictures import check_pictures
 from fitserve.api.errors import ApiError
 from fitserve.api.exchange import Exchange
 from fitserve.api.generation import check_generates
-from fitserve.chat import Conversation, Turn
-from fitserve.messages import Prompt
-from fitserve.supervisor.serving import ServedModel
+from fitserve.chat import Conversation
+from fitserve.supervisor.interface import Model, Rendered
 
 
-async def prepare_turn(exchange: Exchange, model: ServedModel, read: Callable[[], Conversation]) -> tuple[Turn, Prompt]:
-    """Reading and rendering take as long as the conversation is, so they run off the event loop."""
+async def prepare_turn(
+    exchange: Exchange, model: Model, read: Callable[[], Conversation], most_tokens: int | None = None
+) -> Rendered:
     check_generates(model)
-    template, sees_pictures = await exchange.service.template(model), model.info.shape.has_projector
 
-    def prepare() -> Turn:
+    def read_and_check() -> Conversation:
         conversation = read()
         check_schema_size([conversation.tools, conversation.schema])
-        check_pictures(conversation, sees_pictures)
-        return template.prepare(conversation)
+        check_pictures(conversation, model.info.shape.has_projector)
+        return conversation
 
-    turn = await asyncio.to_thread(prepare)
-    return turn, await model.tokenize(turn.parts, add_special=True)
+    turn = await model.render(await exchange.compute(read_and_check), most_tokens=most_tokens)
+    exchange.allowance.take(turn.prompt.ids.itemsize * len(turn.prompt.ids) + len(turn.grammar or ""))
+    return turn
 
 
 def check_schema_size(schemas: object) -> None:

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from fitserve.fit.attempt import Attempt
-from fitserve.supervisor.status import ModelStatus, State
+from fitserve.supervisor.status import ModelStatus, StateName
 
 BUFFERS = ("weights", "cache", "compute")
 INFO_SETTINGS = ("kv_type", "flash_attn", "swa_full", "parallel", "load_mode", "devices")
@@ -85,7 +85,7 @@ def _fallbacks(status: ModelStatus) -> list[Sample]:
 
 
 def _states(status: ModelStatus) -> list[Sample]:
-    return [((state,), status.state == state) for state in get_args(State)]
+    return [((state,), status.state == state) for state in get_args(StateName)]
 
 
 SERIES = (

@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry, disable_created_metrics, genera
 
 from fitserve.api.metrics.fit import FitCollector
 from fitserve.api.metrics.traffic import Traffic
-from fitserve.supervisor.serving import Models
+from fitserve.supervisor.interface import Models
 
 
 class Metrics:

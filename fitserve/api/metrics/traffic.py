@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from fitserve.supervisor.serving import Answer
+from fitserve.supervisor.interface import Answer
 from fitserve.supervisor.status import ModelStatus
 
 WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)

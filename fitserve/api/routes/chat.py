@@ -27,14 +27,14 @@ async def create_chat_completion(request: ChatRequest, exchange: Exchange) -> Ch
     max_tokens = token_limit(getattr(request, limit_name), limit_name)
     logprobs = (request.top_logprobs or 0) if request.logprobs else None
     async with exchange.lease(request.model) as model:
-        turn, prompt = await prepare_turn(exchange, model, lambda: from_chat(request))
+        turn = await prepare_turn(exchange, model, lambda: from_chat(request))
         order = Order(
-            prompts=[prompt],
+            prompts=[turn.prompt],
             sampling=sampling_for(request, model.info, logprobs, turn.grammar),
             max_tokens=max_tokens,
             stops=request.stops,
             n=request.n or 1,
-            new_parser=turn.parser,
+            new_parser=turn.reply.parser,
         )
         heading = f"chatcmpl-{exchange.id}", exchange.created, model.id
         async with generate(exchange, model, order) as generation:

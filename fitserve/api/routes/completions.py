@@ -1,6 +1,5 @@
 """Text completions, with no chat template."""
 
-import asyncio
 import codecs
 
 from fitserve.api import limits
@@ -18,7 +17,7 @@ from fitserve.api.wire.common import TokenUsage, finite_logprob, piece_text
 from fitserve.api.wire.completions import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest
 from fitserve.chat import Content, Delta, json_grammar
 from fitserve.messages import Token
-from fitserve.supervisor.serving import ServedModel
+from fitserve.supervisor.interface import Model
 
 
 @model_route("/v1/completions", CompletionRequest, Completion, events=Completion, unsupported=unsupported.COMPLETIONS)
@@ -27,8 +26,8 @@ async def create_completion(request: CompletionRequest, exchange: Exchange) -> C
     inputs = split_inputs(request.prompt, "prompt")
     _check(request, len(inputs))
     async with exchange.lease(request.model) as model:
-        order = await _order(request, inputs, model)
-        echoes = [await to_text(model, given) if request.echo else "" for given in inputs]
+        order = await _order(request, inputs, exchange, model)
+        echoes = [await to_text(exchange, model, given, times=order.n) if request.echo else "" for given in inputs]
         writers = [_Writer(echo, request.logprobs is not None) for echo in echoes for _ in range(order.n)]
         completion_id, model_id = f"cmpl-{exchange.id}", model.id
 
@@ -63,16 +62,16 @@ def _check(request: CompletionRequest, prompts: int) -> None:
         raise ApiError(message, code="unsupported_parameter", param="echo")
 
 
-async def _order(request: CompletionRequest, inputs: list[Input], model: ServedModel) -> Order:
+async def _order(request: CompletionRequest, inputs: list[Input], exchange: Exchange, model: Model) -> Order:
     check_generates(model)
     grammar = None
     if (schema := schema_of(request.response_format)) is not None:
         check_schema_size(schema)
-        grammar = await asyncio.to_thread(json_grammar, schema)
+        grammar = await exchange.compute(lambda: json_grammar(schema))
     return Order(
         sampling=sampling_for(request, model.info, request.logprobs, grammar),
         max_tokens=token_limit(request.max_tokens, "max_tokens"),
-        prompts=[await to_prompt(model, given, "prompt", trusted=True) for given in inputs],
+        prompts=[await to_prompt(exchange, model, given, "prompt", trusted=True) for given in inputs],
         stops=request.stops,
         n=request.n or 1,
     )

@@ -1,7 +1,9 @@
 """Embeddings."""
 
-import asyncio
 import struct
+from typing import Any
+
+import msgspec
 
 from fitserve.api import limits
 from fitserve.api.endpoint import model_route
@@ -10,7 +12,9 @@ from fitserve.api.exchange import Exchange
 from fitserve.api.inputs import split_inputs, to_prompt
 from fitserve.api.wire import unsupported
 from fitserve.api.wire.embeddings import Embedding, EmbeddingList, EmbeddingRequest, EmbeddingUsage
-from fitserve.supervisor.serving import ServedModel
+from fitserve.supervisor.interface import Model
+
+BYTES_PER_NUMBER = {False: 10, True: 44}  # in the front, until it is sent in base64 or as a float
 
 
 @model_route("/v1/embeddings", EmbeddingRequest, EmbeddingList, unsupported=unsupported.EMBEDDINGS)
@@ -23,16 +27,18 @@ async def create_embeddings(request: EmbeddingRequest, exchange: Exchange) -> Em
         raise ApiError("An `input` is empty. Leave it out.", param="input")
     async with exchange.lease(request.model) as model:
         _check_model(model, request.dimensions)
-        prompts = [await to_prompt(model, given, "input", trusted=False) for given in inputs]
+        as_floats = request.encoding_format != "base64"
+        exchange.allowance.take(len(inputs) * model.info.embedding_size * BYTES_PER_NUMBER[as_floats])
+        prompts = [await to_prompt(exchange, model, given, "input", trusted=False) for given in inputs]
         vectors = await model.embed(prompts)
         tokens = exchange.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
         exchange.service.metrics.traffic.of(model.id).prompt_tokens.inc(tokens)
-        encoded = vectors if request.encoding_format == "base64" else await asyncio.to_thread(_as_floats, vectors)
+        encoded = await exchange.compute(lambda: _as_floats(vectors), large=True) if as_floats else vectors
         data = [Embedding(index, encoded[index]) for index in range(len(encoded))]
         return EmbeddingList(model.id, data, EmbeddingUsage(tokens, tokens))
 
 
-def _check_model(model: ServedModel, dimensions: int | None) -> None:
+def _check_model(model: Model, dimensions: int | None) -> None:
     if not model.info.shape.embedding:
         raise ApiError(f"{model.id} writes text and makes no embeddings. Serve an embedding model.", param="model")
     if dimensions not in (None, size := model.info.embedding_size):
@@ -40,5 +46,6 @@ def _check_model(model: ServedModel, dimensions: int | None) -> None:
         raise ApiError(message, code="unsupported_parameter", param="dimensions")
 
 
-def _as_floats(vectors: list[bytes]) -> list[tuple[float, ...]]:
-    return [struct.unpack(f"<{len(vector) // 4}f", vector) for vector in vectors]
+def _as_floats(vectors: list[bytes]) -> list[Any]:
+    """As JSON already, which takes less memory than Python's floats."""
+    return [msgspec.Raw(msgspec.json.encode(struct.unpack(f"<{len(vector) // 4}f", vector))) for vector in vectors]

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from fitserve.api.endpoint import plain_route
 from fitserve.api.service import Service, service_of
-from fitserve.supervisor.errors import UnknownModelError
-from fitserve.supervisor.status import ModelStatus, State
+from fitserve.errors import UnknownModelError
+from fitserve.supervisor.status import ModelStatus, StateName
 
 
 class Model(Struct, tag_field="object", tag="model"):
@@ -16,7 +16,7 @@ class Model(Struct, tag_field="object", tag="model"):
     root: Annotated[str, Meta(description="For an alias, the id that it stands for.")]
     created: int
     owned_by: str
-    state: State
+    state: StateName
     max_model_len: Annotated[int | None, Meta(description="The context in force; null when not loaded.")]
 
 

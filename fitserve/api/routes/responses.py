@@ -21,13 +21,13 @@ async def create_response(request: ResponseRequest, exchange: Exchange) -> Respo
     max_tokens = token_limit(request.max_output_tokens, "max_output_tokens")
     logprobs = request.top_logprobs or (0 if LOGPROBS in (request.include or ()) else None)
     async with exchange.lease(request.model) as model:
-        turn, prompt = await prepare_turn(exchange, model, lambda: from_responses(request))
+        turn = await prepare_turn(exchange, model, lambda: from_responses(request))
         order = Order(
-            prompts=[prompt],
+            prompts=[turn.prompt],
             sampling=sampling_for(request, model.info, logprobs, turn.grammar),
             max_tokens=max_tokens,
             stops=request.stops,
-            new_parser=turn.parser,
+            new_parser=turn.reply.parser,
         )
         writer = ResponseWriter(_empty_response(request, exchange, model.id, order), streaming=bool(request.stream))
         async with generate(exchange, model, order) as generation:
@@ -44,7 +44,7 @@ async def create_response(request: ResponseRequest, exchange: Exchange) -> Respo
                 await flush()
 
             await flush()
-            await generation.run(write)
+            await generation.run(write, keeps_all=True)
     return None if stream else writer.response
 
 

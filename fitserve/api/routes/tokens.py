@@ -1,5 +1,6 @@
 """Text to token ids, and back."""
 
+from fitserve.api import limits
 from fitserve.api.conversation.from_chat import from_chat
 from fitserve.api.conversation.turn import prepare_turn
 from fitserve.api.endpoint import model_route
@@ -9,7 +10,9 @@ from fitserve.api.inputs import check_token_ids, to_text
 from fitserve.api.wire.chat import ChatRequest
 from fitserve.api.wire.tokens import Detokenized, DetokenizeRequest, TokenizeRequest, TokenPiece, Tokens
 from fitserve.messages import Prompt, Text, TokenIds
-from fitserve.supervisor.serving import ServedModel
+from fitserve.supervisor.interface import Model
+
+BYTES_PER_LISTED_TOKEN = 50
 
 
 @model_route("/tokenize", TokenizeRequest, Tokens)
@@ -20,7 +23,10 @@ async def tokenize(request: TokenizeRequest, exchange: Exchange) -> Tokens:
     async with exchange.lease(request.model) as model:
         ids = (await _prompt(request, exchange, model)).ids
         exchange.prompt_tokens = len(ids)
-        return Tokens(await _with_pieces(model, ids) if request.with_pieces else list(ids), len(ids), model.context)
+        exchange.allowance.take(BYTES_PER_LISTED_TOKEN * len(ids))
+        return Tokens(
+            await _with_pieces(exchange, model, ids) if request.with_pieces else list(ids), len(ids), model.context
+        )
 
 
 @model_route("/detokenize", DetokenizeRequest, Detokenized)
@@ -28,27 +34,29 @@ async def detokenize(request: DetokenizeRequest, exchange: Exchange) -> Detokeni
     """The text of token ids, control tokens included."""
     async with exchange.lease(request.model) as model:
         check_token_ids(request.tokens, model.info, "tokens")
-        return Detokenized(await to_text(model, request.tokens))
+        return Detokenized(await to_text(exchange, model, request.tokens))
 
 
-async def _prompt(request: TokenizeRequest, exchange: Exchange, model: ServedModel) -> Prompt:
+async def _prompt(request: TokenizeRequest, exchange: Exchange, model: Model) -> Prompt:
     if request.messages is None:
         text = Text(request.content or request.prompt or "", trusted=request.parse_special)
-        return await model.tokenize([text], add_special=bool(request.add_special or request.add_special_tokens))
+        add_special = bool(request.add_special or request.add_special_tokens)
+        return await model.tokenize([text], add_special=add_special, most_tokens=limits.TOKENIZED)
     chat = ChatRequest(
         messages=request.messages, tools=request.tools, chat_template_kwargs=request.chat_template_kwargs
     )
-    _, prompt = await prepare_turn(exchange, model, lambda: from_chat(chat))
-    return prompt
+    return (await prepare_turn(exchange, model, lambda: from_chat(chat), limits.TOKENIZED)).prompt
 
 
-async def _with_pieces(model: ServedModel, ids: TokenIds) -> list[int | TokenPiece]:
+async def _with_pieces(exchange: Exchange, model: Model, ids: TokenIds) -> list[int | TokenPiece]:
     distinct = [token for token in set(ids) if token >= 0]  # a picture's ids are negative and have no text
     pieces = {
         token: TokenPiece(token, _readable(piece))
         for token, piece in zip(distinct, await model.detokenize(distinct), strict=True)
     }
-    return [pieces.get(token) or TokenPiece(token, "") for token in ids]
+    listed = [pieces.get(token) or TokenPiece(token, "") for token in ids]
+    exchange.allowance.take(sum(len(each.piece) for each in listed))
+    return list(listed)
 
 
 def _readable(piece: bytes) -> str | list[int]:

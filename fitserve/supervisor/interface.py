@@ -2,10 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+from fitserve.chat import Conversation, ReplyFormat
 from fitserve.messages import ModelInfo, Part, Prompt, Sampling, Token
 from fitserve.supervisor.status import ModelStatus
+
+
+class Rendered(NamedTuple):
+    prompt: Prompt
+    grammar: str | None
+    reply: ReplyFormat
+
+
+class Question(NamedTuple):
+    id: str
+    prompt: Prompt
+    sampling: Sampling
 
 
 class Answer(Protocol):
@@ -30,7 +43,7 @@ class Answer(Protocol):
         """Stop generating and free the slot. Closing twice is harmless."""
 
 
-class ServedModel(Protocol):
+class Model(Protocol):
     """Valid inside `Models.lease`. Each coroutine waits out a refit, and raises only `ServeError`.
 
     The caller checks that token ids are in the vocabulary, and that the model is of the right kind.
@@ -49,16 +62,25 @@ class ServedModel(Protocol):
     @property
     def degraded(self) -> bool: ...
 
-    async def tokenize(self, parts: Sequence[Part], *, add_special: bool) -> Prompt:
-        """`add_special` adds the BOS (and EOS or SEP) that the model wants, unless the text already has it."""
+    async def tokenize(self, parts: Sequence[Part], *, add_special: bool, most_tokens: int | None = None) -> Prompt:
+        """`add_special` adds the BOS (and EOS or SEP) that the model wants, unless the text already has it.
+
+        A huge text is refused as soon as it is past `most_tokens`, which by default is the most that could be served.
+        """
+
+    async def render(self, conversation: Conversation, *, most_tokens: int | None = None) -> Rendered:
+        """Through the chat template, and tokenized. Also raises `ChatError`."""
 
     async def detokenize(self, ids: Sequence[int]) -> list[bytes]:
         """The piece of each token, control tokens as their text."""
 
     async def check_grammar(self, grammar: str) -> None: ...
 
-    async def start(self, prompt: Prompt, sampling: Sampling, max_tokens: int | None, *, request_id: str) -> Answer:
-        """Check the prompt (empty, too long), refit for it if that helps, and queue it."""
+    async def start(self, questions: Sequence[Question], max_tokens: int | None) -> Sequence[Answer]:
+        """Check the prompts (empty, too long), refit for them if that helps, and queue all or none.
+
+        This must be the last call, since a model may be unloaded under a reader that stalls.
+        """
 
     async def embed(self, inputs: Sequence[Prompt]) -> list[bytes]:
         """Little-endian float32 vectors of unit length. Only for a model whose shape says `embedding`."""
@@ -69,8 +91,8 @@ class Models(Protocol):
     def ready(self) -> bool:
         """Whether requests will be served. It holds through a refit, and turns false when the server drains."""
 
-    def lease(self, name: str | None) -> AbstractAsyncContextManager[ServedModel]:
-        """Route by id or alias, wait until the model is loaded, and keep it from eviction meanwhile.
+    def lease(self, name: str | None) -> AbstractAsyncContextManager[Model]:
+        """Route by id or alias, wait until the model is loaded, and keep it from eviction while it is needed.
 
         Raises `UnknownModelError`, `QueueFullError` or `UnavailableError`. Leaving never awaits, so it is safe
         in a cancelled task. Close every `Answer` before leaving.

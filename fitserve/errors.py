@@ -26,6 +26,11 @@ class UnavailableError(ServeError):
     """The model cannot be loaded, or the server is stopping."""
 
 
+class ModelChangedError(UnavailableError):
+    def __init__(self) -> None:
+        super().__init__("The model's file was changed while this request was being answered. Send it again.")
+
+
 class PoisonousRequestError(ServeError):
     """The worker died twice with this request alone in it."""
 

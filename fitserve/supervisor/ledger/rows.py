@@ -1,22 +1,31 @@
-"""Remember attempts between starts, so that no mistake is made twice. Every method blocks."""
+"""The ledger's rows. One that this version cannot read, as a newer one may write, is passed over and left as it is."""
 
+import asyncio
 import hashlib
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from sqlite3 import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from msgspec import json
+from msgspec import DecodeError, json
 from msgspec.structs import replace
 
 from fitserve.fit.attempt import Attempt, Fallback
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.comeback import after_a_kill
+from fitserve.fit.lessons import Lessons
 from fitserve.fit.memory import HOST, Hardware, Host, Memory
-from fitserve.fit.remedies import OUT_OF_MEMORY, Lessons, with_lost_devices_back
-from fitserve.fit.settings import Settings, Wish
+from fitserve.fit.settings import KV_BITS, Settings, kv_types
+from fitserve.fit.settings import ROWS as SETTINGS
 from fitserve.fit.sizes import GiB
-from fitserve.process.vitals import under_pressure
-from fitserve.supervisor.ledger_file import LedgerFile
+from fitserve.fit.wish import Wish
+from fitserve.hardware.host import under_pressure
+from fitserve.supervisor.ledger.file import LedgerFile
+
+T = TypeVar("T")
 
 ROWS_PER_SCOPE = 50
 ROWS = 2000
@@ -62,25 +71,33 @@ class Entry(NamedTuple):
 
 
 class Ledger:
+    """Its methods block, so a server calls them through `in_order`."""
+
     def __init__(self, folder: Path) -> None:
         self.file = LedgerFile(folder)
+        self._thread = ThreadPoolExecutor(1)
+
+    def in_order(self, work: Callable[[], T]) -> "asyncio.Future[T]":
+        """Even if its caller is cancelled. Otherwise a stop could overtake a load's row, which would look killed."""
+        return asyncio.shield(asyncio.wrap_future(self._thread.submit(work)))
 
     def inherit(self, scope: Scope) -> Inheritance | None:
         def latest(database: Connection) -> Inheritance | None:
             self._settle_kills(database)
             query = "SELECT attempt, lessons, fallbacks FROM attempts WHERE scope = ? ORDER BY id DESC"
             for record, lessons, fallbacks in database.execute(query, (scope.key,)).fetchall():
-                attempt = json.decode(record, type=Attempt)
-                ran_out = attempt.failure is not None and attempt.failure.cause in OUT_OF_MEMORY
+                attempt, learnt = self._read(record, Attempt), self._read(lessons, Lessons)
+                in_force = self._read(fallbacks, tuple[Fallback, ...])
+                if attempt is None or learnt is None or in_force is None:
+                    continue
+                ran_out = attempt.failure is not None and attempt.failure.out_of_memory
                 if ran_out or attempt.outcome in ("loaded", "crashed"):
-                    learnt = with_lost_devices_back(json.decode(lessons, type=Lessons))
-                    in_force = json.decode(fallbacks, type=tuple[Fallback, ...])
-                    return Inheritance(learnt, in_force, attempt if ran_out else None)
+                    return Inheritance(learnt.with_lost_devices_back(), in_force, attempt if ran_out else None)
             return None
 
         return self.file.transact(latest)
 
-    def begin(self, scope: Scope, attempt: Attempt, lessons: Lessons, fallbacks: list[Fallback]) -> int | None:
+    def begin(self, scope: Scope, attempt: Attempt, lessons: Lessons, fallbacks: tuple[Fallback, ...]) -> int | None:
         def insert(database: Connection) -> int | None:
             self.file.hold_ownership()
             row = database.execute(
@@ -99,8 +116,11 @@ class Ledger:
 
         return self.file.transact(insert)
 
-    def update(self, row: int | None, attempt: Attempt, *, serving: bool = False) -> None:
-        self._change(row, "attempt = ?, owner = ?", _text(attempt), self.file.owner if serving else None)
+    def serving(self, row: int | None, attempt: Attempt, lessons: Lessons, fallbacks: tuple[Fallback, ...]) -> None:
+        self._change(row, "attempt = ?, lessons = ?, fallbacks = ?", *map(_text, (attempt, lessons, fallbacks)))
+
+    def end(self, row: int | None, attempt: Attempt) -> None:
+        self._change(row, "attempt = ?, owner = NULL", _text(attempt))
 
     def note_memory(self, row: int | None, host: Host) -> None:
         self._change(row, "memory_used = ?, memory_total = ?", host.total - host.free, host.total)
@@ -111,10 +131,9 @@ class Ledger:
         def let_go(database: Connection) -> None:
             query = "SELECT id, attempt FROM attempts WHERE owner = ?"
             for row, record in database.execute(query, (self.file.owner,)).fetchall():
-                attempt = json.decode(record, type=Attempt)
-                if attempt.outcome == "loading":
-                    attempt = replace(attempt, outcome="failed", failure=STOPPED)
-                _close_row(database, row, attempt)
+                if attempt := self._read(record, Attempt):
+                    stopped = replace(attempt, outcome="failed", failure=STOPPED)
+                    _close_row(database, row, stopped if attempt.outcome == "loading" else attempt)
 
         if self.file.path.exists():
             self.file.transact(let_go)
@@ -122,12 +141,14 @@ class Ledger:
 
     def baseline(self, scope: Scope, settings: Settings) -> Baseline | None:
         """What this model dry-ran to on these devices, for the same wish or the same settings."""
-        query = "SELECT engine, settings, memory FROM baselines WHERE setup = ? AND (wish = ? OR settings = ?)"
-        values = scope.setup, scope.wish, _text(replace(settings, prompt_cache=0))
+        query = "SELECT engine, wish, settings, memory FROM baselines WHERE setup = ? ORDER BY rowid"
 
         def read(database: Connection) -> Baseline | None:
-            row = database.execute(f"{query} ORDER BY rowid", values).fetchone()
-            return row and Baseline(row[0], json.decode(row[1], type=Settings), json.decode(row[2], type=Memory))
+            for engine, wish, settings_text, memory_text in database.execute(query, (scope.setup,)).fetchall():
+                then, memory = self._read(settings_text, Settings), self._read(memory_text, Memory)
+                if then and memory and (wish == scope.wish or then == replace(settings, prompt_cache=0)):
+                    return Baseline(engine, then, memory)
+            return None
 
         return self.file.transact(read)
 
@@ -146,7 +167,9 @@ class Ledger:
         def read(database: Connection) -> list[Entry]:
             self._settle_kills(database)
             rows = database.execute("SELECT model, engine, attempt FROM attempts ORDER BY id")
-            return [Entry(model, engine, json.decode(record, type=Attempt)) for model, engine, record in rows]
+            return [
+                Entry(model, engine, attempt) for model, engine, text in rows if (attempt := self._read(text, Attempt))
+            ]
 
         return self.file.transact(read) if self.file.path.exists() else []
 
@@ -163,20 +186,48 @@ class Ledger:
         if row is not None:
             self.file.transact(lambda database: database.execute(statement, (*values, row, self.file.owner)))
 
+    def _read(self, text: Any, kind: type[T]) -> T | None:
+        try:
+            if _is_known(value := json.decode(text, type=kind)):
+                return value
+        except (DecodeError, TypeError):
+            pass
+        self.file.warn(f"passing over rows of {self.file.path} that are damaged, or that a newer fitserve wrote")
+        return None
+
     def _settle_kills(self, database: Connection) -> None:
         """A load whose process vanished was killed for memory. Serving counts so only if memory was short."""
-        query = "SELECT id, owner, attempt, memory_used, memory_total FROM attempts WHERE owner IS NOT NULL"
-        for row, owner, record, used, total in database.execute(query).fetchall():
-            if self.file.owner_lives(owner):
+        query = "SELECT id, owner, attempt, lessons, memory_used, memory_total FROM attempts WHERE owner IS NOT NULL"
+        for row, owner, record, learnt, used, total in database.execute(query).fetchall():
+            attempt, lessons = self._read(record, Attempt), self._read(learnt, Lessons)
+            if attempt is None or lessons is None or self.file.owner_lives(owner):
                 continue
-            attempt = json.decode(record, type=Attempt)
             if attempt.outcome == "loading":
                 killed = Failure(Cause.OOM_KILLED, HOST, words="the server was killed while loading")
                 attempt = replace(attempt, outcome="failed", failure=killed)
             elif total and under_pressure(Host(total=total, free=total - used)):
                 killed = Failure(Cause.OOM_KILLED, HOST, words="the server was killed while memory was nearly full")
                 attempt = replace(attempt, outcome="crashed", failure=killed)
+            if attempt.failure:
+                lessons = replace(lessons, retrials=after_a_kill(lessons.retrials, time.time()))
+                database.execute("UPDATE attempts SET lessons = ? WHERE id = ?", (_text(lessons), row))
             _close_row(database, row, attempt)
+
+
+def _is_known(value: object) -> bool:
+    """Whether it names only settings and cache types that this version has."""
+    match value:
+        case Attempt():
+            return _is_known(value.settings) and _is_known(value.fallbacks)
+        case Settings():
+            return set(kv_types(value.kv_type)) <= KV_BITS.keys()
+        case Fallback():
+            return value.setting in SETTINGS
+        case Lessons():
+            return value.ceilings.largest_buffer.keys() <= {"cache", "compute"}
+        case tuple():
+            return all(map(_is_known, value))
+    return True
 
 
 def _close_row(database: Connection, row: int, attempt: Attempt) -> None:

@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
 from filelock import FileLock, Timeout
 
 logger = logging.getLogger("fitserve")
@@ -62,15 +61,16 @@ class LedgerFile:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with closing(sqlite3.connect(self.path, timeout=BUSY_SECONDS, isolation_level=None)) as database:
+                database.text_factory = lambda data: data.decode(errors="replace")
                 database.execute("BEGIN IMMEDIATE")
                 _prepare(database)
                 result = work(database)
                 database.execute("COMMIT")
                 return result
-        except (OSError, sqlite3.Error, msgspec.DecodeError, _NewerFormatError) as error:
+        except (OSError, sqlite3.Error, _NewerFormatError) as error:
             if retry and _is_damage(error) and self._set_aside(error):
                 return self.transact(work, retry=False)
-            self._warn(f"cannot use the ledger {self.path} ({error}); serving goes on, but nothing is remembered")
+            self.warn(f"cannot use the ledger {self.path} ({error}); serving goes on, but nothing is remembered")
             return None
 
     def hold_ownership(self) -> None:
@@ -104,10 +104,10 @@ class LedgerFile:
             self.path.rename(aside)
         except OSError:
             return False
-        self._warn(f"the ledger was damaged ({error}); it is kept as {aside}, and a new one is begun")
+        self.warn(f"the ledger was damaged ({error}); it is kept as {aside}, and a new one is begun")
         return True
 
-    def _warn(self, warning: str) -> None:
+    def warn(self, warning: str) -> None:
         if warning not in self._warnings:
             self._warnings.add(warning)
             logger.warning("%s", warning)
@@ -126,4 +126,4 @@ def _prepare(database: sqlite3.Connection) -> None:
 def _is_damage(error: Exception) -> bool:
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # SQLITE_ERROR is a missing table or column
     damaged = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR
-    return code in damaged or isinstance(error, msgspec.DecodeError)
+    return code in damaged

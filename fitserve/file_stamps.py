@@ -1,0 +1,34 @@
+"""Tell whether a file is still the one that was opened."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from fitserve.messages import Stamp
+
+Stamps = Mapping[str, Stamp | None]  # by path; None where there is no file
+
+
+def stamps_of(paths: Iterable[str]) -> dict[str, Stamp | None]:
+    return {path: _stamp(path) for path in paths}
+
+
+def changed(stamps: Stamps) -> list[str]:
+    """The paths that are gone, or that now hold something else."""
+    return [path for path, stamp in stamps.items() if _stamp(path) != stamp]
+
+
+def overwritten(stamps: Stamps) -> list[str]:
+    """Those that were written to in place. Unlike a replacement, that changes weights which are already mapped."""
+    return [
+        path
+        for path, then in stamps.items()
+        if then and (now := _stamp(path)) and then != now and then.inode == now.inode
+    ]
+
+
+def _stamp(path: str) -> Stamp | None:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return None
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)

@@ -1,0 +1,82 @@
+"""What one model may take beside the others, and which of them must make way for it."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fitserve.fit.attempt import Value
+from fitserve.fit.budget import Budget, Corrections, Limits, budget_for
+from fitserve.fit.memory import HOST, Hardware
+from fitserve.fit.plan import NoFitError, Plan
+from fitserve.fit.sharing import sacrifices
+from fitserve.fit.wish import Wish
+
+
+class Neighbour(Struct, frozen=True, kw_only=True):
+    """Another of this server's models."""
+
+    model: str
+    held: dict[str, int] = {}  # by device; already missing from what is free
+    promised: dict[str, int] = {}  # still looks free, but must be left alone
+    evictable: bool = False
+    idle: bool = False
+    last_used: float = 0.0
+
+
+class Machine(Struct, frozen=True):
+    """All that a model's budget follows from."""
+
+    hardware: Hardware
+    limits: Limits
+    corrections: Corrections
+    neighbours: tuple[Neighbour, ...] = ()
+
+    def credible_withheld(self) -> dict[str, int]:
+        """A device cannot be withholding what it has given to a neighbour, so at most what is left."""
+        shared = {name for each in self.neighbours for name, size in each.held.items() if size}
+        left = {each.name: each.free for each in self.hardware.devices if each.name in shared}
+        return {name: min(size, left.get(name, size)) for name, size in self.corrections.withheld.items()}
+
+    def budget(self, without: Collection[str] = ()) -> Budget:
+        """As it would be with those neighbours unloaded."""
+        freed, held, promised = Counter[str](), Counter[str](), Counter[str]()
+        for each in self.neighbours:
+            (freed if each.model in without else held).update(each.held)
+            promised.update({} if each.model in without else each.promised)
+        devices = tuple(replace(each, free=each.free + freed[each.name]) for each in self.hardware.devices)
+        host = self.hardware.host
+        host = replace(host, free=host.free + freed[HOST], own=host.own - freed[HOST])
+        return budget_for(Hardware(devices, host), self.limits, self.corrections, held, promised)
+
+
+def candidates(neighbours: Collection[Neighbour], *, idle_since: float | None = None) -> list[str]:
+    """Those that may be evicted, or of them those idle since then. The idle and least recently used come first."""
+    evictable = [each for each in neighbours if each.evictable]
+    if idle_since is not None:
+        evictable = [each for each in evictable if each.idle and each.last_used <= idle_since]
+    return [each.model for each in sorted(evictable, key=lambda each: (not each.idle, each.last_used))]
+
+
+def choose_victims(machine: Machine, order: list[str], wish: Wish, plan: Callable[[Budget], Plan]) -> list[str]:
+    """The fewest of `order`, taken from its start, without whom the wish is met as well as it can be."""
+
+    def losses(gone: list[str]) -> set[tuple[str, Value]]:
+        try:
+            return sacrifices(plan(machine.budget(gone)), wish)
+        except NoFitError:
+            return {("fits", False)}
+
+    now = losses([])
+    unavoidable = losses(order) if now else now
+    victims: list[str] = []
+    for candidate in order:
+        if now <= unavoidable:
+            break
+        victims.append(candidate)
+        now = losses(victims)
+    for victim in victims[:-1]:
+        if losses(others := [each for each in victims if each != victim]) <= unavoidable:
+            victims = others
+    return victims

@@ -1,0 +1,46 @@
+"""Which differences between settings count as fallbacks."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from fitserve.fit.attempt import Fallback
+from fitserve.fit.causes import Cause
+from fitserve.fit.plan import Plan
+from fitserve.fit.reasons import differences
+from fitserve.fit.settings import REPORTED, Settings, is_lower
+from fitserve.fit.wish import Wish
+
+
+def requested_settings(first: Plan, wish: Wish) -> Settings:
+    """Named settings as named, and automatic ones as they are planned where nothing has failed."""
+    return replace(first.settings, **{name: getattr(first.wanted, name) for name in REPORTED if wish.names(name)})
+
+
+def named_losses(plan: Plan, wish: Wish, now: float) -> tuple[Fallback, ...]:
+    """Of what a plan gives up, only a named setting is a fallback."""
+    return tuple(
+        Fallback(Cause.ESTIMATE, change.setting, change.requested, change.effective, now)
+        for change in plan.changes
+        if wish.names(change.setting) and is_lower(change.setting, change.effective, change.requested)
+    )
+
+
+def caused_by(cause: Cause, before: Settings, after: Settings, now: float) -> tuple[Fallback, ...]:
+    return tuple(Fallback(cause, name, old, new, now) for name, old, new in differences(before, after))
+
+
+def in_force(fallbacks: Iterable[Fallback], requested: Settings, settings: Settings) -> tuple[Fallback, ...]:
+    """The latest for each cause and setting, of those whose setting is still lower than was requested."""
+    lower = (f for f in fallbacks if is_lower(f.setting, getattr(settings, f.setting), getattr(requested, f.setting)))
+    return tuple({(each.cause, each.setting): each for each in lower}.values())
+
+
+def inherited(fallbacks: Sequence[Fallback], first: Settings, settings: Settings, now: float) -> tuple[Fallback, ...]:
+    """What the ledger's lessons cost today, against the `first` plan without them. What is free may have changed."""
+    latest = fallbacks[-1].cause if fallbacks else Cause.UNKNOWN
+    causes = {each.setting: each.cause for each in fallbacks}
+    costs = (
+        each for each in caused_by(latest, first, settings, now) if is_lower(each.setting, each.after, each.before)
+    )
+    return tuple(replace(each, cause=causes.get(each.setting, latest)) for each in costs)

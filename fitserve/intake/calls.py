@@ -1,0 +1,146 @@
+"""What an intake process can be asked, and how it answers. Calls and their results cross as pickles."""
+
+import threading
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from fitserve.chat import ChatTemplate, Conversation, ReplyFormat
+from fitserve.errors import BadInputError
+from fitserve.messages import ModelInfo, Part, Picture, Text, TokenIds
+
+T = TypeVar("T")
+
+COUNTED_FROM = 2**20  # characters; a shorter text is simply tokenized, so that a refusal can give its exact length
+WINDOW = 2**14
+SAVED_AT_A_CUT = 8  # tokens, generously
+LONGEST_GRAMMAR = 16 * 2**20  # characters
+GRAMMAR_STACK_BYTES = 4 * 2**20  # half of the worker's, so that what passes here cannot overflow there
+
+
+class Tokenizer(Protocol):
+    def tokenize(self, parts: Sequence[Text]) -> list[int]: ...
+    def with_special(self, ids: list[int]) -> list[int]: ...
+    def piece(self, token: int) -> bytes: ...
+
+
+class Tools:
+    """What the calls work with, in the intake process."""
+
+    def __init__(self, info: ModelInfo, tokenizer: Tokenizer, check_grammar: Callable[[str], None]) -> None:
+        self._info, self.tokenizer, self.check_grammar = info, tokenizer, check_grammar
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._info)
+
+
+class TooManyTokensError(Exception):
+    """Its message says how many there are, as far as they were counted."""
+
+
+class Tokenized(NamedTuple):
+    runs: list[TokenIds]  # before, between and after the pictures
+    pictures: list[bytes]
+
+
+class Call(ABC, Generic[T]):
+    subject = "the prompt"  # what to tell the client to change
+
+    @abstractmethod
+    def run(self, tools: Tools) -> T: ...
+
+
+@dataclass
+class Tokenize(Call[Tokenized]):
+    parts: Sequence[Part]
+    add_special: bool
+    most_tokens: int
+
+    def run(self, tools: Tools) -> Tokenized:
+        texts: list[list[Text]] = [[]]
+        pictures = []
+        for part in self.parts:
+            if isinstance(part, Picture):
+                pictures.append(part.data)
+                texts.append([])
+            else:
+                texts[-1].append(part)
+        _check_length(tools.tokenizer, (part.text for run in texts for part in run), self.most_tokens)
+        runs = [tools.tokenizer.tokenize(run) for run in texts]
+        if pictures:
+            _check_pictures(pictures, runs[-1])
+        if self.add_special:
+            runs = _with_special(tools.tokenizer, runs)
+        return Tokenized([array("i", run) for run in runs], pictures)
+
+
+class Rendered(NamedTuple):
+    prompt: Tokenized
+    grammar: str | None
+    reply: ReplyFormat
+
+
+@dataclass
+class Render(Call[Rendered]):
+    subject = "the conversation or its tools"
+    conversation: Conversation
+    most_tokens: int
+
+    def run(self, tools: Tools) -> Rendered:
+        # Rendering makes many copies, so first count what every template shows.
+        contents = (each.content or "" for each in self.conversation.messages if each.role in ("user", "tool"))
+        parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
+        _check_length(tools.tokenizer, (part.strip() for part in parts if isinstance(part, str)), self.most_tokens)
+        turn = tools.template.prepare(self.conversation)
+        if len(turn.grammar or "") > LONGEST_GRAMMAR:
+            raise BadInputError("The tools' schemas refer to each other too much to be enforced. Send smaller ones.")
+        return Rendered(Tokenize(turn.parts, True, self.most_tokens).run(tools), turn.grammar, turn.reply)
+
+
+@dataclass
+class Detokenize(Call[list[bytes]]):
+    ids: Sequence[int]
+
+    def run(self, tools: Tools) -> list[bytes]:
+        return list(map(tools.tokenizer.piece, self.ids))
+
+
+@dataclass
+class CheckGrammar(Call[None]):
+    subject = "the schema"
+    grammar: str
+
+    def run(self, tools: Tools) -> None:
+        threading.stack_size(GRAMMAR_STACK_BYTES)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(tools.check_grammar, self.grammar).result()
+
+
+def _check_length(tokenizer: Tokenizer, texts: Iterable[str], most_tokens: int) -> None:
+    """Count a window at a time: a tokenizer takes over a hundred times the memory of its text."""
+    text, count = "".join(texts), 0
+    for start in range(0, len(text), WINDOW) if len(text) > COUNTED_FROM else ():
+        count += len(tokenizer.tokenize([Text(text[start : start + WINDOW], trusted=True)])) - SAVED_AT_A_CUT
+        if count > most_tokens:
+            raise TooManyTokensError(f"more than {most_tokens}")
+
+
+def _check_pictures(pictures: list[bytes], ending: list[int]) -> None:
+    from fitserve.intake.pictures import decoded  # most servers never need Pillow
+
+    if not ending:
+        raise BadInputError("a prompt cannot end with a picture; add some text after it")
+    for data in dict.fromkeys(pictures):
+        decoded(data)
+
+
+def _with_special(tokenizer: Tokenizer, runs: list[list[int]]) -> list[list[int]]:
+    if len(runs) == 1:
+        return [tokenizer.with_special(runs[0])]
+    ends = tokenizer.with_special([*runs[0], -1, *runs[-1]])
+    return [ends[: ends.index(-1)], *runs[1:-1], ends[ends.index(-1) + 1 :]]

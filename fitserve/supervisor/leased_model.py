@@ -1,0 +1,188 @@
+"""A loaded model, as one request uses it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from fitserve import messages as m
+from fitserve.chat import Conversation
+from fitserve.errors import (
+    BadInputError,
+    ContextExceededError,
+    ModelChangedError,
+    PoisonousRequestError,
+    QueueFullError,
+    UnavailableError,
+)
+from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.start import longest_context
+from fitserve.intake import calls
+from fitserve.intake.pool import IntakeGoneError
+from fitserve.process.worker import RefusedError, WorkerFailedError
+from fitserve.supervisor.interface import Question, Rendered
+from fitserve.supervisor.lifecycle import Lifecycle
+from fitserve.supervisor.model_worker import Connection
+from fitserve.supervisor.request import ROOM_FOR_AN_OPEN_ANSWER, Request
+from fitserve.supervisor.spec import Policy
+from fitserve.supervisor.states import LongerPrompt
+
+R = TypeVar("R", bound=m.Reply)
+T = TypeVar("T")
+
+TRIES = 3
+MOST_RESTARTS_MET = 16
+EMBEDDED_AT_ONCE = 4096  # tokens; other requests get their turn in between
+INTAKE_IS_GONE = Failure(Cause.UNKNOWN, words="the worker can start no more intake processes")
+
+
+class LeasedModel:
+    def __init__(self, model: Lifecycle, policy: Policy, let_go: Callable[[], None]) -> None:
+        assert model.snapshot.worker.info, "a lease is granted on a loaded model"
+        self.id, self.info = model.spec.id, model.snapshot.worker.info
+        self._model, self._policy, self._let_go = model, policy, let_go
+        self._stamps = model.snapshot.worker.stamps
+
+    @property
+    def context(self) -> int:
+        return self._model.snapshot.context
+
+    @property
+    def degraded(self) -> bool:
+        return self._model.snapshot.degraded
+
+    async def tokenize(self, parts: Sequence[m.Part], *, add_special: bool, most_tokens: int | None = None) -> m.Prompt:
+        call = calls.Tokenize(parts, add_special, most_tokens or self._longest_prompt)
+        with self._within(most_tokens):
+            return await self._with_pictures(await self._intake(call), call.most_tokens)
+
+    async def render(self, conversation: Conversation, *, most_tokens: int | None = None) -> Rendered:
+        call = calls.Render(conversation, most_tokens or self._longest_prompt)
+        with self._within(most_tokens):
+            prompt, grammar, reply = await self._intake(call)
+            return Rendered(await self._with_pictures(prompt, call.most_tokens), grammar, reply)
+
+    async def detokenize(self, ids: Sequence[int]) -> list[bytes]:
+        return await self._intake(calls.Detokenize(ids))
+
+    async def check_grammar(self, grammar: str) -> None:
+        await self._intake(calls.CheckGrammar(grammar))
+
+    async def start(self, questions: Sequence[Question], max_tokens: int | None) -> list[Request]:
+        answer = min(max_tokens or ROOM_FOR_AN_OPEN_ANSWER, 4 * ROOM_FOR_AN_OPEN_ANSWER)
+        await self._admit([question.prompt for question in questions], answer)
+        requests = self._model.requests
+        make_room_in_queue(self._model, self._policy, lambda: requests.queued + len(questions))
+        started = [Request(*each, max_tokens, self.context, self._stamps, requests.changed) for each in questions]
+        requests.add(started)
+        self._let_go()  # from here on they hold the model, and only while their readers keep up
+        return started
+
+    async def embed(self, inputs: Sequence[m.Prompt]) -> list[bytes]:
+        await self._admit(inputs, answer=0)
+        vectors = []
+        for chunk in _chunks(inputs):
+            vectors += (await self._engine(m.Embed(chunk), m.Embedded)).vectors
+        return vectors
+
+    @property
+    def _longest_prompt(self) -> int:
+        """That the model takes now, or could be refitted for."""
+        wish = self._model.spec.wish
+        grows = self._policy.grow_context and not wish.names("context")
+        return longest_context(wish, self.info.shape) if grows else self.context
+
+    async def _admit(self, prompts: Sequence[m.Prompt], answer: int) -> None:
+        if not all(prompt.ids for prompt in prompts):
+            raise BadInputError("The prompt is empty. Send at least one token.")
+        longest = max(len(prompt.ids) for prompt in prompts)
+        needed = longest + bool(answer)
+        await self._connection()
+        for _ in range(TRIES):  # the worker can die while it plans for this
+            if self.context < needed <= self._longest_prompt:
+                await self._model.ask(LongerPrompt(needed, answer))
+                await self._connection()
+        if needed > self.context:
+            raise self._too_long(f"{longest}")
+        self._model.requests.note_length(needed)
+
+    def _too_long(self, tokens: str) -> ContextExceededError:
+        return ContextExceededError(
+            f"This model's maximum context length is {self.context} tokens, but the prompt has {tokens} tokens."
+            f"{self._model.snapshot.why_context_is_short} Shorten the prompt."
+        )
+
+    @contextmanager
+    def _within(self, most_tokens: int | None) -> Iterator[None]:
+        try:
+            yield
+        except calls.TooManyTokensError as error:
+            if most_tokens:
+                raise BadInputError(
+                    f"The text is over the limit of {most_tokens:,} tokens. Send it in parts."
+                ) from None
+            raise self._too_long(str(error)) from None
+
+    async def _with_pictures(self, tokenized: calls.Tokenized, most_tokens: int) -> m.Prompt:
+        ids = tokenized.runs[0]
+        for data, run in zip(tokenized.pictures, tokenized.runs[1:], strict=True):
+            if len(ids) > most_tokens:
+                raise calls.TooManyTokensError(f"more than {most_tokens}")
+            ids += (await self._engine(m.SplitPicture(data), m.Split)).ids + run
+        if len(ids) > most_tokens:
+            raise calls.TooManyTokensError(len(ids))
+        return m.Prompt(ids, tokenized.pictures)
+
+    async def _connection(self) -> Connection:
+        connection = await self._model.connection()
+        if self._model.snapshot.worker.stamps != self._stamps:
+            raise ModelChangedError
+        return connection
+
+    async def _intake(self, call: calls.Call[T]) -> T:
+        for _ in range(MOST_RESTARTS_MET):
+            worker, intake = await self._connection()
+            try:
+                return await intake.run(call)
+            except IntakeGoneError:
+                await worker.fail_unless_dying(INTAKE_IS_GONE)
+        raise UnavailableError(f"The worker of {self.id} keeps restarting. Try again shortly.")
+
+    async def _engine(self, call: m.Call, expected: type[R]) -> R:
+        requests, crashes = self._model.requests, 0
+        async with requests.engine_call:
+            while crashes < TRIES:
+                worker, _ = await self._connection()
+                try:
+                    reply = await worker.call(call, expected)
+                except RefusedError as error:
+                    raise BadInputError(str(error)) from error
+                except WorkerFailedError as error:
+                    failure = error.failure
+                    crashes += not (error.outside or failure.out_of_memory or failure.cause is Cause.NONE)
+                else:
+                    requests.progressed = True
+                    return reply
+        raise PoisonousRequestError("The engine failed each time it was given this request, so it is refused.")
+
+
+def make_room_in_queue(model: Lifecycle, policy: Policy, wanted: Callable[[], int]) -> None:
+    """Raises `QueueFullError` unless `wanted` requests fit, if need be without those that nobody is reading."""
+    fit = model.snapshot.fit
+    while wanted() > policy.max_queue + (fit.plan.settings.parallel if fit else 1):
+        if not model.requests.drop_stalled_reader():
+            raise QueueFullError(
+                f"{policy.max_queue} requests are already waiting for {model.spec.id}. Try again shortly."
+            )
+
+
+def _chunks(inputs: Sequence[m.Prompt]) -> Iterator[list[m.TokenIds]]:
+    chunk: list[m.TokenIds] = []
+    size = 0
+    for prompt in inputs:
+        chunk.append(prompt.ids)
+        size += len(prompt.ids)
+        if size >= EMBEDDED_AT_ONCE:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

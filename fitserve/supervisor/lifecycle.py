@@ -1,0 +1,265 @@
+"""One model's own task. It takes one event at a time, moves by the table, and does the work of the new state."""
+
+import logging
+import time
+from contextlib import suppress
+
+from fitserve.errors import CannotServeError, ServeError, UnavailableError
+from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.plan import NoFitError
+from fitserve.hardware.host import read_host
+from fitserve.intake.pool import Lane
+from fitserve.process.worker import WorkerFailedError
+from fitserve.supervisor import states as s
+from fitserve.supervisor.job import Refit
+from fitserve.supervisor.journal import Journal
+from fitserve.supervisor.leases import Leases
+from fitserve.supervisor.ledger import Ledger
+from fitserve.supervisor.loader import Loader
+from fitserve.supervisor.model_worker import Connection, ModelWorker
+from fitserve.supervisor.neighbours import Neighbours
+from fitserve.supervisor.planning import Planning
+from fitserve.supervisor.refits import Refits
+from fitserve.supervisor.requests import InFlight
+from fitserve.supervisor.snapshot import Snapshot
+from fitserve.supervisor.source import Source
+from fitserve.supervisor.spec import ModelSpec, Policy
+from fitserve.supervisor.states import State
+
+logger = logging.getLogger("fitserve")
+
+ROUND_SECONDS = 0.5
+IDLE_UNLOAD_ON_DEMAND = 300
+CRASHES_ARE_UNRELATED_AFTER = 60
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        policy: Policy,
+        source: Source,
+        neighbours: Neighbours,
+        ledger: Ledger,
+        lanes: tuple[Lane, ...],
+    ) -> None:
+        self.spec, self._neighbours, self._inbox = spec, neighbours, neighbours.inboxes[spec.id]
+        self.leases, self.requests = Leases(self._inbox.ring), InFlight(self._inbox.ring)
+        self._model = ModelWorker(spec, policy, source, neighbours, lanes)
+        self._journal = Journal(self._model, neighbours, ledger)
+        self._planning = Planning(self._model, self._journal, ledger, policy.limits)
+        self._loader = Loader(self._model, self._journal, self._planning, neighbours)
+        self._refits = Refits(self._model, self._journal, neighbours, self.requests, policy)
+        self._round_seconds = min(ROUND_SECONDS, max(0.01, policy.comeback_seconds))
+        self._evictions: list[s.Evict] = []  # due until the memory is free
+        self._crashes, self._loaded_at, self._next_round = 0, 0.0, 0.0
+        self._said_changed = False
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._journal.snapshot
+
+    async def ask(self, event: s.Posted) -> None:
+        await self._inbox.ask(event)
+
+    async def connection(self) -> Connection:
+        """To a sound worker, once any recovery or refit is over."""
+        passing = (State.LOADING, State.RECOVERING, State.REFITTING)
+        await self._neighbours.until(lambda: self.snapshot.state not in passing and not self._has_crashed)
+        if self.snapshot.state not in s.SERVING:
+            raise self.unavailable()
+        return self._model.connection
+
+    def unavailable(self) -> UnavailableError:
+        if self.snapshot.state is State.STOPPED:
+            return UnavailableError("The server is stopping.")
+        return UnavailableError(
+            f"The model {self.spec.id} is not available: {self.snapshot.error or 'it was unloaded'}"
+        )
+
+    async def run(self) -> None:
+        """Until it is cancelled, which is the `Stop` event and cuts any work short."""
+        try:
+            while True:
+                await self._handle(await self._next_event())
+        finally:
+            await self._handle(s.Stop())
+
+    @property
+    def _has_crashed(self) -> bool:
+        return self.snapshot.state in s.SERVING and self._model.failure is not None
+
+    async def _next_event(self) -> s.Event:
+        while True:
+            state = self.snapshot.state
+            if self._has_crashed and self._model.failure and (self._is_needed or state is State.READY):
+                return s.Crashed(self._model.failure)
+            if self.snapshot.admits:  # at once, so that no eviction comes between a load and those who waited for it
+                self.leases.grant_waiting()
+            self._note_use()
+            if event := self._inbox.take() or self._event_from_demand(state) or await self._make_round(state):
+                return event
+            await self._inbox.wait(self._round_seconds if state is State.READY else None)
+
+    @property
+    def _is_needed(self) -> bool:
+        return bool(self.leases.holding) or self.requests.need_the_model
+
+    def _note_use(self) -> None:
+        seen = {"in_use": self._is_needed, "last_used": self.leases.last_used, "stalled": self._model.stalled}
+        if any(getattr(self.snapshot, name) != value for name, value in seen.items()):
+            self._journal.update(**seen)
+
+    def _event_from_demand(self, state: State) -> s.Event | None:
+        if state is State.DRAINING and not self._is_needed:
+            return s.Drained()
+        wanted = self.leases.waiting or self.requests.need_the_model
+        if state in (State.UNLOADED, State.FAILED) and wanted and self._neighbours.may_load(self.spec.id):
+            return s.Load()
+        return None
+
+    async def _make_round(self, state: State) -> s.Event | None:
+        if state is not State.READY or time.monotonic() < self._next_round:
+            return None
+        self._next_round = time.monotonic() + self._round_seconds
+        self._journal.note_memory(read_host())
+        limit, snapshot = self.spec.idle_unload, self.snapshot
+        if limit is None:
+            limit = 0 if self._neighbours.is_resident(self.spec.id) else IDLE_UNLOAD_ON_DEMAND
+        if limit and not snapshot.in_use and time.monotonic() - max(snapshot.last_used, self._loaded_at) >= limit:
+            return s.Evict(f"unloaded after {limit:g} s without a request")
+        if not self._said_changed and (paths := await self._model.changed_files()):
+            self._said_changed = True
+            self._journal.log.file_changed(paths[0], loading=False)
+            await self._model.fail_if_overwritten()
+        return s.ReviewDue() if self._neighbours.started and self._refits.review_is_due() else None
+
+    async def _handle(self, first: s.Event) -> None:
+        """Follow an event, and those that the work ends in, to a state in which the model waits."""
+        event: s.Event | None = first
+        try:
+            while event:
+                before, state = self.snapshot.state, s.move(self.snapshot.state, event)
+                if isinstance(event, s.Evict) and event not in self._evictions:
+                    self._evictions.append(event)
+                if state is before:
+                    break
+                self._enter(state, event)
+                event = await self._work(state, event)
+        finally:
+            done: list[s.Posted] = [first] if isinstance(first, s.Posted) and not isinstance(first, s.Evict) else []
+            if self.snapshot.state in (State.UNLOADED, State.FAILED, State.STOPPED):
+                done, self._evictions = [*done, *self._evictions], []
+            for each in done:
+                if not each.done.done():
+                    each.done.set_result(None)
+
+    def _enter(self, state: State, event: s.Event) -> None:
+        self._journal.update(
+            state=state,
+            since=time.monotonic(),
+            error=event.reason if isinstance(event, s.GaveUp) else None,
+            admits=state in (State.READY, State.PLANNING) and not self._evictions,
+            stalled=False,
+        )
+
+    async def _work(self, state: State, event: s.Event) -> s.Event | None:
+        """Returns the event that the work ends in, or nothing in a state that waits."""
+        try:
+            match state, event:
+                case State.STANDBY, _:
+                    await self._size()
+                case State.LOADING, s.Load(at_start):
+                    self._crashes = 0
+                    await self._loader.load(self.requests.floors, at_start=at_start)
+                    return s.Loaded()
+                case State.RECOVERING, s.Crashed(error):
+                    await self._recover(error)
+                    return s.Loaded()
+                case State.RECOVERING, s.RefitFailed(failure):
+                    self.requests.detach()
+                    await self._loader.go_back(failure, self.requests.floors)
+                    return s.Loaded(went_back=True)
+                case State.PLANNING, s.LongerPrompt(prompt, answer):
+                    refit = await self._refits.for_longer_prompt(prompt, answer)
+                    return s.PlanFound(refit) if refit else s.NoBetterPlan()
+                case State.PLANNING, _:
+                    refit = await self._refits.review()
+                    return s.PlanFound(refit) if refit else s.NoBetterPlan()
+                case State.REFITTING, s.PlanFound(refit):
+                    await self._refit(refit)
+                    return s.Loaded()
+                case State.READY, _:
+                    if isinstance(event, s.Loaded):
+                        self._serve(went_back=event.went_back)
+                    return self._evictions[0] if self._evictions else None
+                case State.UNLOADING, _:
+                    await self._unload()
+                    return s.Released()
+                case State.FAILED | State.STOPPED, _:
+                    await self._give_up(event)
+        except Exception as error:
+            return await self._event_from_error(state, error)
+        return None
+
+    async def _event_from_error(self, state: State, error: Exception) -> s.Event:
+        if not isinstance(error, ServeError | WorkerFailedError):
+            logger.exception("%s: unexpected error while %s", self.spec.id, state.name.lower())
+        if state is State.PLANNING and (crash := self._model.failure) and crash.failure.cause is not Cause.UNKNOWN:
+            return s.NoBetterPlan()  # a step failed meanwhile, which is a crash like any other
+        if state in (State.PLANNING, State.REFITTING):
+            failure = (
+                error.failure if isinstance(error, WorkerFailedError) else Failure(Cause.UNKNOWN, words=str(error))
+            )
+            return s.RefitFailed(failure)
+        await self._model.close()
+        return s.GaveUp(str(error))
+
+    async def _size(self) -> None:
+        with suppress(NoFitError, WorkerFailedError, CannotServeError):  # the load meets the same trouble, and says so
+            await self._model.open()
+            self._journal.update(claim=await self._planning.claim())
+
+    async def _recover(self, crash: WorkerFailedError) -> None:
+        present = self.requests.detach()
+        unrelated = self.requests.progressed or time.monotonic() - self._loaded_at > CRASHES_ARE_UNRELATED_AFTER
+        self._crashes = 1 if unrelated else self._crashes + 1
+        remedied = await self._loader.recover(crash, self.requests.floors, in_a_row=self._crashes)
+        if crash.held_requests and not (remedied or crash.outside):
+            self._crashes -= 1  # what a request may have done does not count toward giving up
+            self.requests.suspect([each for each in present if each.stamps == self.snapshot.worker.stamps])
+
+    async def _refit(self, refit: Refit) -> None:
+        assert refit.job.next, "a refit starts with a plan"
+        self.requests.detach()
+        self._journal.count("refits", [refit.reason])
+        self._journal.log.refit(refit.reason, refit.why, self._journal.fit.plan.settings, refit.job.next.plan.settings)
+        await self._loader.run(refit.job)
+        if refit.reason == "comeback" and not self._journal.fit.lessons.restrict:
+            await self._journal.start_afresh()
+
+    def _serve(self, *, went_back: bool) -> None:
+        self._loaded_at, self._said_changed = time.monotonic(), False
+        self._refits.loaded(went_back=went_back)
+        self.requests.attach(self._model.connection.worker, self.snapshot)
+
+    async def _unload(self) -> None:
+        self.requests.detach()
+        if self.snapshot.fit:
+            eviction = self._evictions[0]
+            self._journal.log.unloaded(eviction.why, evicted=eviction.claimant is not None)
+            if eviction.claimant:
+                self._journal.count("evictions")
+        await self._model.close()
+        await self._journal.let_go()
+
+    async def _give_up(self, event: s.Event) -> None:
+        if isinstance(event, s.GaveUp):
+            self._journal.log.failed(event.reason)
+        else:
+            self._inbox.close()
+        self.leases.refuse_waiting(self.unavailable())
+        self.requests.fail_all(self.unavailable())
+        await self._model.close()
+        await self._journal.let_go()
+        self._journal.update()

@@ -1,0 +1,95 @@
+"""The wording of what the log says about a model."""
+
+import logging
+from collections.abc import Iterable
+
+from fitserve.fit.attempt import Attempt, Fallback, Regression
+from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.memory import HOST
+from fitserve.fit.plan import Plan
+from fitserve.fit.reasons import differences, in_words, losses, shown, transition
+from fitserve.fit.regressions import describe
+from fitserve.fit.settings import Settings
+from fitserve.fit.sizes import mib
+
+logger = logging.getLogger("fitserve")
+
+
+class LogLines:
+    def __init__(self, model: str) -> None:
+        self._model = model
+
+    def planned(self, plan: Plan, fallbacks: tuple[Fallback, ...]) -> None:
+        for change in plan.changes:
+            text = f"{transition(change.setting, change.requested, change.effective)} ({change.reason})"
+            if named := [each for each in fallbacks if each.setting == change.setting]:
+                self._warn("fallback", f"fallback (estimate): {text}", **_fields(Cause.ESTIMATE, named))
+            else:
+                self._say(logging.INFO, "planned", text, setting=change.setting)
+
+    def inherited(self, fallbacks: Iterable[Fallback]) -> None:
+        if changes := ", ".join(f"{transition(f.setting, f.before, f.after)} ({f.cause})" for f in fallbacks):
+            self._warn("inherited", f"keeping what earlier failures taught: {changes}")
+
+    def lessons_dropped(self) -> None:
+        self._warn("inherited", "nothing fits under what earlier failures taught; trying afresh")
+
+    def fell_back(self, failure: Failure, before: Settings, after: Settings, fallbacks: tuple[Fallback, ...]) -> None:
+        changes = [transition(each.setting, each.before, each.after) for each in fallbacks]
+        if before.layer_split != after.layer_split and len(after.devices) > 1:
+            changes.append(f"layers on each GPU {before.layer_split} -> {after.layer_split}")
+        text = (
+            f"fallback ({failure.cause}): {in_words(failure)}; {', '.join(changes) or 'trying the same settings again'}"
+        )
+        self._warn("fallback", text, **_fields(failure.cause, fallbacks), device=failure.device, bytes=failure.bytes)
+
+    def restart(self, failure: Failure) -> None:
+        self._warn("restart", f"{in_words(failure)}; restarting with the same settings")
+
+    def refit(self, reason: str, why: str, before: Settings, after: Settings) -> None:
+        changes = (transition(*difference) for difference in differences(before, after, ["prompt_cache"]))
+        self._say(logging.INFO, reason, f"{why}: {', '.join(changes)}")
+
+    def went_back(self, failure: Failure) -> None:
+        self._warn("went_back", f"{in_words(failure)}; going back to what worked")
+
+    def loaded(self, attempt: Attempt) -> None:
+        names = ["context", "ubatch", "gpu_layers", "kv_type", "parallel"]
+        names += ["cpu_moe_layers", "moe_cache"] if attempt.settings.cpu_moe_layers else []
+        settings = ", ".join(f"{name} {shown(name, getattr(attempt.settings, name))}" for name in names)
+        memory = ", ".join(f"{mib(u.total)} on {u.device}" for u in attempt.actual if u.total or u.device != HOST)
+        self._say(logging.INFO, "loaded", f"loaded in {attempt.seconds:.1f} s: {settings}; {memory}")
+        if attempt.pages_from_disk:
+            self._warn("paging", "the weights do not fit in RAM and are read from disk, which is slow")
+
+    def regressed(self, regressions: tuple[Regression, ...], before: Settings, now: Settings) -> None:
+        text = "engine regression: the same settings need more memory than under engine "
+        text += f"{regressions[0].engine_before}: {', '.join(map(describe, regressions))}"
+        if lowered := losses(before, now):
+            text += f". It fits only because fitserve now uses {lowered}"
+        self._warn("engine_regression", text)
+
+    def file_changed(self, path: str, *, loading: bool) -> None:
+        old = "the weights that were loaded go on serving until the next load"
+        new = "loading what is there now, and ending the answers that the old file began"
+        self._warn("file_changed", f"the file {path} has changed or is gone; {new if loading else old}")
+
+    def unloaded(self, why: str, *, evicted: bool) -> None:
+        self._say(logging.INFO, "evicted" if evicted else "unloaded", why)
+
+    def on_demand(self) -> None:
+        self._say(logging.INFO, "on_demand", "does not fit beside the others, so it loads on demand")
+
+    def failed(self, reason: str) -> None:
+        self._say(logging.ERROR, "failed", reason)
+
+    def _warn(self, event: str, text: str, **fields: object) -> None:
+        self._say(logging.WARNING, event, text, **fields)
+
+    def _say(self, level: int, event: str, text: str, **fields: object) -> None:
+        fields = {"event": event, "model": self._model} | fields
+        logger.log(level, "%s: %s", self._model, text, extra={"fields": fields})
+
+
+def _fields(cause: Cause, fallbacks: Iterable[Fallback]) -> dict[str, object]:
+    return {"cause": cause, "changes": {each.setting: [each.before, each.after] for each in fallbacks}}

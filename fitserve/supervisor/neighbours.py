@@ -1,0 +1,90 @@
+"""What the models of one server know of each other: their snapshots, their inboxes and whose turn it is to load."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+
+from fitserve.fit.eviction import Neighbour
+from fitserve.fit.memory import HOST, totals
+from fitserve.supervisor.inbox import Inbox
+from fitserve.supervisor.snapshot import Snapshot
+from fitserve.supervisor.spec import ModelSpec
+from fitserve.supervisor.states import LOADED, Evict, State
+
+CLAIMING = frozenset({State.LOADING, State.PLANNING, State.REFITTING})
+
+
+class Neighbours:
+    def __init__(self, specs: Sequence[ModelSpec] = ()) -> None:
+        # Two loads at once would each plan with the memory that the other is about to take.
+        self.turn = asyncio.Lock()
+        self.inboxes: Mapping[str, Inbox] = {spec.id: Inbox() for spec in specs}
+        self.started = False
+        self._snapshots = {spec.id: Snapshot() for spec in specs}
+        self._must_stay = {spec.id for spec in specs if spec.load == "start"}
+        self._shares: dict[str, dict[str, int]] = {}  # of the models that load at start
+        self._made_way_for: dict[str, str] = {}
+        self._news = asyncio.Event()
+
+    @property
+    def snapshots(self) -> Mapping[str, Snapshot]:
+        return self._snapshots
+
+    def publish(self, model: str, snapshot: Snapshot) -> None:
+        self._snapshots[model] = snapshot
+        for victim, claimant in list(self._made_way_for.items()):
+            if claimant == model and snapshot.state not in CLAIMING:
+                del self._made_way_for[victim]
+                self.inboxes[victim].ring()
+        self._news.set()
+        self._news.clear()
+
+    async def until(self, holds: Callable[[], bool]) -> None:
+        """`holds` is asked again whenever any model has a new snapshot."""
+        while not holds():
+            await self._news.wait()
+
+    def share_out(self, shares: dict[str, dict[str, int]]) -> None:
+        """Keep this much for each model until it has been loaded."""
+        self._shares = shares
+
+    def finish_start(self) -> None:
+        self.started = True
+        for inbox in self.inboxes.values():
+            inbox.ring()
+
+    def is_resident(self, model: str) -> bool:
+        return model in self._shares
+
+    def may_load(self, model: str) -> bool:
+        """One that was evicted waits for its claimant, or the two could take the memory from each other for ever."""
+        return self.started and model not in self._made_way_for
+
+    def of(self, model: str) -> tuple[Neighbour, ...]:
+        return tuple(self._neighbour(other) for other in self._snapshots if other != model)
+
+    async def evict(self, victims: Sequence[str], claimant: str, *, idle_only: bool) -> None:
+        """Returns once their memory is free. Do not hold the turn, which a victim may need to finish its answers."""
+        if idle_only:  # one may have got a request since it was chosen
+            victims = [each for each in victims if self._neighbour(each).idle]
+        self._made_way_for |= dict.fromkeys(victims, claimant)
+        why = f"unloaded to make room for {claimant}"
+        await asyncio.gather(*(self.inboxes[each].ask(Evict(why, claimant)) for each in victims))
+
+    def _neighbour(self, model: str) -> Neighbour:
+        snapshot = self._snapshots[model]
+        if not snapshot.fit or snapshot.state not in LOADED:
+            waits_for_start = not self.started and snapshot.state is not State.FAILED
+            return Neighbour(model=model, promised=self._shares.get(model, {}) if waits_for_start else {})
+        if snapshot.state is State.RECOVERING:
+            held, promised = {}, totals(snapshot.memory)
+        else:  # mapped weights and an empty prompt cache look free
+            held = {usage.device: usage.anonymous for usage in snapshot.memory}
+            promised = {HOST: sum(usage.mapped for usage in snapshot.memory) + snapshot.fit.plan.settings.prompt_cache}
+        return Neighbour(
+            model=model,
+            held=held,
+            promised=promised,
+            evictable=model not in self._must_stay,
+            idle=snapshot.state is State.READY and not snapshot.in_use,
+            last_used=snapshot.last_used,
+        )

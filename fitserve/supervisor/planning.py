@@ -1,0 +1,158 @@
+"""Choose a job's next attempt: gather what the decisions in `fit/` need, and record what they give up."""
+
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from fitserve import messages as m
+from fitserve.errors import CannotServeError
+from fitserve.fit.attempt import Attempt, Fallback
+from fitserve.fit.budget import Limits
+from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.fallbacks import caused_by, in_force, inherited, named_losses, requested_settings
+from fitserve.fit.ladder import ROOMY_CONTEXT
+from fitserve.fit.lessons import Lessons
+from fitserve.fit.memory import HOST, Hardware, totals
+from fitserve.fit.next_attempt import devices_at_fault, learn
+from fitserve.fit.plan import NoFitError, Plan, Proposal
+from fitserve.fit.reasons import in_words
+from fitserve.fit.regressions import regressions
+from fitserve.fit.settings import Settings
+from fitserve.fit.sharing import Claim
+from fitserve.process.worker import RefusedError
+from fitserve.supervisor.job import Job
+from fitserve.supervisor.journal import Journal
+from fitserve.supervisor.ledger import Ledger, Scope
+from fitserve.supervisor.model_worker import ModelWorker
+
+NODE_IS_GONE = Failure(Cause.RPC, words="a node is gone")
+
+
+class Choice(NamedTuple):
+    proposal: Proposal
+    fallbacks: tuple[Fallback, ...] = ()  # how it differs from the attempt before
+
+
+class Planning:
+    def __init__(self, model: ModelWorker, journal: Journal, ledger: Ledger, limits: Limits) -> None:
+        self._model, self._journal, self._ledger, self._limits = model, journal, ledger, limits
+
+    async def claim(self) -> Claim:
+        """What the model needs to serve without a sacrifice, and what it would take if it were alone."""
+        spec, budget = self._model.spec, self._model.budget(await self._model.survey(), Lessons())
+        alone = modest = await self._model.plan(spec.wish, budget, Lessons())
+        roomy = max(ROOMY_CONTEXT, spec.wish.min_context or 0)
+        if not spec.wish.names("context") and alone.settings.context > roomy:
+            modest = await self._model.plan(replace(spec.wish, context=roomy), budget, Lessons())
+        room = {device.name: device.bytes for device in budget.devices} | {HOST: budget.host}
+        return Claim(spec.id, totals(modest.memory), totals(alone.memory), spec.load == "start", room)
+
+    async def choose(self, job: Job) -> Choice | list[str]:
+        """The next attempt, or the models that must be evicted first. Raises `CannotServeError` if there is none."""
+        if job.next:
+            hardware = await self._model.survey()  # a new worker has yet to meet the nodes
+            if all(map(hardware.device, job.next.plan.settings.devices)):
+                return Choice(job.next)
+        await self._model.call(m.Unload(), m.Done)
+        if job.from_ledger and not job.inherited:
+            await self._inherit(job)
+        if job.failed and not job.learnt_from_failed:
+            hardware = await self._learn(job, job.failed)
+        else:
+            hardware = await self._model.survey()
+        found = await self._plan_or_evict(job, hardware)
+        if isinstance(found, list):
+            return found
+        if job.is_worth_loading and not job.is_worth_loading(found.plan):
+            raise CannotServeError(in_words(job.failed.failure if job.failed and job.failed.failure else NODE_IS_GONE))
+        if job.from_ledger:
+            return await self._announce_first(job, found, hardware)
+        before = (job.failed or self._journal.snapshot.attempts[-1]).settings
+        return Choice(found, self._fall_back(job, before, found.plan.settings, hardware))
+
+    async def _inherit(self, job: Job) -> None:
+        hardware, spec, facts = await self._model.survey(), self._model.spec, self._model.facts
+        scope = self._journal.scope = Scope.of(
+            spec.id, facts.fingerprint, facts.engine, hardware, spec.wish, self._limits
+        )
+        job.inherited = True
+        if found := await self._ledger.in_order(lambda: self._ledger.inherit(scope)):
+            job.lessons, job.fallbacks = self._model.credible(hardware, found.lessons), found.fallbacks
+            job.lessons_in_reserve = found.lessons.forgotten()  # a wrong lesson must not refuse a model for ever
+            if found.unremedied:
+                job.answer(found.unremedied)
+
+    async def _learn(self, job: Job, failed: Attempt) -> Hardware:
+        wish, shape = self._model.spec.wish, self._model.shape
+        hardware = await self._model.survey(trial=totals(failed.predicted))
+        lessons = learn(failed, wish, shape, hardware, job.lessons)
+        if lessons is None and failed.failure and failed.outcome == "failed" and not job.from_ledger:
+            raise CannotServeError(f"cannot be loaded ({failed.failure.cause}): {in_words(failed.failure)}")
+        if failed.outcome == "crashed" and job.lessons.restrict and not job.from_ledger:
+            # Faults that have passed can pile up lessons until nothing fits.
+            job.lessons_in_reserve = learn(failed, wish, shape, hardware, job.lessons.forgotten())
+        job.lessons, job.learnt_from_failed = lessons or job.lessons, True
+        job.remedied |= lessons is not None
+        return hardware
+
+    async def _plan_or_evict(self, job: Job, hardware: Hardware) -> Proposal | list[str]:
+        evictable = self._model.evictable() if job.evicts else []
+        if victims := await self._model.choose_victims(evictable, self._model.spec.wish, hardware, job.lessons):
+            return victims
+        try:
+            return await self._model.propose(hardware, job.lessons, job.floors())
+        except NoFitError as error:
+            if job.lessons_in_reserve is None or job.lessons_in_reserve == job.lessons:
+                failure = job.failed and job.failed.failure
+                raise CannotServeError(f"{in_words(failure)}, and now {error}" if failure else str(error)) from error
+        self._journal.log.lessons_dropped()
+        job.lessons, job.lessons_in_reserve = job.lessons_in_reserve, None
+        if job.from_ledger:
+            job.fallbacks, job.failed = (), None
+        return await self._plan_or_evict(job, hardware)
+
+    async def _announce_first(self, job: Job, proposal: Proposal, hardware: Hardware) -> Choice:
+        journal, wish, settings = self._journal, self._model.spec.wish, proposal.plan.settings
+        first = proposal.plan
+        if job.lessons.restrict or proposal.usual_context:
+            with suppress(NoFitError):
+                first = (await self._model.propose(hardware, Lessons())).plan
+        await self._look_for_regressions(first)
+        requested, named = requested_settings(first, wish), named_losses(first, wish, time.time())
+        # What an unremedied failure costs is told as its own fallback, below.
+        taught = job.failed.settings if job.failed else settings
+        costs_something = job.fallbacks if job.failed else job.lessons.restrict
+        earlier = inherited(job.fallbacks, first.settings, taught, time.time()) if costs_something else ()
+        job.from_ledger, job.fallbacks = False, in_force(earlier, requested, settings)
+        journal.update(requested=requested)
+        journal.count_fallbacks(named + job.fallbacks)
+        journal.log.planned(first, named)
+        journal.log.inherited(job.fallbacks)
+        return Choice(
+            proposal, named + (self._fall_back(job, job.failed.settings, settings, hardware) if job.failed else ())
+        )
+
+    def _fall_back(self, job: Job, before: Settings, after: Settings, hardware: Hardware) -> tuple[Fallback, ...]:
+        failure = (job.failed and job.failed.failure) or NODE_IS_GONE
+        if job.failed and failure.out_of_memory and len(named := devices_at_fault(failure, job.failed, hardware)) == 1:
+            failure = replace(failure, device=named[0])
+        fallbacks = caused_by(failure.cause, before, after, time.time())
+        job.fallbacks += fallbacks
+        self._journal.count_fallbacks(fallbacks)
+        self._journal.log.fell_back(failure, before, after, fallbacks)
+        return fallbacks
+
+    async def _look_for_regressions(self, plan: Plan) -> None:
+        """The baseline stays until the engine is as lean again, or the model's history is forgotten."""
+        ledger, scope = self._ledger, self._journal.scope
+        assert scope, "the job has inherited"
+        self._journal.update(regressions=())
+        if baseline := await ledger.in_order(lambda: ledger.baseline(scope, plan.settings)):
+            with suppress(RefusedError):
+                if found := regressions(baseline.memory, await self._model.dry_run(baseline.settings), baseline.engine):
+                    self._journal.update(regressions=found)
+                    self._journal.log.regressed(found, baseline.settings, plan.settings)
+                    return
+        await ledger.in_order(lambda: ledger.set_baseline(scope, plan.settings, plan.memory))

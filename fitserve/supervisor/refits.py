@@ -1,0 +1,213 @@
+"""Reloads by choice: find settings for a longer prompt, or better ones than a degraded model has, and load them."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from fitserve import messages as m
+from fitserve.fit import comeback
+from fitserve.fit.budget import Budget
+from fitserve.fit.lessons import Backoff, Lessons
+from fitserve.fit.memory import Hardware
+from fitserve.fit.plan import NoFitError, Plan, Proposal
+from fitserve.fit.reasons import differences
+from fitserve.fit.settings import Settings
+from fitserve.fit.sharing import sacrifices
+from fitserve.fit.start import longest_context
+from fitserve.supervisor.job import Job, Refit
+from fitserve.supervisor.journal import Journal
+from fitserve.supervisor.model_worker import ModelWorker
+from fitserve.supervisor.neighbours import Neighbours
+from fitserve.supervisor.requests import InFlight
+from fitserve.supervisor.spec import Policy
+
+T = TypeVar("T")
+
+REFUSAL_HOLDS_SECONDS = 60
+LONG_CONTEXT_STAYS_FOR = 10  # comeback periods: the conversation that needed it may go on
+
+
+class _Review(NamedTuple):
+    """One that found nothing, so that the next need not plan again unless something has changed."""
+
+    question: object
+    budget: Budget
+    refused: list[dict[str, int]]  # the probes that failed
+
+
+class Refits:
+    def __init__(
+        self, model: ModelWorker, journal: Journal, neighbours: Neighbours, requests: InFlight, policy: Policy
+    ) -> None:
+        self._model, self._journal, self._neighbours, self._requests = model, journal, neighbours, requests
+        self._enabled, self._period = policy.comeback, policy.comeback_seconds
+        self._comebacks = Backoff()
+        self._first: Settings | None = None  # as this server first requested them
+        self.loaded()
+
+    def loaded(self, *, went_back: bool = False) -> None:
+        self._reviewed = self._long_context_used = time.monotonic()
+        self._fruitless: _Review | None = None
+        self._first, self._loaded_beside = self._first or self._journal.snapshot.requested, self._loaded_neighbours()
+        if not went_back:
+            self._out_of_reach = (0, 0.0)  # a prompt length that no settings could hold, and when
+
+    async def for_longer_prompt(self, needed: int, answer: int) -> Refit | None:
+        """Settings that hold `needed` tokens, with room for the answer and the next turn if that costs little."""
+        wish, fit = self._model.spec.wish, self._journal.fit
+        too_long, when = self._out_of_reach
+        hopeless = 0 < too_long <= needed and time.monotonic() - when < REFUSAL_HOLDS_SECONDS
+        if needed <= fit.plan.settings.context or hopeless or await self._model.changed_files():
+            return None
+        most = longest_context(wish, self._model.shape)
+        floors = [min(most, needed + answer), needed]
+        try:
+            proposal = await self._plan_longer(floors, roomy=min(most, floors[0] * 5 // 4))
+        except NoFitError:
+            proposal = None
+        self._out_of_reach = needed, time.monotonic()  # until a load shows otherwise
+        if not proposal or proposal.plan.settings.context < needed:
+            return None
+        job = Job(
+            floors=lambda: floors,
+            is_worth_loading=lambda plan: plan.settings.context >= needed,
+            lessons=fit.lessons,
+            fallbacks=fit.fallbacks,
+            next=proposal,
+        )
+        return Refit(job, "longer_prompt", f"refitting for a prompt of {needed:,} tokens")
+
+    async def _plan_longer(self, floors: list[int], roomy: int) -> Proposal:
+        model, lessons = self._model, self._journal.fit.lessons
+        wish = replace(model.spec.wish, min_context=floors[-1])
+
+        async def plan(hardware: Hardware) -> Proposal | list[str]:
+            idle = model.evictable(idle_since=time.monotonic())
+            if victims := await model.choose_victims(idle, wish, hardware, lessons):
+                return victims
+            tight, spare = [await model.propose(hardware, lessons, each) for each in (floors, [roomy, *floors])]
+            on_gpus = [each.plan.settings.all_on_gpus(model.shape.layers) for each in (tight, spare)]
+            return tight if on_gpus == [True, False] else spare
+
+        return await self._with_room_made(plan)
+
+    async def _with_room_made(self, plan: Callable[[Hardware], Awaitable[T | list[str]]]) -> T:
+        """`plan` runs in this model's turn, and may name idle models to evict before it is asked again."""
+        while True:
+            async with self._neighbours.turn:
+                found = await plan(await self._model.survey())
+            if not isinstance(found, list):
+                return found
+            await self._neighbours.evict(found, self._model.spec.id, idle_only=True)
+
+    def review_is_due(self) -> bool:
+        fit, now = self._journal.fit, time.monotonic()
+        if self._requests.take_longest() > (fit.usual_context or 0):
+            self._long_context_used = now
+        due = comeback.review_is_due(self._period, since_review=now - self._reviewed, idle_seconds=self._idle_seconds)
+        return self._enabled and due and self._could_be_better()
+
+    def _could_be_better(self) -> bool:
+        fit = self._journal.fit
+        if fit.degraded or fit.usual_context or fit.lessons.restrict or sacrifices(fit.plan, self._model.spec.wish):
+            return True
+        # Spare context is taken back from other programs, but not from our own models, which will want it again.
+        shorter = self._first is not None and fit.plan.settings.context < self._first.context
+        return shorter and self._loaded_beside <= self._loaded_neighbours()
+
+    def _loaded_neighbours(self) -> set[str]:
+        return {each.model for each in self._neighbours.of(self._model.spec.id) if each.held or each.promised}
+
+    @property
+    def _idle_seconds(self) -> float:
+        snapshot = self._journal.snapshot
+        return 0 if snapshot.in_use else time.monotonic() - snapshot.last_used
+
+    async def review(self) -> Refit | None:
+        """Better settings, if memory is free again, a lesson is due to be tried, or a long context is not needed."""
+        try:
+            if await self._model.changed_files():  # there would be no going back
+                return None
+            return await self._with_room_made(self._review)
+        finally:
+            self._reviewed = time.monotonic()
+
+    async def _review(self, hardware: Hardware) -> Refit | list[str] | None:
+        fit, now = self._journal.fit, time.time()
+        retrial = comeback.retrial_is_due(fit.lessons, self._period, now, idle=self._idle_seconds >= self._period)
+        unused_for = time.monotonic() - self._long_context_used
+        shrinks = bool(fit.usual_context) and unused_for >= LONG_CONTEXT_STAYS_FOR * self._period
+        if not (retrial or comeback.wait_is_over(self._comebacks, self._period, now)):
+            return None
+        # A model that a fault pushed off the GPU may have lost its place to one that is now used less.
+        idle = self._model.evictable(idle_since=self._journal.snapshot.last_used)
+        options = comeback.lessons_to_try(fit.lessons, retrial=retrial)
+        question, budget = (retrial, shrinks, idle), self._model.budget(hardware, options[0])
+        if await self._nothing_has_changed(question, budget):
+            return None
+        cautious = self._model.credible(hardware, options[-1])
+        if victims := await self._model.choose_victims(idle, self._model.spec.wish, hardware, cautious):
+            return victims
+
+        def floors() -> Sequence[int]:
+            kept = [fit.plan.settings.context] if fit.usual_context and not shrinks else []
+            return sorted([*kept, *self._requests.floors()], reverse=True)[:1]
+
+        def is_worth_loading(plan: Plan) -> bool:
+            if plan.settings.context < min(fit.plan.settings.context, max(floors(), default=0)):
+                return False
+            if shrinks:
+                return bool(differences(fit.plan.settings, plan.settings))
+            return comeback.is_step_up(fit.plan, plan, [each.setting for each in fit.fallbacks])
+
+        refused = []
+        for lessons in options:
+            try:
+                proposal = await self._model.propose(hardware, lessons, floors())
+            except NoFitError:
+                break
+            if not is_worth_loading(proposal.plan):
+                if retrial and lessons is options[0] and await self._is_planned_anyway(proposal, hardware, floors()):
+                    await self._journal.start_afresh()
+                break  # nor would any more cautious one be
+            if await self._probe(sizes := comeback.probe_sizes(proposal.plan, hardware, fit.lessons, lessons)):
+                job = Job(floors=floors, is_worth_loading=is_worth_loading, next=proposal)
+                job.lessons, job.fallbacks = (
+                    self._count_try(lessons, retrial),
+                    fit.fallbacks if lessons.restrict else (),
+                )
+                why = "trying again without what earlier failures taught" if retrial else "memory is free again"
+                return Refit(job, "comeback", "no request needs the longer context" if shrinks else why)
+            refused.append(sizes)
+        self._fruitless = None if self._requests.floors() else _Review(question, budget, refused)
+        return None
+
+    async def _is_planned_anyway(self, proposal: Proposal, hardware: Hardware, floors: Sequence[int]) -> bool:
+        """Whether the lessons cost nothing now, so that they can go without a reload."""
+        with suppress(NoFitError):
+            cautious = await self._model.propose(hardware, self._journal.fit.lessons, floors)
+            return cautious.plan.settings == proposal.plan.settings
+        return False
+
+    async def _nothing_has_changed(self, question: object, budget: Budget) -> bool:
+        fit, last = self._journal.fit, self._fruitless
+        if last is None and not fit.lessons.corrections.withheld:
+            last = _Review((False, False, []), fit.plan.budget, [])
+        if last is None or last.question != question or comeback.has_grown(last.budget, budget):
+            return False
+        return not (last.refused and await self._probe(last.refused[-1]))
+
+    async def _probe(self, sizes: dict[str, int]) -> bool:
+        return not sizes or (await self._model.call(m.Probe(sizes), m.Probed)).given
+
+    def _count_try(self, lessons: Lessons, retrial: bool) -> Lessons:
+        fit, now = self._journal.fit, time.time()
+        if not retrial:
+            self._comebacks = comeback.after_a_try(self._comebacks, self._period, now)
+            return lessons
+        retrials = comeback.after_a_try(lessons.retrials, self._period, now)
+        self._journal.update(fit=replace(fit, lessons=replace(fit.lessons, retrials=retrials)))
+        return replace(lessons, retrials=retrials)

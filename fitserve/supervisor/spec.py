@@ -1,0 +1,43 @@
+"""What the supervisor is given: the models to serve, and the policy for all of them."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from fitserve.fit.budget import Limits
+from fitserve.fit.wish import Wish
+from fitserve.messages import ModelFiles
+from fitserve.process.worker import ENGINE_COMMAND
+
+
+class Located(NamedTuple):
+    files: ModelFiles
+    fingerprint: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    id: str
+    # Downloads only if it is not given the files that it found before. Raises `CannotServeError`.
+    locate: Callable[[ModelFiles | None], Awaitable[Located]]
+    downloads: bool = False
+    wish: Wish
+    aliases: tuple[str, ...] = ()
+    load: Literal["auto", "start", "demand"] = "auto"
+    idle_unload: float | None = None
+    chat_template: str | None = None
+    sampling: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    limits: Limits = field(default_factory=Limits)
+    nodes: tuple[str, ...] = ()
+    assumed_gpus: tuple[int, ...] = ()
+    verbose: bool = False
+    hang_seconds: float = 30
+    max_queue: int = 256
+    comeback: bool = True
+    comeback_seconds: float = 30
+    grow_context: bool = True
+    worker_command: tuple[str, ...] = ENGINE_COMMAND

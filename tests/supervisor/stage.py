@@ -1,0 +1,149 @@
+"""The real supervisor in the test's own event loop, over stub workers."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import os
+import sys
+from array import array
+from pathlib import Path
+
+import psutil
+import uvloop
+
+from fitserve.errors import CannotServeError
+from fitserve.file_stamps import stamps_of
+from fitserve.fit.wish import Wish
+from fitserve.messages import ModelFiles, Prompt, Sampling
+from fitserve.supervisor.fleet import Fleet
+from fitserve.supervisor.interface import Question
+from fitserve.supervisor.ledger import Ledger
+from fitserve.supervisor.spec import Located, ModelSpec, Policy
+from tests.rig.files import replace
+from tests.supervisor.stub_worker import TOKENS
+
+CARD_MIB = 12000  # holds the made-up model once, with 56,064 tokens of context
+DEADLINE_SECONDS = 30
+ROOT = str(Path(__file__).parents[2])
+LAUNCH = f"import sys; sys.path.insert(0, {ROOT!r}); from tests.supervisor.stub_worker import main; main()"
+
+
+def on_a_loop(test):
+    @functools.wraps(test)
+    def run(*arguments, **named):
+        uvloop.run(asyncio.wait_for(test(*arguments, **named), 4 * DEADLINE_SECONDS))
+
+    return run
+
+
+async def until(holds):
+    async with asyncio.timeout(DEADLINE_SECONDS):
+        while not (value := holds()):
+            await asyncio.sleep(0.002)
+    return value
+
+
+def expected(prompt, tokens, stride=1):
+    return [(prompt[-1] + stride * step) % TOKENS for step in range(1, tokens + 1)]
+
+
+async def read_all(answer):
+    ids = []
+    while tokens := await answer.read():
+        ids += [token.id for token in tokens]
+    return ids
+
+
+def stubs(folder):
+    """Every living process of the stubs that share this folder, their forks included."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            found += [process] if str(folder) in process.cmdline() else []
+    return found
+
+
+class Stage:
+    """`models` gives each model's name with the fields of its spec and of its wish. The rest is policy."""
+
+    def __init__(self, folder, models=None, **policy):
+        self.folder, self._numbers = folder, itertools.count()
+        self.set("card", CARD_MIB)
+        specs = [self._spec(name, **fields) for name, fields in (models or {"a": {}}).items()]
+        command = sys.executable, "-c", LAUNCH, str(folder)
+        self.fleet = Fleet(specs, Policy(worker_command=command, **policy), Ledger(folder / "state"))
+
+    async def __aenter__(self):
+        self.fleet.start()
+        return self
+
+    async def __aexit__(self, *_):
+        self.open_gate()
+        await self.fleet.stop()
+        await until(lambda: not stubs(self.folder))
+
+    def _spec(self, name, load="auto", idle_unload=None, **wish):
+        path = self.folder / name
+        if not path.exists():
+            path.write_text("1")
+
+        async def locate(_):
+            if not path.exists():
+                raise CannotServeError(f"{path} does not exist")
+            return Located(ModelFiles(str(path), stamps=stamps_of([str(path)])), name + path.read_text())
+
+        return ModelSpec(id=name, locate=locate, wish=Wish(prompt_cache=0, **wish), load=load, idle_unload=idle_unload)
+
+    def set(self, knob, mib):
+        replace(self.folder / knob, mib)
+
+    def arm(self, moment, *faults, model="a"):
+        """Returns the file of the last fault, which is gone once the stub has come to it."""
+        for fault in faults:
+            (self.folder / "gate").touch() if fault in ("wait", "orphan") else None
+            (path := self.folder / f"{next(self._numbers):06}.{model}.{moment}.{fault}").touch()
+        return path
+
+    def disarm(self):
+        for path in self.folder.glob("0*"):
+            path.unlink(missing_ok=True)
+
+    def open_gate(self):
+        (self.folder / "gate").unlink(missing_ok=True)
+
+    def life(self, model="a"):
+        return self.fleet._models[model]
+
+    def status(self, model="a"):
+        return next(each for each in self.fleet.status() if each.id == model)
+
+    def states(self):
+        return {each.id: each.state for each in self.fleet.status()}
+
+    def signal(self, number, model="a"):
+        with contextlib.suppress(ProcessLookupError):
+            if pid := self.life(model).snapshot.worker.pid:
+                os.kill(pid, number)
+
+    async def ready(self):
+        await self.fleet.started.wait()
+        return self.status(next(iter(self.states()))).effective
+
+    async def reaches(self, state, model="a"):
+        await self.fleet._neighbours.until(lambda: self.life(model).snapshot.state is state)
+
+    @contextlib.asynccontextmanager
+    async def answer(self, prompt=(1,), tokens=5, model="a", **sampling):
+        async with self.fleet.lease(model) as leased:
+            (answer,) = await leased.start([Question("id", Prompt(array("i", prompt)), Sampling(**sampling))], tokens)
+            with contextlib.closing(answer):
+                yield answer
+
+    async def ask(self, prompt=(1,), tokens=5, model="a"):
+        """Raises unless the answer is whole and right."""
+        async with self.answer(prompt, tokens, model) as answer:
+            assert await read_all(answer) == expected(prompt, tokens, int((self.folder / model).read_text()))
+
+    def ask_meanwhile(self, *arguments, **named):
+        return asyncio.create_task(self.ask(*arguments, **named))

@@ -1,0 +1,80 @@
+"""One model, and two that swap, under seeded random traffic and faults."""
+
+import asyncio
+import contextlib
+import os
+import random
+import signal
+
+import pytest
+
+from fitserve.errors import ContextExceededError, PoisonousRequestError, UnavailableError
+from tests.supervisor.stage import Stage, expected, on_a_loop, read_all, until
+from tests.supervisor.stub_worker import POISON
+
+SEEDS = int(os.environ.get("RANDOM_EVENT_SEEDS", 4))
+EVENTS = 40
+FAULTS = {
+    "open": ["kill", "segv"],
+    "plan": ["kill", "segv", "block"],
+    "victims": ["kill", "segv"],
+    "load": ["kill", "segv", "stop", "kv_cache", "compute", "bad_output", "not_memory", "device_lost"],
+    "loaded": ["kill", "garble"],
+    "step": ["kill", "segv", "stop", "runtime_oom", "bad_output", "graph_realloc", "oom_killed", "garble"],
+}
+
+
+async def client(stage, rng, model):
+    """Its request must end: with the right tokens and for good, or in an error that suits it."""
+    kind = rng.choice(["plain"] * 5 + ["long", "poison", "leaves", "stalls"])
+    prompt = {"long": [3] * 70_000, "poison": [POISON, 3]}.get(kind, [rng.randrange(100)])
+    tokens = 250 if kind == "stalls" else rng.randrange(1, 60)
+    try:
+        async with asyncio.timeout(rng.uniform(0, 0.2) if kind == "leaves" else None):
+            async with stage.answer(prompt, tokens, model, logprobs=20) as answer:
+                await asyncio.sleep(rng.uniform(0, 0.6) if kind == "stalls" else 0)
+                assert await read_all(answer) == expected(prompt, answer.max_tokens if kind == "long" else tokens)
+                assert (answer.finish, await answer.read()) == ("length", [])
+    except TimeoutError:
+        assert kind == "leaves"
+    except ContextExceededError:
+        assert kind == "long"
+    except (PoisonousRequestError, UnavailableError):
+        pass  # the faults can crash a worker twice under any request, or keep a model from loading
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@on_a_loop
+async def test_every_request_ends_once_no_process_is_left_and_the_first_plan_returns(tmp_path, seed):
+    rng, names = random.Random(seed), "ab" if seed % 2 else "a"
+    # Two models may come to share the card, and then neither would have all of an automatic context.
+    models = {name: {"load": "demand", "context": 40000 if seed % 2 else None} for name in names}
+    async with Stage(tmp_path, models, hang_seconds=0.3, comeback_seconds=0.005) as stage:
+        await stage.ask()
+        first, clients = stage.status().effective, []
+        for _ in range(EVENTS):
+            model = rng.choice(names)
+            match rng.choice(["ask"] * 4 + ["fault"] * 2 + ["signal", "squeeze"]):
+                case "ask":
+                    clients.append(asyncio.create_task(client(stage, random.Random(rng.random()), model)))
+                case "fault":
+                    stage.arm(moment := rng.choice(list(FAULTS)), rng.choice(FAULTS[moment]), model=model)
+                case "signal":
+                    stage.signal(rng.choice([signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP]), model)
+                case "squeeze":
+                    stage.set(rng.choice(["hidden", "tenant"]), rng.choice([0, 0, 2000, 7000, 12000]))
+            await asyncio.sleep(rng.expovariate(30))
+        await asyncio.gather(*clients)
+
+        stage.disarm()
+        stage.set("hidden", 0)
+        stage.set("tenant", 0)
+        for model in names:
+            stage.signal(signal.SIGCONT, model)
+        await until(lambda: not any(each.requests_running or each.requests_waiting for each in stage.fleet.status()))
+        assert not any(stage.life(model).requests.queued for model in names)
+        for model in names:
+            with contextlib.suppress(UnavailableError):  # a load may have met the last of the faults
+                await stage.ask(model=model)
+            await stage.ask(model=model)
+            await until(lambda: stage.status(model).effective == first and not stage.status(model).degraded)  # noqa: B023
