@@ -11,7 +11,7 @@ CODE = . $(shell grep -ls '^.!/usr/bin/env python' scripts/*)
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-test engine lint test test-heavy
+.PHONY: serve install install-test engine docs lint test test-heavy
 
 serve: install
 	$(BIN)/fitserve serve $(ARGS)
@@ -19,6 +19,9 @@ serve: install
 install: $(VENV)/installed
 
 install-test: $(VENV)/installed-test
+
+docs: install-test
+	$(BIN)/python -m tests.generated
 
 lint: install-test
 	$(BIN)/ruff check $(CODE)

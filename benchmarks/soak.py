@@ -1,8 +1,7 @@
-"""Stream from eight clients while the worker is killed, frozen and squeezed, and clients hang up."""
+"""Stream from eight clients, on two models that swap, through every kind of fault. Some clients hang up."""
 
 import json
 import random
-import signal
 import statistics
 import string
 import tempfile
@@ -17,46 +16,47 @@ import httpx
 import psutil
 
 from benchmarks.servers import heading, row
+from benchmarks.soak_faults import FAULTS, GPU_MIB, MODELS, PATIENCE, Faults
 from tests import rig
+from tests.rig import hostile
 from tests.rig.server import Server, serve, wait_until
 
 CLIENTS = 8
-GPU_MIB = 2048
 HANG_SECONDS = 2
 LETTERS = "".join(f" {letter}" for letter in string.ascii_lowercase) * 8  # one token a letter; the model carries on
-FAULTS = ("kill", "freeze", "squeeze")
 
 
 @dataclass
 class Result:
     requests: Counter = field(default_factory=Counter)  # by how they ended
-    recoveries: dict = field(default_factory=lambda: defaultdict(list))  # seconds from each fault to ready
+    recoveries: dict = field(default_factory=lambda: defaultdict(list))  # seconds that each fault took
     front_mib: list = field(default_factory=list)
     problems: list = field(default_factory=list)
     leaked_slots: float = 0
     replays: float = 0
+    settings: list = field(default_factory=list)  # of each model: at first, and at the end
 
 
 class Soak:
     def __init__(self, server: Server, folder: Path, seed: int) -> None:
         self.result = Result()
-        self._server, self._folder, self._seed = server, folder, seed
-        self._open, self._over = threading.Event(), threading.Event()
-        self._open.set()
+        self._server, self._seed, self._rng = server, seed, random.Random(seed)
+        self._faults, self._over = Faults(server, folder, self._rng), threading.Event()
 
-    def run(self, seconds: float, least_faults: int) -> Result:
-        rng, deadline, faults = random.Random(self._seed), time.monotonic() + seconds, []
+    def run(self, count: int) -> Result:
+        first, due = self._settings_of_each(), []
         with ThreadPoolExecutor(CLIENTS) as pool:
             clients = [pool.submit(self._client, random.Random(f"{self._seed}-{index}")) for index in range(CLIENTS)]
             try:
-                while time.monotonic() < deadline or len(self.result.front_mib) < least_faults:
-                    faults = faults or rng.sample(FAULTS, len(FAULTS))
-                    self._harm(faults.pop(), pause=rng.uniform(0, max(1, seconds / least_faults)))
+                for _ in range(count):
+                    due = due or self._rng.sample(FAULTS, len(FAULTS))
+                    self._harm(due.pop())
             finally:
                 self._over.set()
-                self._open.set()
+                self._faults.open.set()
             for client in clients:
                 client.result()
+        self.result.settings = list(zip(first, self._settings_of_each(), strict=True))
         try:
             wait_until(lambda: not self._busy(), 20)
         except TimeoutError:
@@ -64,30 +64,29 @@ class Soak:
         self.result.replays = self._server.metric("replays_total")
         return self.result
 
-    def _harm(self, fault: str, pause: float) -> None:
-        server = self._server
-        wait_until(lambda: server.metric("requests_running") > 1, 60)
-        time.sleep(pause)  # so that faults fall at any point of a request
-        loads, started = server.metric("load_attempts_total", outcome="loaded"), time.monotonic()
-        if fault == "squeeze":
-            rig.set_hidden(self._folder, GPU_MIB - 100)
-        else:
-            server.workers()[0].send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
-        wait_until(lambda: time.sleep(0.05) or server.metric("load_attempts_total", outcome="loaded") > loads, 120)
+    def _settings_of_each(self) -> list[dict]:
+        settings = []
+        for index, self._faults.model in enumerate(MODELS):
+            ask(self._server.http, self._faults.model, LETTERS[:104], 1, None)
+            self._faults.until_on_first_settings()
+            settings.append(self._server.status()["models"][index]["effective"])
+        return settings
+
+    def _harm(self, fault: str) -> None:
+        whole = self.result.requests["whole"]
+        wait_until(lambda: self.result.requests["whole"] > whole, PATIENCE)
+        time.sleep(self._rng.random())  # so that faults fall at any point of a request
+        started = time.monotonic()
+        getattr(self._faults, fault)()
         self.result.recoveries[fault].append(time.monotonic() - started)
-        self.result.front_mib.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
-        if fault == "squeeze":  # a lull lets the model return to the GPU, or the next squeeze would miss it
-            rig.set_hidden(self._folder, 0)
-            self._open.clear()
-            wait_until(lambda: time.sleep(0.1) or not server.metric("degraded"), 240)
-            self._open.set()
+        self.result.front_mib.append(psutil.Process(self._server.process.pid).memory_info().rss / 2**20)
 
     def _client(self, rng: random.Random) -> None:
         with httpx.Client(base_url=self._server.url, timeout=300, trust_env=False) as http:
-            while self._open.wait() and not self._over.is_set():
+            while self._faults.open.wait() and not self._over.is_set():
                 start, tokens = 2 * rng.randrange(52, 78), rng.randrange(10, 60)
                 leaves_after = rng.randrange(tokens) if rng.random() < 0.2 else None
-                text, ending = ask(http, LETTERS[:start], tokens, leaves_after)
+                text, ending = ask(http, self._faults.model, LETTERS[:start], tokens, leaves_after)
                 expected = LETTERS[start : start + 2 * tokens]
                 if (ending == "length" and text == expected) or (ending == "hung up" and expected.startswith(text)):
                     self.result.requests["whole" if ending == "length" else ending] += 1
@@ -98,8 +97,8 @@ class Soak:
         return sum(map(self._server.metric, ("requests_running", "requests_waiting", "kv_cache_usage_ratio")))
 
 
-def ask(http: httpx.Client, prompt: str, tokens: int, leaves_after: int | None) -> tuple[str, str]:
-    body, text = {"model": "any", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": True}, ""
+def ask(http: httpx.Client, model: str, prompt: str, tokens: int, leaves_after: int | None) -> tuple[str, str]:
+    body, text = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": True}, ""
     with http.stream("POST", "/v1/completions", json=body) as response:
         for line in response.iter_lines():
             if leaves_after is not None and len(text) >= 2 * leaves_after:
@@ -114,19 +113,20 @@ def ask(http: httpx.Client, prompt: str, tokens: int, leaves_after: int | None) 
     return text, f"broke off with status {response.status_code}"
 
 
-def run_soak(folder: Path, seconds: float, least_faults: int, seed: int) -> Result:
-    # The wait between comebacks doubles each time, so it starts very short.
-    flags = "-c=2048", "-ub=64", f"-np={CLIENTS}", f"--hang-seconds={HANG_SECONDS}", "--comeback-seconds=0.00001"
-    env = rig.gpu_environment(str(GPU_MIB), folder, hollow=False)
-    with serve(rig.model("smollm2-135m"), "--threads=1", *flags, folder=folder, env=env) as server:
-        return Soak(server, folder, seed).run(seconds, least_faults)
+def run_soak(folder: Path, faults: int, seed: int) -> Result:
+    files = [hostile.with_recursing_tokenizer(folder / f"{name}.gguf") for name in MODELS]
+    flags = [f"-np={CLIENTS}", f"--hang-seconds={HANG_SECONDS}", "--comeback-seconds=0.1", "--threads=1", "-ub=64"]
+    flags += ["--rope-scaling=yarn", "--rope-scale=4"]  # so that there is a longer context to grow into
+    flags += ["--load=demand", "--max-ram=3GiB", f"--chat-template-file={hostile.quadratic_template()}"]
+    with serve(*files, *flags, folder=folder, env=rig.gpu_environment(str(GPU_MIB), folder, hollow=False)) as server:
+        return Soak(server, folder, seed).run(faults)
 
 
 def soak() -> None:
     with tempfile.TemporaryDirectory() as folder:
         started = time.monotonic()
-        result = run_soak(Path(folder), seconds=600, least_faults=50, seed=0)
-    heading("Fault", "Times", "Median time to recover", "Longest")
+        result = run_soak(Path(folder), faults=12 * len(FAULTS), seed=0)
+    heading("Fault", "Times", "Median time", "Longest")
     for fault, times in sorted(result.recoveries.items()):
         row(fault, len(times), f"{statistics.median(times):.1f} s", f"{max(times):.1f} s")
     sizes = result.front_mib
@@ -138,5 +138,7 @@ def soak() -> None:
         *result.problems,
         sep="\n",
     )
-    if result.problems or result.leaked_slots:
+    same = all(first == last for first, last in result.settings)
+    print(f"ends on its first settings: {same}")
+    if result.problems or result.leaked_slots or not same:
         raise SystemExit(1)

@@ -3,42 +3,22 @@
 import json
 import re
 import tomllib
-from pathlib import Path
 
-from prometheus_client import CollectorRegistry
+from fitserve.fit.causes import Cause
+from tests.generated import ROOT, current_texts, metrics
 
-from fitserve.api.metrics.fit import SERIES
-from fitserve.api.metrics.traffic import Traffic
-from fitserve.config.keys import KEYS, PER_MODEL
-
-ROOT = Path(__file__).parents[1]
 CHART = ROOT / "charts/fitserve"
 OPERATING = (ROOT / "docs/operating.md").read_text()
 ALERTS = (CHART / "files/alerts.yaml").read_text()
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
-SET_BY_THE_CHART = {"model", "host", "port", "state_dir", "termination_log", "drain_seconds", "api_key"}
 
 
-def metrics():
-    """Each one's name, type, labels after `model`, and meaning."""
-    for series in SERIES:
-        kind = "counter" if series.name.endswith("_total") else "gauge"
-        yield series.name, kind, series.labels, series.meaning
-    for metric in vars(Traffic(CollectorRegistry())).values():
-        for family in metric.describe() if hasattr(metric, "describe") else ():
-            name = family.name.removeprefix("fitserve_") + "_total" * (family.type == "counter")
-            yield name, family.type, metric._labelnames[1:], family.documentation
+def test_generated_parts_are_current():
+    assert [path.name for path, text in current_texts().items() if text != path.read_text()] == [], "run `make docs`"
 
 
-def metric_table():
-    lines = ["| `fitserve_…` | Type | Other labels | Meaning |", "| --- | --- | --- | --- |"]
-    for name, kind, labels, meaning in metrics():
-        lines.append(f"| `{name}` | {kind} | {', '.join(f'`{label}`' for label in labels)} | {meaning} |")
-    return "\n".join(lines)
-
-
-def test_the_manual_lists_every_metric():
-    assert f"\n\n{metric_table()}\n\n" in OPERATING, f"put this in docs/operating.md:\n{metric_table()}"
+def test_the_manual_gives_every_causes_remedy():
+    assert [cause for cause in Cause if f"`{cause}`" not in (ROOT / "docs/fitting.md").read_text()] == []
 
 
 def test_alerts_and_dashboard_use_metrics_that_exist():
@@ -52,12 +32,6 @@ def test_each_alert_links_to_its_runbook_entry():
     alerts = re.findall(r"- alert: (\w+)", ALERTS)
     assert re.findall(r"docs/operating\.md#(\w+)", ALERTS) == [alert.lower() for alert in alerts]
     assert re.findall(r"^### (Fitserve\w+)$", OPERATING, re.MULTILINE) == alerts
-
-
-def test_the_chart_accepts_every_key_that_it_does_not_set():
-    per_model, server = (set(SCHEMA["definitions"][name]["enum"]) for name in ("modelKey", "serverKey"))
-    assert per_model == set(PER_MODEL) - SET_BY_THE_CHART, "update charts/fitserve/values.schema.json"
-    assert server - {"models"} == set(KEYS) - per_model - SET_BY_THE_CHART, "update charts/fitserve/values.schema.json"
 
 
 def test_the_manual_names_every_value_of_the_chart():

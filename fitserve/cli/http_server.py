@@ -26,17 +26,17 @@ TICKS_A_SECOND = 10
 
 class HttpServer(uvicorn.Server):
     def __init__(self, models: Models, config: Config, listener: socket.socket) -> None:
-        most_connections = _most_connections(len(models.status()), config.max_queue)
+        most = most_connections(len(models.status()), config.max_queue)
         options = ApiOptions(
             api_keys=config.api_keys,
             cors_origins=config.cors_origins,
             allowed_hosts=config.allowed_hosts,
             loopback=is_loopback(listener),
-            most_requests=most_connections - min(FOR_PROBES, most_connections // 2),
+            most_requests=most - min(FOR_PROBES, most // 2),
         )
         settings = uvicorn.Config(
             create_app(models, options),
-            http=partial(Connection, most_connections=most_connections),  # type: ignore[arg-type]
+            http=partial(Connection, most_connections=most),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_config=None,
@@ -61,7 +61,7 @@ class HttpServer(uvicorn.Server):
         return await super().on_tick(counter)
 
 
-def _most_connections(models: int, max_queue: int) -> int:
+def most_connections(models: int, max_queue: int) -> int:
     """Within the limit on open files, which is raised if it can be, and short of those that a restart needs."""
     wanted, reserved = max(limits.CONNECTIONS, 2 * max_queue), FILES_FOR_THE_SERVER + FILES_FOR_A_MODEL * models
     allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -12,6 +12,7 @@ import socket
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from fitserve.errors import ServeError
@@ -36,6 +37,7 @@ def start_forker(control: int, info: ModelInfo, tokenizer: "Tokenizer", check_gr
         gc.freeze()  # collecting would copy the pages that are shared
         front = socket.socket(fileno=control)
         while links := socket.recv_fds(front, 1, 1)[1]:
+            import_module("fitserve.intake.calls")  # once for all forks, and neither in the worker nor at its start
             _fork(lambda: answer_calls(front, links[0]))
             os.close(links[0])
 
@@ -68,7 +70,6 @@ def _answer_calls(
     link: socket.socket, info: ModelInfo, tokenizer: "Tokenizer", check_grammar: Callable[[str], None]
 ) -> None:
     link.sendall(os.getpid().to_bytes(LENGTH_BYTES, "little"))
-    # Imported only here, so that the worker does not pay for jinja2.
     from fitserve.chat import ChatError
     from fitserve.intake.calls import Tools, TooManyTokensError
 

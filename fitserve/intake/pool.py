@@ -22,12 +22,14 @@ T = TypeVar("T")
 KEPT_IDLE = 2
 FORK_SECONDS = 30
 LOW_PRIORITY = 10
+LOOKS = 4  # at its CPU time, within a lane's seconds
+PATIENCE = 5  # times those seconds, for one that gets no CPU
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lane:
     call_bytes: float  # the largest call that may start here
-    seconds: float
+    seconds: float  # of CPU time
     memory: int
     slots: asyncio.Semaphore = field(default_factory=asyncio.Semaphore)
 
@@ -76,8 +78,18 @@ class _Process:
                 self._process.rlimit(psutil.RLIMIT_DATA, (self._at_birth + lane.memory, most))
             if lowly:  # the engine's threads spin, so all of them wait for one that loses its core
                 self._process.nice(LOW_PRIORITY)
-        await asyncio.wait([self._reply], timeout=lane.seconds)
+        # Its own CPU time counts, so that a busy machine does not make a quick call look slow.
+        started = self._cpu_seconds()
+        for _ in range(LOOKS * PATIENCE):
+            await asyncio.wait([self._reply], timeout=lane.seconds / LOOKS)
+            if self._reply.done() or self._cpu_seconds() - started >= lane.seconds:
+                break
         return self._reply.done()
+
+    def _cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            return float(sum(self._process.cpu_times()[:2]))
+        return 0
 
     async def _exchange(self, call: bytes) -> object:
         try:

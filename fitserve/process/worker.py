@@ -45,11 +45,13 @@ class WorkerFailedError(Exception):
 
 
 class Worker:
-    def __init__(self, process: asyncio.subprocess.Process, hang_seconds: float, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, process: asyncio.subprocess.Process, hang_seconds: float, on_failure: Callable[[], None]
+    ) -> None:
         self.pid = process.pid
         self.on_step: Callable[[m.Step], None] = lambda _: None
         self.failure: WorkerFailedError | None = None  # once set, it is of no more use
-        self._process, self._on_change = process, on_change
+        self._process, self._on_failure = process, on_failure
         self._vitals, self._pulse = Vitals(process.pid, hang_seconds), Pulse.WELL
         self._ids = count(1)
         self._calls: dict[int, tuple[type[m.Call], asyncio.Future[m.Reply]]] = {}
@@ -66,9 +68,8 @@ class Worker:
         hang_seconds: float,
         command: Sequence[str] = ENGINE_COMMAND,
         descriptors: Sequence[int] = (),
-        on_change: Callable[[], None] = lambda: None,
+        on_failure: Callable[[], None] = lambda: None,
     ) -> "Worker":
-        """`on_change` is called when it fails, and when it stalls or recovers from that."""
         pipe, flags = asyncio.subprocess.PIPE, ["--verbose"] if verbose else []
         try:
             process = await asyncio.create_subprocess_exec(
@@ -77,7 +78,7 @@ class Worker:
         except OSError as error:
             failure = Failure(Cause.UNKNOWN, words=f"a worker could not be started: {error}")
             raise WorkerFailedError(failure, outside=True) from error
-        return cls(process, hang_seconds, on_change)
+        return cls(process, hang_seconds, on_failure)
 
     @property
     def stalled(self) -> bool:
@@ -113,7 +114,7 @@ class Worker:
             for _, future in self._calls.values():
                 if not future.done():
                     future.set_exception(self.failure)
-            self._on_change()
+            self._on_failure()
 
     async def fail_unless_dying(self, failure: Failure) -> None:
         """For trouble that its death would explain, whose own cause must not be lost."""
@@ -194,10 +195,7 @@ class Worker:
         while self._pulse in (Pulse.WELL, Pulse.STALLED) and self._process.returncode is None:
             await asyncio.sleep(self._vitals.interval)
             # It owes a word even on requests that were cancelled, or impatient clients would hide a hang.
-            pulse = self._vitals.check(owes_work=bool(self._calls) or self._settled != self._orders)
-            if pulse is not self._pulse:
-                self._pulse = pulse
-                self._on_change()
+            self._pulse = self._vitals.check(owes_work=bool(self._calls) or self._settled != self._orders)
         if self._process.returncode is None:
             self.fail(Failure(Cause.UNKNOWN, words="the worker hung"), outside=self._pulse is Pulse.FROZEN)
             self._kill()

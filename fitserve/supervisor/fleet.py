@@ -40,8 +40,8 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        snapshots = self._neighbours.snapshots.values()
-        stuck = any(each.stalled for each in snapshots) and all(each.stalled or each.error for each in snapshots)
+        models = self._models.values()
+        stuck = any(each.stalled for each in models) and all(each.stalled or each.snapshot.error for each in models)
         return self.started.is_set() and not (self._draining or stuck or self._have_all_failed())
 
     def aliases(self) -> dict[str, str]:

@@ -59,6 +59,11 @@ class Lifecycle:
     def snapshot(self) -> Snapshot:
         return self._journal.snapshot
 
+    @property
+    def stalled(self) -> bool:
+        """Not in the snapshot, because this task may be waiting on that very worker."""
+        return self.snapshot.state in s.SERVING and self._model.stalled
+
     async def ask(self, event: s.Posted) -> None:
         await self._inbox.ask(event)
 
@@ -106,9 +111,9 @@ class Lifecycle:
         return bool(self.leases.holding) or self.requests.need_the_model
 
     def _note_use(self) -> None:
-        seen = {"in_use": self._is_needed, "last_used": self.leases.last_used, "stalled": self._model.stalled}
-        if any(getattr(self.snapshot, name) != value for name, value in seen.items()):
-            self._journal.update(**seen)
+        in_use, last_used = self._is_needed, self.leases.last_used
+        if (in_use, last_used) != (self.snapshot.in_use, self.snapshot.last_used):
+            self._journal.update(in_use=in_use, last_used=last_used)
 
     def _event_from_demand(self, state: State) -> s.Event | None:
         if state is State.DRAINING and not self._is_needed:
@@ -160,7 +165,6 @@ class Lifecycle:
             since=time.monotonic(),
             error=event.reason if isinstance(event, s.GaveUp) else None,
             admits=state in (State.READY, State.PLANNING) and not self._evictions,
-            stalled=False,
         )
 
     async def _work(self, state: State, event: s.Event) -> s.Event | None:

@@ -114,7 +114,7 @@ class ModelWorker:
             hang_seconds=policy.hang_seconds,
             command=policy.worker_command,
             descriptors=() if descriptor is None else (descriptor,),
-            on_change=inbox.ring if inbox else lambda: None,
+            on_failure=inbox.ring if inbox else lambda: None,
         )
         if intake:
             intake.workers_end.close()

@@ -67,7 +67,7 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         id=model.spec.id,
         state=NAMES[snapshot.state],
         error=snapshot.error,
-        stalled=snapshot.stalled,
+        stalled=model.stalled,
         engine=snapshot.worker.engine,
         embedding=embeds,
         degraded=snapshot.degraded,

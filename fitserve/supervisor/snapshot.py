@@ -66,7 +66,6 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     admits: bool = False  # whether a new request may use it at once
     in_use: bool = False
     last_used: float = 0.0
-    stalled: bool = False
     worker: WorkerFacts = field(default_factory=WorkerFacts)
     claim: Claim | None = None
     requested: Settings | None = None  # named settings as named, automatic ones as first planned

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fitserve.api import limits
 from fitserve.api.wire import unsupported
+from fitserve.intake.pool import new_lanes
 
 MANUAL = Path(__file__).parents[2] / "docs/api.md"
 
@@ -30,11 +31,14 @@ def test_manual_names_every_route_refused_field_and_limit(stage):
     refused = unsupported.CHAT | unsupported.COMPLETIONS | unsupported.RESPONSES
     assert [path for path in stage.http.get("/openapi.json").json()["paths"] if f" {path}`" not in manual] == []
     assert [name for name in refused if f"`{name}`" not in manual] == []
-    figures = [
-        f"{value // limits.MIB} MiB" if name.endswith("_BYTES") else f"{value:,}"
-        for name, value in vars(limits).items()
-        if name.isupper() and name != "MIB"
-    ]
+
+    def shown(name, value):
+        if name.endswith("_BYTES"):
+            return f"{value // limits.MIB} MiB" if value >= limits.MIB else f"{value // 1024} KiB"
+        return f"{value} s" if name.endswith("_SECONDS") else f"{value:,}"
+
+    figures = [shown(name, value) for name, value in vars(limits).items() if name.isupper() and name != "MIB"]
+    figures += [shown("_SECONDS", new_lanes()[-1].seconds), shown("_BYTES", new_lanes()[-1].memory)]
     assert [figure for figure in figures if f"| {figure} |" not in manual] == []
 
 

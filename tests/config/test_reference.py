@@ -1,40 +1,21 @@
-"""The example, the manual and the help agree with the table of keys."""
+"""The example and the help agree with the table of keys."""
 
 import argparse
 import re
 from pathlib import Path
 
 from fitserve.config import Config, ModelConfig, add_flags
-from fitserve.config.keys import GENERAL, GROUPS, KEYS, LIMITS, MODEL, SERVER, SETTINGS, Kind
+from fitserve.config.keys import GENERAL, KEYS, LIMITS, MODEL, SERVER, SETTINGS
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Cause
-from fitserve.fit.settings import PINNABLE, Settings
 from fitserve.fit.wish import Wish
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = (ROOT / "config.example.toml").read_text()
 
 
-def key_tables():
-    lines = []
-    for title, keys in GROUPS.items():
-        lines += [f"### {title}", "", "| Key | Value | Default | Meaning |", "| --- | --- | --- | --- |"]
-        for key in keys:
-            name = f"`{key.name}`" + (f" (`{key.short}`)" if key.short else "")
-            value = "true, false" if key.kind is Kind.SWITCH else key.metavar
-            lines.append(f"| {name} | {value} | {key.default} | {key.help} |")
-        lines.append("")
-    return "\n".join(lines)
-
-
 def names(keys):
     return {key.name for key in keys}
-
-
-def test_the_manual_lists_every_key():
-    page = (ROOT / "docs/configuration.md").read_text()
-    assert key_tables() in page, f"put this in docs/configuration.md:\n{key_tables()}"
-    assert ", ".join(f"`{name}`" for name in PINNABLE) in " ".join(page.split())
 
 
 def test_every_field_has_a_key():
@@ -43,7 +24,6 @@ def test_every_field_has_a_key():
     assert names(MODEL) - {"chat_template_file"} == set(ModelConfig.__struct_fields__) - {"sampling", "wish"}
     derived = {"api_keys", "limits", "models", "model_defaults", "warnings"}
     assert names(GENERAL + SERVER) - {"api_key", "api_key_file"} == set(Config.__struct_fields__) - derived
-    assert set(PINNABLE) <= set(Settings.__struct_fields__)
 
 
 def test_the_stated_defaults_are_the_real_ones(configure):

@@ -2,14 +2,30 @@
 
 import json
 import os
+import shutil
 import signal
+from pathlib import Path
 
+import openai
 import pytest
 
 from tests import rig
 from tests.cli.support import fitserve
 from tests.rig.server import serve, wait_until
-from tests.serving.support import complete, effective, hollow, kill_worker, real
+from tests.serving.support import complete, effective, hollow, in_workers, kill_worker, read, real, stream
+
+RECORD_TRIALS = """
+import contextlib, ctypes, os
+from fitserve.engine import devices, library
+size_of = library.declare(library.native, "ggml_backend_buffer_get_size", ctypes.c_size_t, ctypes.c_void_p)
+trial_buffers = devices._trial_buffers
+@contextlib.contextmanager
+def recorded():
+    with trial_buffers() as buffers, open(os.environ["FITSERVE_STATE_DIR"] + "/trials", "a") as file:
+        yield buffers
+        print(sum(map(size_of, buffers)), file=file)
+devices._trial_buffers = recorded
+"""
 
 
 def history(folder, *flags):
@@ -117,3 +133,33 @@ def test_an_engine_that_needs_more_workspace_is_reported_as_that(tmp_path):
             assert server.metric("engine_regression_bytes", buffer="compute", device="SIM0") > 900 * 2**20
             assert server.metric("engine_regression_bytes", buffer="cache") == 0
             assert "workspace on SIM0" in server.log()
+
+
+def test_trial_allocations_take_no_more_than_a_plan_would_and_nothing_while_idle(tmp_path):
+    env = rig.gpu_environment("16303", tmp_path, hollow=True) | in_workers(tmp_path, RECORD_TRIALS)
+    rig.set_hidden(tmp_path, 9000)
+    with serve(rig.model("llama3-8b"), "-c=32768", "--comeback-seconds=0.05", folder=tmp_path, env=env) as server:
+        failed, _ = server.status()["models"][0]["attempts"]
+        wait_until(lambda: len(trials(tmp_path)) > 4)
+        measured, *idle = trials(tmp_path)
+        assert 0 < measured <= failed["predicted"][0]["cache"] + failed["predicted"][0]["compute"]
+        assert (set(idle), server.metric("refits_total")) == ({0}, 0)
+
+
+def trials(folder):
+    return list(map(int, (folder / "state/trials").read_text().split()))
+
+
+def test_a_file_that_is_overwritten_in_mid_answer_ends_it_with_an_error(tmp_path):
+    path = Path(shutil.copy(rig.model("tiny-sliding"), tmp_path))
+    with serve(path, "--threads=1", "-c=32768", folder=tmp_path) as server, path.open("r+b") as file:
+
+        def overwrite():
+            file.seek(-4096, os.SEEK_END)
+            file.write(bytes(4096))
+            file.flush()
+
+        with pytest.raises(openai.APIError, match="file was changed"):
+            read(stream(server, [5], tokens=30000, extra_body={"ignore_eos": True}), overwrite)
+        assert complete(server, [5]).usage.completion_tokens == 4
+        assert server.metric("fallbacks_total") == 0

@@ -3,13 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 from msgspec.structs import replace
 
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Cause
-from fitserve.fit.lessons import Lessons
-from fitserve.fit.memory import Device, Hardware, Host
+from fitserve.fit.lessons import Ceilings, Lessons
+from fitserve.fit.memory import Device, Hardware, Host, Usage
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import GiB
 from fitserve.fit.wish import Wish
@@ -99,3 +100,46 @@ def test_a_ledger_of_format_1_opens_whole(tmp_path, caplog):
     assert [(each.cause, each.setting) for each in inherited.fallbacks] == [("kv_cache", "context")]
     assert ledger.baseline(scope, LOADING.settings).settings.context == 92416
     assert not caplog.records
+
+
+def test_the_keys_of_format_1_still_name_the_same_set_up():
+    wish = Wish(context=8192, kv_type="q8_0", devices=("G",), threads=2, pin=("context",), min_context=512)
+    assert Scope.of(**PARTS | {"wish": wish}).key == "21988b3d75d841383b4c16c955f5190d"
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [
+        ("attempt", "replace(attempt, 'loaded', 'a newer outcome')"),
+        ("attempt", "replace(attempt, 'f16', 'q1_0')"),
+        ("attempt", "x'ff00'"),
+        ("attempt", "CAST(x'ff' AS TEXT)"),
+        ("lessons", "'[]'"),
+        ("fallbacks", """'[{"cause": "newer", "setting": "context", "before": 2, "after": 1, "time": 0}]'"""),
+        ("fallbacks", """'[{"cause": "compute", "setting": "newer", "before": 2, "after": 1, "time": 0}]'"""),
+    ],
+)
+def test_a_row_that_cannot_be_read_costs_only_that_row(tmp_path, caplog, column, value):
+    for ubatch in (64, 128):
+        owner, row = begun(tmp_path)
+        owner.serving(row, replace(LOADING, outcome="loaded"), Lessons(ceilings=Ceilings(ubatch=ubatch)), ())
+        owner.set_baseline(SCOPE, LOADING.settings, (Usage("G"),))
+        owner.file.release_ownership()
+    with closing(sqlite3.connect(tmp_path / "ledger.sqlite3")) as database, database:
+        database.execute(f"UPDATE attempts SET {column} = {value} WHERE id = {row}")
+        database.execute("UPDATE baselines SET settings = '{'")
+    ledger = Ledger(tmp_path)
+    assert ledger.inherit(SCOPE).lessons.ceilings.ubatch == 64
+    assert len(ledger.history()) == (1 if column == "attempt" else 2)
+    assert ledger.baseline(SCOPE, LOADING.settings) is None
+    assert (len(caplog.records), list(tmp_path.glob("*.damaged-*"))) == (1, [])
+
+
+def test_each_kill_of_the_whole_server_is_counted_for_the_back_off(tmp_path):
+    lessons = Lessons()
+    for kills in (1, 2):
+        owner = Ledger(tmp_path)
+        owner.begin(SCOPE, LOADING, lessons, ())
+        owner.file.release_ownership()
+        lessons = Ledger(tmp_path).inherit(SCOPE).lessons
+        assert lessons.retrials.kills == kills

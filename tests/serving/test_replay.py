@@ -84,18 +84,6 @@ def test_a_long_prompt_on_a_slow_cpu_is_no_hang(tmp_path):
         assert server.metric("worker_restarts_total") == 0
 
 
-def test_a_request_that_was_alone_in_two_deaths_is_refused_and_others_are_served(server):
-    chunks = stream(server, tokens=1500)
-    with pytest.raises(openai.APIError, match="crashed twice"):
-        for _ in range(2):
-            restarts = server.metric("worker_restarts_total")
-            wait_until(lambda: server.metric("requests_running") == 1)
-            kill_worker(server)
-            wait_until(lambda: server.metric("worker_restarts_total") > restarts)  # noqa: B023
-        read(chunks)
-    assert complete(server).choices[0].text == ALPHABET[:8]
-
-
 def test_a_gpu_squeezed_in_mid_answer_loses_nothing(tmp_path):
     with real(tmp_path, "-ub=64", mib="2048") as server:
         assert read(stream(server, tokens=52), lambda: rig.set_hidden(tmp_path, 1760)) == ALPHABET * 2
@@ -144,13 +132,15 @@ def test_a_reader_that_stalls_gives_up_its_slot_and_misses_nothing(tmp_path):
         assert sum(len(each["tokens"]) for each in logprobs if each) == last["usage"]["completion_tokens"] == tokens
 
 
-def test_sigterm_fails_readiness_finishes_answers_and_exits_zero(tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+def test_a_stop_signal_fails_readiness_finishes_answers_and_exits_zero(tmp_path, stop):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # a server inherits nohup's wish to ignore it
     begun = threading.Event()
     with real(tmp_path) as server, ThreadPoolExecutor(1) as pool:
         answer = pool.submit(read, stream(server, tokens=104), begun.set)
         assert begun.wait(60)
         for process in (*server.workers(), server.process):  # as a terminal or a kubelet signals them all
-            process.terminate()
+            process.send_signal(stop)
         wait_until(lambda: server.http.get("/readyz").status_code == 503)
         assert answer.result(60) == ALPHABET * 4
         assert server.process.wait(30) == 0

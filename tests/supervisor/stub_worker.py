@@ -49,7 +49,7 @@ class Bytes:
         if "<swell>" in text:
             bytearray(2**30)
         while "<spin>" in text:
-            time.sleep(1)
+            pass
         return list(text.encode())
 
     def with_special(self, ids):

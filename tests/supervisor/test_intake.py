@@ -18,7 +18,7 @@ from tests.supervisor.stage import Stage, on_a_loop, until
 @pytest.fixture(autouse=True)
 def short_lanes(monkeypatch, request):
     last = getattr(request, "param", 60)
-    lanes = (dataclasses.replace(lane, seconds=s) for lane, s in zip(pool.new_lanes(), (0.1, 0.1, last), strict=True))
+    lanes = (dataclasses.replace(lane, seconds=s) for lane, s in zip(pool.new_lanes(), (0.2, 0.02, last), strict=True))
     monkeypatch.setattr(fleet, "new_lanes", lambda: tuple(lanes))
 
 
@@ -34,7 +34,7 @@ def intake_processes(stage):
 
 @pytest.mark.parametrize(
     ("text", "short_lanes", "says"),
-    [("<crash>", 60, "crashes"), ("<swell>", 60, "needs over 640 MiB"), ("<spin>", 0.1, "takes over 0.1 s")],
+    [("<crash>", 60, "crashes"), ("<swell>", 60, "needs over 640 MiB"), ("<spin>", 0.02, "takes over 0.02 s")],
     indirect=["short_lanes"],
 )
 @on_a_loop
@@ -54,10 +54,9 @@ async def test_input_that_crashes_swells_or_never_ends_is_refused_and_nobody_els
 @on_a_loop
 async def test_slow_input_holds_up_no_quick_input_and_stops_when_its_client_leaves(tmp_path):
     async with Stage(tmp_path) as stage:
-        await stage.ready()
+        assert await tokenize(stage, "first") == "first"
         slow = [asyncio.create_task(tokenize(stage, "<spin>" + "x" * 100_000)) for _ in range(4)]
-        while len(intake_processes(stage)) < 2:
-            await asyncio.sleep(0.01)
+        await until(lambda: len(intake_processes(stage)) >= 2)
         assert await tokenize(stage, "quick") == "quick"
         for task in slow:
             task.cancel()

@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -84,14 +83,3 @@ def test_a_move_that_is_not_in_the_table_raises():
 def test_every_state_can_be_reached_left_and_named():
     assert set(MOVES.values()) == NAMES.keys() == set(State)
     assert {state for state, _ in MOVES} == set(State) - {State.STOPPED}
-
-
-def test_the_manual_shows_the_table():
-    lines = ["| State | In `/status` | Moves |", "| --- | --- | --- |"]
-    for state in State:
-        moves = (
-            f"{e.__name__} → {to.name.lower()}" for (at, e), to in MOVES.items() if at is state and e is not s.Stop
-        )
-        lines.append(f"| {state.name.lower()} | `{NAMES[state]}` | {', '.join(moves)} |")
-    table = "\n".join(lines)
-    assert table in (Path(__file__).parents[2] / "docs/architecture.md").read_text(), f"put this there:\n{table}"

@@ -1,0 +1,53 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fitserve.fit.budget import Corrections, Limits
+from fitserve.fit.eviction import Machine, Neighbour, candidates, choose_victims
+from fitserve.fit.memory import Device, Hardware, Host
+from fitserve.fit.sharing import sacrifices
+from fitserve.fit.sizes import GiB
+from fitserve.fit.wish import Wish
+from tests.fit.toy import DENSE
+
+WISH = Wish(context=32768)
+
+
+def machine_with(held, free, withheld=0):
+    neighbours = tuple(
+        Neighbour(model=str(i), held={"GPU0": size * GiB}, evictable=True) for i, size in enumerate(held)
+    )
+    card = Device(name="GPU0", total=(sum(held) + free) * GiB, free=free * GiB)
+    hardware = Hardware((card,), Host(total=64 * GiB, free=60 * GiB))
+    return Machine(hardware, Limits(), Corrections(withheld={"GPU0": withheld * GiB}), neighbours)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(st.lists(st.integers(0, 8), max_size=4), st.integers(0, 10))
+def test_the_victims_are_enough_and_each_is_needed(held, free):
+    def plan(budget):
+        return DENSE.plan(budget, context=WISH.context)
+
+    def losses(gone):
+        return sacrifices(plan(machine.budget(gone)), WISH)
+
+    machine = machine_with(held, free)
+    order = candidates(machine.neighbours)
+    victims = choose_victims(machine, order, WISH, plan)
+    assert losses(victims) <= losses(order)
+    assert not any(losses(set(victims) - {each}) <= losses(order) for each in victims)
+
+
+def test_the_idle_and_least_recently_used_come_first():
+    neighbours = [
+        Neighbour(model="busy", evictable=True, last_used=1),
+        Neighbour(model="recent", evictable=True, idle=True, last_used=9),
+        Neighbour(model="old", evictable=True, idle=True, last_used=2),
+        Neighbour(model="must stay", idle=True),
+    ]
+    assert candidates(neighbours) == ["old", "recent", "busy"]
+    assert candidates(neighbours, idle_since=5) == ["old"]
+
+
+def test_memory_that_a_neighbour_was_given_is_not_withheld():
+    assert machine_with([10], free=2, withheld=11).credible_withheld() == {"GPU0": 2 * GiB}
+    assert machine_with([], free=2, withheld=11).credible_withheld() == {"GPU0": 11 * GiB}
