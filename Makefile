@@ -11,7 +11,7 @@ CODE = . $(shell grep -ls '^.!/usr/bin/env python' scripts/*)
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-test engine docs lint test test-heavy
+.PHONY: serve install install-test engine docs lint test test-heavy test-vulkan
 
 serve: install
 	$(BIN)/fitserve serve $(ARGS)
@@ -34,6 +34,10 @@ test: lint
 
 test-heavy: install-test
 	scripts/test-heavy
+
+# Apart from test-heavy, for the time that its build takes. It needs Debian's mesa-vulkan-drivers.
+test-vulkan: install-test
+	$(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/vulkan $(PYTEST_ARGS)
 
 # Runs every time, to notice changed flags, and before pip, which would compile the engine without ours.
 engine: | $(BIN)/pip

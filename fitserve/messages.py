@@ -1,7 +1,7 @@
 """What crosses between the front process and a model's worker."""
 
 from array import array
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -14,65 +14,7 @@ from fitserve.fit.memory import Device, Memory
 from fitserve.fit.plan import Plan
 from fitserve.fit.settings import ModelShape, Settings
 from fitserve.fit.wish import Wish
-
-# Parts of requests and answers
-
-# Token ids as array("i"): a list takes ten times the memory, which counts in a prompt of a million.
-if TYPE_CHECKING:
-    TokenIds: TypeAlias = array[int]
-else:
-    TokenIds = array
-
-
-class Text(Struct, frozen=True, tag=True):
-    text: str
-    trusted: bool  # only the template's own text may yield control tokens
-
-
-class Picture(Struct, frozen=True, tag=True):
-    data: bytes  # an encoded image file
-
-
-Part = Text | Picture
-
-
-class Prompt(Struct, frozen=True):
-    ids: TokenIds  # a picture stands here as negative ids, one for each cache cell that it takes
-    pictures: list[bytes] = []
-
-
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The defaults are llama-server's. Random draws depend only on the seed and the position in the answer."""
-
-    seed: int = 0  # any signed or unsigned 64-bit number
-    temperature: float = 0.8
-    top_k: int = 40  # 0 or less keeps all
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1.0
-    repeat_last_n: int = 64  # the window of `repeat_penalty`, prompt included; -1 is everything
-    presence_penalty: float = 0.0  # these two count the whole answer so far, as OpenAI's do
-    frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] = {}
-    ignore_eos: bool = False
-    logprobs: int | None = None  # how many alternatives to report; None reports no logprobs at all
-    grammar: str | None = None  # in llguidance's Lark dialect
-
-
-class Alternative(Struct, frozen=True, array_like=True):
-    id: int
-    piece: bytes
-    logprob: float
-
-
-class Token(Struct, frozen=True, array_like=True):
-    """A token that ends the answer is never sent."""
-
-    id: int
-    piece: bytes  # a control token comes as its own text, for parsers to see
-    control: bool = False
-    logprob: float | None = None
-    alternatives: list[Alternative] = []
+from fitserve.request_parts import Prompt, Sampling, Token, TokenIds
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -108,6 +50,17 @@ class Call(Struct, kw_only=True, tag=True):
     id: int = 0
 
 
+class Start(Call):
+    """Start the backends, touching no card."""
+
+
+class Touch(Call):
+    """Make the driver's context on a card. Where that does not fit, the worker refuses or aborts."""
+
+    name: str
+    engine_name: str  # differs where earlier cards are hidden from the worker
+
+
 class Open(Call):
     """Read the model's metadata and vocabulary, allocating nothing on any device."""
 
@@ -120,7 +73,6 @@ class Open(Call):
 class Survey(Call):
     trial: dict[str, int] = {}  # find out by trial allocations whether these devices give this much in all
     nodes: tuple[str, ...] = ()
-    assumed: tuple[int, ...] = ()  # sizes of imaginary GPUs that replace the real ones
 
 
 class MakePlan(Call):
@@ -142,6 +94,12 @@ class Probe(Call):
     sizes: dict[str, int]
 
 
+class Fill(Call):
+    """Take up to these sizes and keep them until the next `Fill`, as another program would."""
+
+    sizes: dict[str, int]
+
+
 class DryRun(Call):
     settings: Settings
 
@@ -150,6 +108,10 @@ class Load(Call):
     """Load, prove and start serving. Requests in flight are forgotten."""
 
     settings: Settings
+
+
+class ProveGuesses(Call):
+    """Apart from `Load`, so that an abort is known to be their doing."""
 
 
 class Unload(Call):
@@ -217,10 +179,15 @@ class Opened(Reply):
     can_estimate: bool
 
 
-class Surveyed(Reply):
+class Started(Reply):
     engine: str  # identifies the build
     engine_source: str  # the same for builds that can work together over RPC
     backends: tuple[str, ...]
+    cards: tuple[Device, ...] = ()
+    failed: dict[str, str] = {}  # the backends that could not start, with the driver's reason
+
+
+class Surveyed(Reply):
     devices: tuple[Device, ...]
 
 
@@ -266,15 +233,19 @@ class Step(Struct, tag=True):
     settled: int | None = None  # once it has nothing left to do: how many orders it has had
 
 
-Calls = Open | Survey | MakePlan | ChooseVictims | Probe | DryRun | Load | Unload | SplitPicture | Embed | OfferDevices
-Replies = Done | Refused | Failed | Opened | Surveyed | Planned | Chosen | Probed | Measured | Split | Embedded
-ToWorker = Calls | Generate | Cancel
+AboutDevices = Start | Touch | Survey | Probe | Fill | OfferDevices
+AboutTheModel = Open | MakePlan | ChooseVictims | DryRun | Load | ProveGuesses | Unload | SplitPicture | Embed
+Replies = (
+    Done | Refused | Failed | Started | Opened | Surveyed | Planned | Chosen | Probed | Measured | Split | Embedded
+)
+ToWorker = AboutDevices | AboutTheModel | Generate | Cancel
 ToFront = Replies | Step
 CLIENTS_CALLS = (SplitPicture, Embed)  # like orders, these carry what a client sent
 
 NO_RPC = "this engine was built without RPC; rebuild it with CMAKE_ARGS=-DGGML_RPC=ON, as `make serve` does"
 LENGTH_BYTES = 4
 LOG_MARK = b"\x00"  # ends a line of the worker's stderr; what came before has no bearing on a later crash
+FAILURE_MARK = b"\x01"  # ends such a line before each `Failed`, whose words are then all out
 
 
 def frame(message: ToWorker | ToFront | Call | Reply) -> bytes:

@@ -33,6 +33,10 @@ jobs:
           path: ~/.cache/fitserve/engine
           key: engine-${{ hashFiles('pyproject.toml', 'scripts/install-engine') }}
           restore-keys: engine-
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/fitserve-tests/cuda-*
+          key: cuda-${{ hashFiles('pyproject.toml', 'tests/rig/cuda.py') }}
       - run: .ci/run
 
   image:

@@ -13,7 +13,7 @@ from fitserve.api.errors import ApiError
 from fitserve.api.exchange import Exchange
 from fitserve.api.wire.common import CompletionDetails, PromptDetails, TokenUsage
 from fitserve.chat import CallArguments, CallStart, Content, Delta, Reasoning, ReplyParser, TextStream
-from fitserve.messages import Prompt, Sampling, Token
+from fitserve.request_parts import Prompt, Sampling, Token
 from fitserve.supervisor.interface import Answer, Model, Question
 
 # The memory that these take in the front, from the worker's message to the JSON that is sent.

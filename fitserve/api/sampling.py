@@ -6,7 +6,8 @@ from typing import Any
 from fitserve.api.errors import ApiError
 from fitserve.api.inputs import check_token_ids
 from fitserve.api.wire.common import GenerationRequest
-from fitserve.messages import ModelInfo, Sampling
+from fitserve.messages import ModelInfo
+from fitserve.request_parts import Sampling
 
 RANDOM_SEED = -1  # as in llama-server
 TUNABLE = {

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from fitserve.messages import Picture
+from fitserve.request_parts import Picture
 
 Schema = dict[str, Any]
 

@@ -5,7 +5,7 @@ import secrets
 
 from fitserve.chat.conversation import ChatError
 from fitserve.chat.traced import to_texts
-from fitserve.messages import Part, Picture
+from fitserve.request_parts import Part, Picture
 
 
 class Pictures:

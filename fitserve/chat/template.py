@@ -20,7 +20,8 @@ from fitserve.chat.sandbox import SANDBOX
 from fitserve.chat.schemas import ANY_OBJECT, arguments_schema, enforceable
 from fitserve.chat.thinking import Thinking, thinking_of
 from fitserve.chat.traced import own
-from fitserve.messages import ModelInfo, Part, Text
+from fitserve.messages import ModelInfo
+from fitserve.request_parts import Part, Text
 
 CHATML = (
     r"{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"

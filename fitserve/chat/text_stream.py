@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from fitserve.chat.markers import Markers
-from fitserve.messages import Token
+from fitserve.request_parts import Token
 
 
 @lru_cache(maxsize=1)

@@ -33,7 +33,8 @@ async def largest_context(model: ModelWorker, budget: Budget, settings: Settings
     wish = replace(wish, context=longest_context(wish, shape), ubatch=None if shape.embedding else wish.ubatch)
     with suppress(NoFitError):
         plan = await model.plan(wish, budget, Lessons())
-        if bool(plan.settings.devices) == bool(settings.devices):
+        slower = plan.attention_on_cpu and plan.settings.kv_type != settings.kv_type
+        if bool(plan.settings.devices) == bool(settings.devices) and not slower:
             return plan.settings.context
     return 0
 

@@ -38,6 +38,8 @@ async def _compare(config: Config, saved: PlanDocument, threshold: Amount, argum
     async with opened_model(config, arguments.assume_gpu) as model:
         budget = model.budget(await model.survey(), Lessons())
         settings = _placed(saved, budget)
+        if full := model.stand_ins(settings.devices):
+            raise CommandError(f"{full[0]} is full or not named, so the engine cannot size the plan there; free it")
         after = await model.dry_run(settings)
         largest = await largest_context(model, budget, settings)
         fresh = (await model.plan(model.spec.wish, budget, Lessons())).settings if largest < settings.context else None

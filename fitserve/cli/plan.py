@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import shlex
 import sys
+from collections.abc import Sequence
 
 from fitserve.cli.alternatives import alternatives
 from fitserve.cli.llama_args import llama_args
@@ -12,15 +13,15 @@ from fitserve.cli.tables import print_json, table
 from fitserve.cli.wiring import configure, opened_model
 from fitserve.config import Config
 from fitserve.fit.lessons import Lessons
+from fitserve.fit.memory import Hardware
 from fitserve.fit.plan import Plan
 from fitserve.fit.reasons import shown, transition
 from fitserve.fit.settings import ModelShape
 from fitserve.fit.sizes import mib
+from fitserve.fit.slow_paths import slow_paths
 
 BAR_WIDTH = 30
-APPROXIMATION = (
-    "This is an approximation: a real card's driver takes memory too, and its kernels size some buffers differently."
-)
+APPROXIMATION = "This is an approximation, for an NVIDIA card that nothing else uses."
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -30,35 +31,27 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _plan(config: Config, arguments: argparse.Namespace) -> None:
     async with opened_model(config, arguments.assume_gpu) as model:
-        plan = await model.plan(model.spec.wish, model.budget(await model.survey(), Lessons()), Lessons())
-        assumed = bool(arguments.assume_gpu)
+        hardware = await model.survey()
+        plan = await model.plan(model.spec.wish, model.budget(hardware, Lessons()), Lessons())
+        assumed, warnings = bool(arguments.assume_gpu), (*model.facts.warnings, *slow_paths(plan, hardware))
         if arguments.json:
-            memory = device_memory(plan)
-            print_json(
-                PlanDocument(
-                    plan.settings,
-                    memory,
-                    plan.changes,
-                    model.spec.id,
-                    model.facts.engine,
-                    plan.pages_from_disk,
-                    assumed,
-                )
-            )
+            about = model.spec.id, model.facts.engine, plan.pages_from_disk, assumed, warnings
+            print_json(PlanDocument(plan.settings, device_memory(plan, hardware), plan.changes, *about))
         elif arguments.llama_args:
             print(shlex.join(llama_args(await model.locate(), plan.settings, embedding=model.shape.embedding)))
-            sys.stderr.writelines(f"{line}\n" for line in _given_up(plan))
+            sys.stderr.writelines(f"{line}\n" for line in (*_given_up(plan), *warnings))
         else:
-            print(report(plan, model.shape), flush=True)
+            print(report(plan, hardware, model.shape, warnings), flush=True)
             if nearby := await alternatives(model, plan):
                 print("\nNearby", *(f"  {line}" for line in nearby), sep="\n")
         if assumed:
             print(f"\n{APPROXIMATION}", file=sys.stderr if arguments.json or arguments.llama_args else sys.stdout)
 
 
-def report(plan: Plan, shape: ModelShape) -> str:
+def report(plan: Plan, hardware: Hardware, shape: ModelShape, warnings: Sequence[str]) -> str:
     rows = [["device", "budget", "weights", "cache", "workspace", "# weights  = cache  + workspace"]]
-    for each in device_memory(plan):
+    memory = device_memory(plan, hardware)
+    for each in memory:
         rows.append([each.device, *map(mib, (each.budget, each.weights, each.cache, each.compute)), _bar(each)])
     settings = plan.settings
     names = ["context", "ubatch", "gpu_layers", "kv_type", "parallel", "speculation", "prompt_cache"]
@@ -69,11 +62,16 @@ def report(plan: Plan, shape: ModelShape) -> str:
     if len(settings.devices) > 1:
         shares = zip(settings.devices, settings.layer_split, strict=True)
         values["gpu_layers"] += f" ({', '.join(f'{count} on {device}' for device, count in shares)})"
-    lines = [table(rows), "", "Settings", table([["", name, value] for name, value in values.items()])]
+    lines = [table(rows)]
+    lines += [f"{each.device} also gives {mib(each.driver)} to the driver's context." for each in memory if each.driver]
+    lines += [f"{each.device} also gives up to {mib(each.scratch)} to attention." for each in memory if each.scratch]
+    lines += ["", "Settings", table([["", name, value] for name, value in values.items()])]
     if plan.changes:
         lines += ["", "Given up", *(f"  {line}" for line in _given_up(plan))]
     if plan.pages_from_disk:
         lines += ["", "The weights do not fit in RAM. They would be read from disk, which is slow."]
+    if warnings:
+        lines += ["", "Warnings", *(f"  {warning}" for warning in warnings)]
     return "\n".join(lines)
 
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from fitserve.fit.attempt import Change
-from fitserve.fit.memory import HOST, Usage, usage_on
+from fitserve.fit.memory import HOST, Hardware, Usage, usage_on
 from fitserve.fit.plan import Plan
 from fitserve.fit.settings import Settings
 
@@ -14,6 +14,8 @@ class DeviceMemory(Struct):
     cache: int
     compute: int
     budget: int = 0
+    scratch: int = 0
+    driver: int = 0
 
     @property
     def usage(self) -> Usage:
@@ -28,8 +30,15 @@ class PlanDocument(Struct):
     engine: str = ""
     pages_from_disk: bool = False
     approximate: bool = False  # made with --assume-gpu
+    warnings: tuple[str, ...] = ()
 
 
-def device_memory(plan: Plan) -> list[DeviceMemory]:
+def device_memory(plan: Plan, hardware: Hardware) -> list[DeviceMemory]:
     usages = (usage_on(plan.memory, name) for name in (*plan.settings.devices, HOST))
-    return [DeviceMemory(u.device, u.weights, u.cache, u.compute, plan.budget.of(u.device)) for u in usages]
+    drivers = {device.name: device.driver for device in hardware.devices}
+    return [
+        DeviceMemory(
+            u.device, u.weights, u.cache, u.compute, plan.budget.of(u.device), u.scratch, drivers.get(u.device, 0)
+        )
+        for u in usages
+    ]

@@ -151,6 +151,6 @@ async def opened_model(config: Config, assume_gpu: str | None) -> AsyncIterator[
         await model.open()
         yield model
     except (CannotServeError, NoFitError, RefusedError, WorkerFailedError) as error:
-        raise CommandError(str(error)) from error
+        raise CommandError(". ".join([str(error), *model.facts.warnings])) from error
     finally:
         await model.close()

@@ -1,4 +1,4 @@
-"""A copy of the CPU device that calls itself a GPU, so that dry runs can size a card that is not here.
+"""A copy of the CPU device that sizes buffers as CUDA does, for dry runs of a card that is absent or untouched.
 
 It leans on the layout of ggml's private structs, which is checked before anything is changed.
 """
@@ -14,14 +14,18 @@ from fitserve.errors import BadInputError
 # Words of `ggml_backend_device`, then of `ggml_backend_buffer_type`.
 NAME, DESCRIPTION, MEMORY, TYPE, PROPERTIES, INIT, BUFFER_TYPE, HOST_BUFFER_TYPE = range(8)
 SUPPORTS_BUFFER_TYPE, OFFLOAD_OP, REGISTRY, DEVICE_WORDS = 10, 11, 15, 17
-IS_HOST, OWNER, BUFFER_TYPE_WORDS = 7, 8, 10
+ALLOC_SIZE, IS_HOST, OWNER, BUFFER_TYPE_WORDS = 5, 7, 8, 10
 BACKEND_WORDS_AT_MOST = 32
 LEAST_OFFLOADED_BATCH = 32  # as CUDA's backend has it
+F16 = 1
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (("type", c_int), ("shape_and_operation", c_size_t * 18), ("sources", c_void_p * 3))
 
 
 class AssumedGpu:
-    def __init__(self, name: str, size: int) -> None:
-        self.name, self._size = name, size
+    def __init__(self, name: str) -> None:
         self._label = ctypes.create_string_buffer(name.encode())
         self._description = ctypes.create_string_buffer(b"assumed")
         self._callbacks: list[Any] = []
@@ -34,6 +38,7 @@ class AssumedGpu:
 
         label = self._function(lambda _: ctypes.addressof(self._label), c_void_p)
         self._buffer_type[NAME], self._buffer_type[IS_HOST], self._buffer_type[OWNER] = label, None, self.handle
+        self._buffer_type[ALLOC_SIZE] = self._function(_size_with_workspace, c_size_t, c_void_p)
         for word, function in {
             NAME: label,
             DESCRIPTION: self._function(lambda _: ctypes.addressof(self._description), c_void_p),
@@ -53,12 +58,13 @@ class AssumedGpu:
         return ctypes.cast(self._callbacks[-1], c_void_p).value
 
     def _report_memory(self, _: int, free: Any, total: Any) -> None:
-        free[0] = total[0] = self._size
+        free[0] = total[0] = 0  # its size is the planner's business
 
     def _describe(self, _: int, pointer: Any) -> None:
         about = pointer.contents
         about.name, about.description = ctypes.cast(self._label, c_char_p), ctypes.cast(self._description, c_char_p)
-        about.free, about.total, about.type = self._size, self._size, GPU
+        about.free, about.total, about.type = 0, 0, GPU
+        about.mmap_support = True
 
     def _start_backend(self, *_: int) -> int | None:
         backend: int = ggml.backend_dev_init(self._cpu, None)
@@ -68,6 +74,15 @@ class AssumedGpu:
                 words[index] = self.handle
                 return backend
         return None
+
+
+def _size_with_workspace(_: int, tensor: int) -> int:
+    """Attention first converts a layer's K and V to f16, behind its result."""
+    size: int = ggml.nbytes(tensor)
+    if ggml.op_desc(tensor) == b"FLASH_ATTN_EXT":
+        caches = _Tensor.from_address(tensor).sources[1:]
+        size += sum(2 * ggml.nelements(each) for each in caches if _Tensor.from_address(each).type != F16)
+    return size
 
 
 def _worth_offloading(_: int, op: int) -> bool:

@@ -77,6 +77,10 @@ class Context:
             device = HOST if on_host else devices.name_of(ggml.backend_buft_get_device(kind))
             mapped = weights if on_host and self.settings.load_mode == "mmap" else 0
             usages.append(Usage(device, weights, cache_bytes, compute, mapped))
+        mmap = self.settings.load_mode == "mmap"
+        if usages and (mmap or not any(each.avoids_mmap for each in devices.about(self.settings.devices))):
+            table = self.file.on_demand_bytes
+            usages.append(Usage(HOST, weights=-table, mapped=-table if mmap else 0))
         return combined(usages)
 
     def decode(self, pieces: Sequence[Piece]) -> bool:
@@ -84,6 +88,7 @@ class Context:
         if self._batch is None:  # dry runs never get here
             self._batch = _Batch(self.settings.batch, self.settings.parallel)
             _attach_threads(self.handle, _thread_pool(self._threads), None)
+        engine_log.has_errors = False
         status = llama.llama_decode(self.handle, self._batch.filled(pieces))
         if status not in (0, NO_ROOM):
             raise engine_log.error(f"the engine failed to decode (status {status})")
@@ -95,6 +100,7 @@ class Context:
     def logits(self, index: int) -> Floats:
         """A view of the engine's own buffer, valid until the next decode."""
         address = _logits_at(self.handle, index)
+        engine_log.raise_if_failed()
         if not address:
             raise engine_log.error("the engine returned no logits")
         row = (ctypes.c_float * self.file.vocabulary.size).from_address(address)
@@ -102,7 +108,9 @@ class Context:
 
     def embedding(self, slot: int) -> Floats:
         size = llama.llama_model_n_embd_out(self.file.header.handle)
-        return np.ctypeslib.as_array(llama.llama_get_embeddings_seq(self.handle, slot), (size,)).copy()
+        vector = llama.llama_get_embeddings_seq(self.handle, slot)
+        engine_log.raise_if_failed()
+        return np.ctypeslib.as_array(vector, (size,)).copy()
 
     def clear(self) -> None:
         if self._cache:  # an encoder has none

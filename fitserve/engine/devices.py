@@ -1,45 +1,62 @@
-"""The devices that the engine can use, and what they really give."""
+"""The devices that this worker can use."""
 
 import ctypes
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from ctypes import c_char_p, c_size_t, c_void_p
 
+from msgspec.structs import replace
+
+from fitserve.engine import trials
 from fitserve.engine.assumed_gpu import AssumedGpu
-from fitserve.engine.library import (
-    CPU,
-    GPU,
-    INTEGRATED_GPU,
-    DeviceProperties,
-    backend_function,
-    ggml,
-)
+from fitserve.engine.library import CPU, GPU, INTEGRATED_GPU, DeviceProperties, backend_function, ggml
 from fitserve.engine.log import engine_log
 from fitserve.errors import BadInputError
-from fitserve.fit.memory import HOST, Device, Memory, usage_on
-from fitserve.fit.sizes import MiB
+from fitserve.fit.memory import CARD_BACKENDS, HOST, Device, Memory, usage_on
 from fitserve.messages import NO_RPC
 
 
 class Devices:
+    """A card is used only once the front has had it touched. Until then an assumed GPU stands in for it in dry runs."""
+
     def __init__(self) -> None:
         every = (ggml.backend_dev_get(index) for index in range(ggml.backend_dev_count()))
-        self._local = {_name(each): each for each in every if ggml.backend_dev_type(each) in (GPU, INTEGRATED_GPU)}
-        self._handles = dict(self._local)
-        self._assumed: list[AssumedGpu] = []
+        gpus = (each for each in every if ggml.backend_dev_type(each) in (GPU, INTEGRATED_GPU))
+        self._local = {_name(each): each for each in gpus if _backend(each) not in CARD_BACKENDS}
+        self._handles: dict[str, int] = dict(self._local)
+        self._assumed: dict[str, AssumedGpu] = {}
+        self._seen: dict[str, Device] = {}
 
     def handle(self, name: str) -> int:
-        handle: int = ggml.backend_dev_by_type(CPU) if name == HOST else self._handles[name]
-        return handle
+        if name == HOST:
+            return int(ggml.backend_dev_by_type(CPU))
+        if name not in self._handles:
+            self._assumed[name] = AssumedGpu(name)
+            self._handles[name] = self._assumed[name].handle
+        return self._handles[name]
 
     def name_of(self, handle: int | None) -> str:
         return next((name for name, known in self._handles.items() if known == handle), HOST)
 
-    def assume(self, sizes: tuple[int, ...]) -> None:
-        if not self._assumed:
-            self._assumed = [AssumedGpu(f"GPU{index}", size) for index, size in enumerate(sizes)]
-        self._local = {gpu.name: gpu.handle for gpu in self._assumed}
-        self._handles = dict(self._local)
+    def backend_of(self, name: str) -> str:
+        return _backend(self.handle(name))
+
+    def about(self, names: Iterable[str]) -> list[Device]:
+        """As last surveyed. Stand-ins are left out."""
+        return [self._seen[name] for name in names if name in self._seen]
+
+    def touch(self, name: str, engine_name: str) -> Device:
+        """Make the driver's context on a card. Where that does not fit, the engine may abort."""
+        handle = ggml.backend_dev_by_name(engine_name.encode())
+        device = _describe(name, handle) if handle else None
+        if not device or not device.total:
+            raise BadInputError(" ".join(engine_log.text().split()) or "the driver no longer lists it")
+        self._local[name] = self._handles[name] = handle
+        return device
+
+    def free(self, names: Iterable[str]) -> dict[str, int]:
+        """Of those that have memory of their own, in this machine."""
+        own = (each.name for each in self.about(names) if not each.unified and not each.endpoint)
+        return {name: _describe(name, self._handles[name]).free for name in own}
 
     def survey(self, nodes: tuple[str, ...], held: Memory, trial: Mapping[str, int]) -> tuple[Device, ...]:
         found: list[tuple[str, int, str | None]] = [(name, handle, None) for name, handle in self._local.items()]
@@ -47,42 +64,13 @@ class Devices:
             # The engine numbers remote devices as it meets them, which would rename them when a node drops out.
             found += [(f"{node}/{index}", handle, node) for index, handle in enumerate(_connect(node))]
         self._handles |= {name: handle for name, handle, _ in found}
-        devices, seen = [], set()
+        self._seen = {}
         for name, handle, endpoint in found:
-            about = DeviceProperties()
-            ggml.backend_dev_get_props(handle, ctypes.byref(about))
-            pci_id = about.pci_id.decode() if about.pci_id else None
-            if pci_id and pci_id in seen:  # one card under two backends
-                continue
-            seen.add(pci_id)
-            unified = about.type == INTEGRATED_GPU or name.startswith(("MTL", "Metal"))
-            measurable = name in trial and not unified and not endpoint  # elsewhere every allocation succeeds
-            ours = usage_on(held, name).total
-            device = Device(
-                name=name,
-                description=(about.description or b"").decode(errors="replace"),
-                total=about.total,
-                free=about.free,
-                allocatable=_allocatable(handle, about.free, trial[name] - ours) if measurable else None,
-                held=ours,
-                unified=unified,
-                pci_id=pci_id,
-                endpoint=endpoint,
-            )
-            devices.append(device)
-        return tuple(devices)
-
-    def probe(self, sizes: Mapping[str, int]) -> bool:
-        """In as few buffers as the backend allows, since one that is refused takes nothing from other programs."""
-        with _trial_buffers() as buffers:
-            for name, size in sizes.items():
-                kind = ggml.backend_dev_buffer_type(self.handle(name))
-                largest = ggml.backend_buft_get_max_size(kind)
-                for start in range(0, size, largest):
-                    if not (buffer := ggml.backend_buft_alloc_buffer(kind, min(largest, size - start))):
-                        return False
-                    buffers.append(buffer)
-        return True
+            device = replace(_describe(name, handle), held=usage_on(held, name).footprint, endpoint=endpoint)
+            if name in trial and not device.unified and not endpoint:  # elsewhere every allocation succeeds
+                device = replace(device, allocatable=trials.allocatable(handle, device.free, trial[name] - device.held))
+            self._seen[name] = device
+        return tuple(self._seen.values())
 
     def offer(self, endpoint: str, names: tuple[str, ...], threads: int) -> None:
         """Returns only if the server cannot start."""
@@ -97,6 +85,26 @@ def _name(handle: int) -> str:
     return str(ggml.backend_dev_name(handle).decode())
 
 
+def _backend(handle: int) -> str:
+    return str(ggml.backend_reg_name(ggml.backend_dev_backend_reg(handle)).decode())
+
+
+def _describe(name: str, handle: int) -> Device:
+    about = DeviceProperties()
+    ggml.backend_dev_get_props(handle, ctypes.byref(about))
+    metal = name.startswith(("MTL", "Metal"))
+    return Device(
+        name=name,
+        description=(about.description or b"").decode(errors="replace"),
+        total=about.total,
+        free=about.free,
+        unified=metal or about.type == INTEGRATED_GPU,
+        maps_weights=metal,
+        avoids_mmap=not about.mmap_support and about.type == INTEGRATED_GPU,
+        pci_id=about.pci_id.decode() if about.pci_id else None,
+    )
+
+
 def _rpc() -> int:
     registry: int | None = ggml.backend_reg_by_name(b"RPC")
     if not registry:
@@ -107,29 +115,3 @@ def _rpc() -> int:
 def _connect(endpoint: str) -> list[int]:
     node = backend_function(_rpc(), "ggml_backend_rpc_add_server", c_void_p, c_char_p)(endpoint.encode())
     return [ggml.backend_reg_dev_get(node, index) for index in range(ggml.backend_reg_dev_count(node))] if node else []
-
-
-def _allocatable(handle: int, free: int, needed: int) -> int:
-    """Take ever smaller buffers until the device gives no more. One that gives what is needed is believed."""
-    kind, most = ggml.backend_dev_buffer_type(handle), max(0, min(free, needed))
-    taken, size = 0, 1 << min(most, ggml.backend_buft_get_max_size(kind)).bit_length() >> 1
-    with _trial_buffers() as buffers:
-        while size >= MiB:
-            if taken + size <= most and (buffer := ggml.backend_buft_alloc_buffer(kind, size)):
-                buffers.append(buffer)
-                taken += size
-            else:
-                size //= 2
-    return free if most - taken < MiB else taken
-
-
-@contextmanager
-def _trial_buffers() -> Iterator[list[int]]:
-    buffers: list[int] = []
-    with engine_log.quiet():
-        try:
-            yield buffers
-        finally:
-            for buffer in buffers:
-                ggml.backend_buffer_free(buffer)
-    engine_log.forget()

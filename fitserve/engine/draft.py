@@ -9,7 +9,7 @@ from fitserve.engine.model_file import ModelFile
 from fitserve.engine.prefixes import common_length
 from fitserve.engine.sampling import BadLogitsError, log_normalizer
 from fitserve.errors import BadInputError
-from fitserve.messages import TokenIds
+from fitserve.request_parts import TokenIds
 
 CONFIDENT = np.log(0.6)
 MOST_GUESSED = 8

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
+from fitserve.engine import dry_log
 from fitserve.engine.context import Context
 from fitserve.engine.cpp_maps import LAYOUT
 from fitserve.engine.devices import Devices
@@ -11,15 +14,17 @@ from fitserve.engine.model_file import ModelFile
 from fitserve.engine.weights import Weights
 from fitserve.fit.memory import HOST, Memory, Usage, combined
 from fitserve.fit.plan import EngineRefusesError
-from fitserve.fit.settings import Settings, kv_bits
+from fitserve.fit.settings import CONTEXT_STEP, Settings, kv_bits, kv_types
 
 KEPT_PLACEMENTS = 8
+NO_CUDA_KERNEL = "iq4_nl"  # which an assumed GPU would not show
 
 
 class Estimator:
     def __init__(self, file: ModelFile, devices: Devices) -> None:
         self._file, self._devices = file, devices
         self._placed: dict[tuple[Any, ...], Weights] = {}
+        self._known_splits: dict[Settings, int] = {}
         # Reading the vocabulary is most of a dry load. Encoders need theirs for the shape of a tensor.
         without_vocabulary: dict[str, int | str] = {"tokenizer.ggml.model": "none"}
         without_vocabulary[f"{file.architecture}.vocab_size"] = file.vocabulary.size
@@ -28,18 +33,48 @@ class Estimator:
     def dry_run(self, settings: Settings) -> Memory:
         if LAYOUT is None:
             return rough_estimate(self._file, settings)
+        memory, log = self._run(settings)
+        private = [
+            Usage(each.name, scratch=dry_log.vulkan_attention_bytes(log, settings, each.description))
+            for each in self._devices.about(settings.devices)
+            if self._devices.backend_of(each.name) == "Vulkan"
+        ]
+        return combined([*memory, *private])
+
+    def attention_on_cpu(self, settings: Settings) -> bool:
+        """A quantized cache, or flash attention by name, is used even where a GPU has no kernel for it."""
+        forced = settings.flash_attn == "on" or (settings.flash_attn == "auto" and settings.kv_type != "f16")
+        if LAYOUT is None or not forced or not settings.gpu_layers:
+            return False
+        layers, real = self._file.shape.layers, self._devices.about(settings.devices)
+        if len(real) < len(settings.devices) and NO_CUDA_KERNEL in kv_types(settings.kv_type):
+            return True
+        for device in real:
+            plain = Settings(context=CONTEXT_STEP, gpu_layers=layers, devices=(device.name,), layer_split=(layers,))
+            asked = replace(plain, kv_type=settings.kv_type, flash_attn=settings.flash_attn)
+            if self._splits(asked) > self._splits(plain):
+                return True
+        return False
+
+    def release(self) -> None:
+        while self._placed:
+            self._placed.popitem()[1].free()
+
+    def _splits(self, settings: Settings) -> int:
+        if settings not in self._known_splits:
+            self._known_splits[settings] = dry_log.graph_splits(self._run(settings)[1])
+        return self._known_splits[settings]
+
+    def _run(self, settings: Settings) -> tuple[Memory, str]:
+        """With what the engine said."""
         with engine_log.quiet():
             try:
                 context = Context(self._file, self._weights(settings), settings, threads=1)
             except EngineError as error:
                 raise EngineRefusesError(engine_log.errors() or str(error)) from error
-            memory = context.memory(self._devices)
+            found = context.memory(self._devices), engine_log.text()
             context.free()
-        return memory
-
-    def release(self) -> None:
-        while self._placed:
-            self._placed.popitem()[1].free()
+        return found
 
     def _weights(self, settings: Settings) -> Weights:
         weights = self._placed.pop(settings.placement, None) or self._load(settings)

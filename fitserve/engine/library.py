@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import os
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +9,6 @@ from typing import Any
 
 import llama_cpp
 
-from fitserve.errors import BadInputError
 from fitserve.fit.causes import Failure
 
 llama: Any = llama_cpp.llama_cpp
@@ -34,7 +32,9 @@ class DeviceProperties(ctypes.Structure):
         ("total", c_size_t),
         ("type", c_int),
         ("pci_id", c_char_p),
-        ("capabilities", c_bool * 32),  # with room for more than there are today
+        ("other_capabilities", c_bool * 4),
+        ("mmap_support", c_bool),
+        ("later_capabilities", c_bool * 27),  # room for more than there are today
     )
 
 
@@ -56,6 +56,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_dev_count": (c_size_t,),
     "backend_dev_get": (c_void_p, c_size_t),
     "backend_dev_by_type": (c_void_p, c_int),
+    "backend_dev_by_name": (c_void_p, c_char_p),
+    "backend_dev_description": (c_char_p, c_void_p),
     "backend_dev_name": (c_char_p, c_void_p),
     "backend_dev_type": (c_int, c_void_p),
     "backend_dev_get_props": (None, c_void_p, POINTER(DeviceProperties)),
@@ -70,18 +72,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_buft_alloc_buffer": (c_void_p, c_void_p, c_size_t),
     "backend_buffer_free": (None, c_void_p),
     "op_desc": (c_char_p, c_void_p),
+    "nbytes": (c_size_t, c_void_p),
+    "nelements": (ctypes.c_int64, c_void_p),
     "nrows": (ctypes.c_int64, c_void_p),
     "threadpool_params_init": (None, c_void_p, c_int),
     "commit": (c_char_p,),
 }
 ggml = SimpleNamespace(**{name: declare(native, f"ggml_{name}", *types) for name, types in _SIGNATURES.items()})
-
-
-def start_backends() -> None:
-    llama.llama_backend_init()
-    plugin = os.environ.get("GGML_BACKEND_PATH")
-    if plugin and not ggml.backend_load(os.fsencode(plugin)):
-        raise BadInputError(f"GGML_BACKEND_PATH names {plugin}, which is not a backend that this engine can load")
 
 
 def backend_names() -> tuple[str, ...]:

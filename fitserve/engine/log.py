@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from fitserve.diagnosis.incidents import diagnose
 from fitserve.engine.library import EngineError, llama
 from fitserve.fit.causes import Cause, Failure
-from fitserve.messages import LOG_MARK
+from fitserve.messages import FAILURE_MARK, LOG_MARK
 
 INFO, WARNING, ERROR, CONTINUED = 2, 3, 4, 5
 STDERR = 2
@@ -19,6 +19,7 @@ class EngineLog:
 
     def __init__(self) -> None:
         self.shown_from = WARNING
+        self.has_errors = False  # since it was last set to False
         self._level = INFO
         self._recent: deque[tuple[int, bytes]] = deque(maxlen=200)
         self.callback = llama.llama_log_callback(self._record)
@@ -26,6 +27,7 @@ class EngineLog:
     def _record(self, level: int, text: bytes, _: object) -> None:
         if level != CONTINUED:
             self._level = level
+        self.has_errors |= self._level == ERROR
         if self._level >= INFO:
             self._recent.append((self._level, text))
         if self._level >= self.shown_from:
@@ -36,6 +38,9 @@ class EngineLog:
         self._recent.clear()
         _write(LOG_MARK + b"\n")
 
+    def mark_failure(self) -> None:
+        _write(FAILURE_MARK + b"\n")
+
     @contextmanager
     def quiet(self) -> Iterator[None]:
         shown_from, self.shown_from = self.shown_from, ERROR
@@ -45,15 +50,25 @@ class EngineLog:
         finally:
             self.shown_from = shown_from
 
+    def text(self) -> str:
+        return b"".join(text for _, text in list(self._recent)).decode(errors="replace")
+
     def errors(self) -> str:
         text = b"".join(text for level, text in self._recent if level >= ERROR).decode(errors="replace")
         return " ".join(text.split())[:600]
 
     def error(self, what: str, otherwise: Cause = Cause.UNKNOWN) -> EngineError:
-        failure = diagnose(text.decode(errors="replace") for _, text in list(self._recent))
+        failure = diagnose([self.text()])
         if failure.cause in (Cause.NONE, Cause.UNKNOWN):
             failure = Failure(otherwise, words=self.errors() or what)
         return EngineError(failure)
+
+    def raise_if_failed(self) -> None:
+        """For a failure that no call returns: Metal only logs a failed step, and refuses the next."""
+        if self.has_errors:
+            self.has_errors = False
+            if (failure := diagnose([self.text()])).cause is not Cause.NONE:
+                raise EngineError(failure)
 
 
 def _write(text: bytes) -> None:

@@ -1,6 +1,8 @@
 """A model with its draft and projector, through dry runs, loads and reloads."""
 
+import sys
 import threading
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,18 +14,22 @@ from fitserve.engine.devices import Devices
 from fitserve.engine.draft import DraftGuesser, check_draft
 from fitserve.engine.estimator import Estimator
 from fitserve.engine.model_file import ModelFile
-from fitserve.engine.proof import prove
+from fitserve.engine.proof import prove, prove_guesses
 from fitserve.engine.scheduler import Scheduler
 from fitserve.engine.sequence import Sequence
+from fitserve.engine.spill import SpillWatch
 from fitserve.engine.weights import Weights
 from fitserve.errors import BadInputError
-from fitserve.fit.memory import Memory, Usage, combined
+from fitserve.fit.memory import Memory, Usage, combined, usage_on
 from fitserve.fit.settings import Settings
+from fitserve.fit.sizes import MiB
 from fitserve.messages import Generate, ModelFiles
 
 if TYPE_CHECKING:  # imported where first needed, to start sooner
     from fitserve.engine.grammar import Grammars
     from fitserve.engine.pictures import Projector, ProjectorFile, Tile
+
+MOST_ROUNDING = 64 * MiB  # of weights to the driver's pages; more went to another program during the long read
 
 
 class NotLoadedError(Exception):
@@ -54,6 +60,7 @@ class Model:
         self.held: Memory = ()
         self.context: Context | None = None
         self.scheduler: Scheduler | None = None
+        self.spill_watch: SpillWatch | None = None
         self._weights: Weights | None = None
         self._weights_memory: Memory = ()
         self._extras: list[Context | Weights] = []  # the draft's
@@ -66,6 +73,14 @@ class Model:
             parts += self._draft_estimator.dry_run(self._draft_file.as_draft(settings))
         return combined([*parts, *self._projector_memory(settings)])
 
+    def attention_on_cpu(self, settings: Settings) -> bool:
+        return self._estimator.attention_on_cpu(settings)
+
+    def forget_stand_ins(self) -> None:
+        self.end_dry_runs()
+        if self._projector_file:
+            self._projector_file.forget_sizes()
+
     def end_dry_runs(self) -> None:
         for estimator in (self._estimator, self._draft_estimator):
             if estimator:
@@ -76,18 +91,49 @@ class Model:
         if self._weights and self._weights.placement != settings.placement:
             self._weights.free()
             self._weights, self._weights_memory, self.held = None, (), ()
-        if self._weights is None:
-            expected = self._estimator.dry_run(settings)
-            self._weights = Weights(self.file.path, settings, self._devices, dry=False)
-            # Sizes can be read only through a context, and that is what may fail next.
-            self.held = self._weights_memory = tuple(Usage(u.device, u.weights, mapped=u.mapped) for u in expected)
+        weights = self._weights or self._load_weights(settings)
         self.end_dry_runs()
+        return self._measured(settings, lambda: self._start(weights, settings))
+
+    def prove_guesses(self) -> Memory:
+        if (context := self.context) is None:
+            raise NotLoadedError
+
+        def work() -> Memory:
+            prove_guesses(context)
+            return tuple(replace(usage, scratch=0) for usage in self.held)
+
+        return self._measured(context.settings, work)
+
+    def _load_weights(self, settings: Settings) -> Weights:
+        # Sizes can be read only through a context, and that is what may fail next.
+        expected = tuple(Usage(u.device, u.weights, mapped=u.mapped) for u in self._estimator.dry_run(settings))
+        before = self._devices.free(settings.devices)
+        self._weights = Weights(self.file.path, settings, self._devices, dry=False)
+        self.held = self._weights_memory = self._with_scratch(expected, before, most=MOST_ROUNDING)
+        return self._weights
+
+    def _measured(self, settings: Settings, work: Callable[[], Memory]) -> Memory:
+        before = self._devices.free(settings.devices)
         try:
-            self.held = self._start(self._weights, settings)
+            reported = work()
+            self.spill_watch = SpillWatch(self._devices, list(before)) if before else None
+            if self.spill_watch:
+                self.spill_watch.look(in_a_row=1)
         except BaseException:
             self.unload()
             raise
+        self.held = self._with_scratch(reported, before)
         return self.held
+
+    def _with_scratch(self, reported: Memory, free_before: dict[str, int], most: int = sys.maxsize) -> Memory:
+        """What a device has lost since, beyond the buffers that the engine reports, is scratch memory."""
+        parts = list(reported)
+        for name, free in self._devices.free(free_before).items():
+            had = usage_on(self.held, name)
+            lost = free_before[name] - free - (usage_on(reported, name).total - had.total)
+            parts.append(Usage(name, scratch=had.scratch + min(max(0, lost), most)))
+        return combined(parts)
 
     def unload(self) -> None:
         """Everything but the weights."""
@@ -99,6 +145,7 @@ class Model:
             if part:
                 part.free()
         self._extras, self.context, self.scheduler, self.held = [], None, None, self._weights_memory
+        self.spill_watch = None
 
     def _start(self, weights: Weights, settings: Settings) -> Memory:
         context = self.context = Context(self.file, weights, settings, self._threads)

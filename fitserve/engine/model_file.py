@@ -8,9 +8,11 @@ from fitserve.engine.weights import Weights
 from fitserve.errors import BadInputError
 from fitserve.fit.estimates import proportional
 from fitserve.fit.settings import ModelShape, Settings
+from fitserve.fit.sizes import GiB
 from fitserve.messages import ModelInfo
 
 RANK_POOLING = 4
+READ_ON_DEMAND_OVER = 4 * GiB  # the engine leaves such a table on disk, so it needs no memory
 SAMPLING_KEYS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 SAMPLING_KEYS |= {"penalty_repeat": "repeat_penalty", "penalty_last_n": "repeat_last_n"}
 
@@ -29,11 +31,15 @@ class ModelFile:
             )
         self.vocabulary = Vocabulary(llama.llama_model_get_vocab(model))
         self.window: int = llama.llama_model_n_swa(model)
+        size = self.header.tensor_bytes
+        self.on_demand_bytes = table if (table := size("per_layer_token_embd.weight")) > READ_ON_DEMAND_OVER else 0
         self.shape = ModelShape(
-            blocks=self._number("block_count"),
+            # A looped architecture has more than the file's block count.
+            blocks=llama.llama_model_n_layer(model) + llama.llama_model_n_layer_nextn(model),
             trained_context=llama.llama_model_n_ctx_train(model),
             vocab_size=self.vocabulary.size,
             experts=self._number("expert_count"),
+            shared_table_bytes=0 if size("output.weight") else size("token_embd.weight"),
             sliding=self.window > 0,
             recurrent=llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model),
             embedding=self.pooling > 0 or self.header.metadata(f"{self.architecture}.attention.causal") == "false",

@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import io
 import os
 import weakref
 from typing import Any
@@ -26,6 +25,7 @@ from fitserve.intake.pictures import decoded
 mtmd: Any = mtmd_cpp
 
 TEXT_CHUNK = 0
+PROOF_SIDES = (4096, 2048, 1024, 512, 224)  # a projector scales a picture down to the most that it takes
 
 
 class Tile:
@@ -52,6 +52,9 @@ class ProjectorFile:
 
     def memory(self, settings: Settings) -> Memory:
         return self._usage(settings)[0]
+
+    def forget_sizes(self) -> None:
+        self._usages.clear()
 
     def params(self, settings: Settings, threads: int) -> Any:
         params, device = mtmd.mtmd_context_params_default(), _device_for(settings)
@@ -85,7 +88,9 @@ class Projector:
 
     def split(self, data: bytes) -> tuple[list[int], list[Tile]]:
         """The picture's ids, the model's markers included, and its tiles."""
-        image, digest = decoded(data), hashlib.sha256(data).digest()
+        return self._split(decoded(data), hashlib.sha256(data).digest())
+
+    def _split(self, image: Image.Image, digest: bytes) -> tuple[list[int], list[Tile]]:
         pixels = (ctypes.c_uint8 * (3 * image.width * image.height)).from_buffer_copy(image.tobytes())
         bitmap, chunks = mtmd.mtmd_bitmap_init(image.width, image.height, pixels), mtmd.mtmd_input_chunks_init()
         marker = mtmd.mtmd_default_marker()
@@ -115,12 +120,14 @@ class Projector:
             raise engine_log.error("the engine failed to read a picture")
 
     def prove(self, context: Context) -> None:
-        blank = io.BytesIO()
-        Image.new("RGB", (224, 224)).save(blank, "PNG")
-        # Encoding is where a projector first touches its workspace, but on a CPU it takes seconds.
-        tile = self.split(blank.getvalue())[1][0]
-        if context.settings.projector_on_gpu and tile.cells <= context.settings.context:
-            self.read(tile, context, slot=0, position=0)
+        """Read the largest tile that the context can hold."""
+        if not context.settings.projector_on_gpu:  # on a CPU that takes seconds, and has no pool to grow
+            return
+        for side in PROOF_SIDES:
+            tile = max(self._split(Image.new("RGB", (side, side)), b"")[1], key=lambda each: each.cells)
+            if tile.cells <= context.settings.context:
+                self.read(tile, context, slot=0, position=0)
+                return
 
 
 def _device_for(settings: Settings) -> str | None:

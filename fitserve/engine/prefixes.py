@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.messages import TokenIds
+from fitserve.request_parts import TokenIds
 
 
 def common_length(first: TokenIds, second: TokenIds) -> int:

@@ -1,51 +1,96 @@
-"""Compute once before calling a load good, since pools grow and kernels fail only on first use."""
+"""Compute every shape of step before calling a load good, since pools grow and kernels fail only on first use."""
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from fitserve.engine.batch_cost import SMALL_BATCH, BatchCost
 from fitserve.engine.context import Context, Piece
 from fitserve.engine.embedding import embed
 from fitserve.engine.log import engine_log
 from fitserve.engine.sampling import log_normalizer
+from fitserve.engine.speculation import most_guesses
 
 TOKENS_ON_A_CPU = 4
 TRIAL_TOKENS = 512
 MOST_SECONDS = 30
+MAY_HAVE_COMPILED_AFTER = 1.0
 
 
 class Findings(NamedTuple):
     rolls_back: bool  # whether the cache can take back its last token
-    token_seconds: float  # to read one token of a prompt
+    batch_cost: BatchCost
 
 
 def prove(context: Context) -> Findings:
     """Raises unless the output is finite."""
-    settings = context.settings
+    settings, shape = context.settings, context.file.shape
     count = min(settings.ubatch if settings.devices else TOKENS_ON_A_CPU, settings.context)
-    if count > TRIAL_TOKENS and not settings.all_on_gpus(context.file.shape.layers):
-        # Where the CPU computes the host's share itself, a large ubatch would hold up the start for minutes.
-        findings = _compute(context, TRIAL_TOKENS)
-        if findings.token_seconds * count > MOST_SECONDS:
-            return findings
-    return _compute(context, count)
-
-
-def _compute(context: Context, count: int) -> Findings:
-    shape = context.file.shape
-    tokens: list[int] = np.random.default_rng(0).integers(context.file.vocabulary.size, size=count).tolist()
-    started = time.monotonic()
+    # Where the CPU computes the host's share itself, a large ubatch would hold up the start for minutes.
+    trial = count if settings.all_on_gpus(shape.layers) else min(count, TRIAL_TOKENS)
+    cost = _batch_cost(context, trial)
+    if trial < count and cost.seconds(count) <= MOST_SECONDS:
+        _read(context, count)
     if shape.embedding:
-        embed(context, [tokens])
-        return Findings(rolls_back=False, token_seconds=(time.monotonic() - started) / count)
-    tokens = tokens[: max(1, context.settings.context - 1)]
-    # Batches and single tokens run on different kernels.
-    for piece in (Piece(0, 0, tokens, 1), Piece(0, len(tokens), tokens[:1], 1)):
-        if not context.decode([piece]):
-            raise engine_log.error("the cache has no room for one batch")
-        log_normalizer(context.logits(len(piece.tokens) - 1))
-    token_seconds = (time.monotonic() - started) / (len(tokens) + 1)
-    rolls_back = not shape.recurrent and context.cut(0, len(tokens))
+        return Findings(rolls_back=False, batch_cost=cost)
+    if settings.devices and settings.parallel > 1:
+        _write(context, guesses=0)
     context.clear()
-    return Findings(rolls_back, token_seconds)
+    # Single tokens run on other kernels than batches.
+    for position, token in enumerate(_tokens(context, min(2, settings.context))):
+        _decode(context, [Piece(0, position, [token], 1)])
+    rolls_back = not shape.recurrent and context.cut(0, 1)
+    context.clear()
+    return Findings(rolls_back, cost)
+
+
+def prove_guesses(context: Context) -> None:
+    """The step with the most outputs, for which some cards convert the whole output matrix."""
+    settings = context.settings
+    _write(context, most_guesses(settings, settings.speculation, room=settings.batch, writing=1))
+    context.clear()
+
+
+def _batch_cost(context: Context, count: int) -> BatchCost:
+    settings, seconds = context.settings, _read(context, count)
+    uploads = settings.op_offload and not settings.all_on_gpus(context.file.shape.layers) and count > SMALL_BATCH
+    if not settings.devices or not (uploads or seconds > MAY_HAVE_COMPILED_AFTER):
+        return BatchCost(seconds / count)
+    small = min(count, SMALL_BATCH)
+    small_seconds = _read(context, small)
+    if seconds / count > 2 * small_seconds / small:  # a larger batch is never that much dearer: kernels were compiled
+        seconds = _read(context, count)
+    return BatchCost.from_two(small_seconds, count, seconds) if uploads else BatchCost(seconds / count)
+
+
+def _read(context: Context, count: int) -> float:
+    """A prompt, and the seconds that it took."""
+    context.clear()
+    tokens, started = _tokens(context, count), time.monotonic()
+    if context.file.shape.embedding:
+        embed(context, [tokens])
+    else:
+        _decode(context, [Piece(0, 0, tokens, 1)])
+    return time.monotonic() - started
+
+
+def _write(context: Context, guesses: int) -> None:
+    """A token for every slot, and guesses for the first."""
+    settings = context.settings
+    context.clear()
+    first = _tokens(context, 1 + guesses)
+    others = range(1, min(settings.parallel, settings.outputs - guesses, settings.context - guesses))
+    _decode(context, [Piece(0, 0, first, len(first)), *(Piece(slot, 0, first[:1], 1) for slot in others)])
+
+
+def _tokens(context: Context, count: int) -> list[int]:
+    tokens: list[int] = np.random.default_rng(0).integers(context.file.vocabulary.size, size=count).tolist()
+    return tokens
+
+
+def _decode(context: Context, pieces: Sequence[Piece]) -> None:
+    if not context.decode(pieces):
+        raise engine_log.error("the cache has no room for one batch")
+    log_normalizer(context.logits(sum(len(piece.tokens) for piece in pieces) - 1))

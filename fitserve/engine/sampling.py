@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.messages import Sampling
+from fitserve.request_parts import Sampling
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]

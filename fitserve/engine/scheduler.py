@@ -4,6 +4,7 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from fitserve.engine.admission import Admission
+from fitserve.engine.batch_cost import SMALL_BATCH
 from fitserve.engine.context import Context, Piece
 from fitserve.engine.draft import DraftGuesser
 from fitserve.engine.log import engine_log
@@ -11,14 +12,12 @@ from fitserve.engine.prefixes import Slot
 from fitserve.engine.proof import Findings
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.shared_cache import SharedCache
-from fitserve.engine.speculation import TIMID_GUESS
-from fitserve.messages import Progress, Token
+from fitserve.engine.speculation import TIMID_GUESS, most_guesses
+from fitserve.messages import Progress
+from fitserve.request_parts import Token
 
 if TYPE_CHECKING:
     from fitserve.engine.pictures import Projector
-
-FAIR_STEP_SECONDS = 0.2  # how long a prompt may hold up the answers being written
-LEAST_FAIR_TOKENS = 64
 
 
 class Entry(NamedTuple):
@@ -68,16 +67,14 @@ class Scheduler:
         writing = [entry for entry in running.items() if _unread(*entry) == 1]
         room = self._batch_size >> self._narrowed or 1
         batch: list[Entry] = []
-        # Guesses stay in the first ubatch: a later one may reuse window cells that taking them back would need.
-        spare = min(room, self._context.settings.ubatch) - len(writing)
-        guesses = min(self._speculation, spare, self.cache.capacity // 16)
+        guesses = most_guesses(self._context.settings, self._speculation, room=room, writing=len(writing))
         for index, (sequence, slot) in enumerate(writing[:room]):
             guess = self._guess(sequence, slot, -(-guesses // (len(writing) - index))) if guesses > 0 else []
             batch.append(_entry(sequence, slot, 1, guess))
             guesses, room = guesses - len(guess), room - 1 - len(guess)
         if len(writing) < len(running):
             reading = [entry for entry in running.items() if _unread(*entry) > 1]
-            fair = max(LEAST_FAIR_TOKENS, int(FAIR_STEP_SECONDS / max(self.cache.token_seconds, 1e-9)))
+            fair = self.cache.batch_cost.fair_tokens
             if writing and any(_unread(*entry) > fair for entry in reading):
                 room = min(room, fair)
             elif writing:  # short prompts that came together are better read together
@@ -111,9 +108,9 @@ class Scheduler:
             self._find_room()
             return False
         self._narrowed = 0
-        if size >= LEAST_FAIR_TOKENS:
+        if size >= SMALL_BATCH:
             self._context.synchronize()
-            self.cache.token_seconds = (time.monotonic() - started) / size
+            self.cache.batch_cost.record(size, time.monotonic() - started)
         return True
 
     def _find_room(self) -> None:

@@ -6,7 +6,8 @@ from fitserve.engine.sampling import Floats, Sampler, best, log_normalizer
 from fitserve.engine.speculation import NgramGuesser, Pace
 from fitserve.engine.vocabulary import Vocabulary
 from fitserve.errors import BadInputError
-from fitserve.messages import Alternative, Generate, Token
+from fitserve.messages import Generate
+from fitserve.request_parts import Alternative, Token
 
 if TYPE_CHECKING:  # these load libraries that most requests do not need
     from fitserve.engine.grammar import Constraint

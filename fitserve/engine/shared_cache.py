@@ -13,7 +13,7 @@ import numpy as np
 from fitserve.engine.context import PARTIAL_STATE, Context
 from fitserve.engine.prefixes import Checkpoint, Prefix, PrefixStore, Saved, Slot, common_length
 from fitserve.engine.proof import Findings
-from fitserve.messages import TokenIds
+from fitserve.request_parts import TokenIds
 
 WORTH_KEEPING = 32  # tokens
 COPY_SPEEDUP = 16  # copying a token's state is about this much faster than computing it
@@ -32,7 +32,7 @@ class SharedCache:
     def __init__(self, context: Context, findings: Findings) -> None:
         self._context = context
         self.cuts_anywhere = findings.rolls_back and not context.file.window
-        self.token_seconds = findings.token_seconds  # the scheduler keeps it up to date
+        self.batch_cost = findings.batch_cost  # the scheduler keeps it up to date
         self.capacity = context.settings.context
         self.slots = [Slot(id=index) for index in range(context.settings.parallel)]
         self.store = PrefixStore(context.settings.prompt_cache, self.slots)
@@ -186,7 +186,7 @@ class SharedCache:
             return True
         if len(slot.tokens) < WORTH_KEEPING or not self._context.settings.prompt_cache:
             return False
-        recomputing = (len(slot.tokens) - covered) * self.token_seconds
+        recomputing = self.batch_cost.seconds(len(slot.tokens) - covered)
         return recomputing > self._context.state_size(slot.id) / SAVED_BYTES_A_SECOND and bool(self._save(slot, spare))
 
     def _save(self, slot: Slot, spare: Prefix | None) -> Saved | None:

@@ -5,7 +5,8 @@ A guess is kept only if sampling picks that very token, so guessing never change
 
 from array import array
 
-from fitserve.messages import TokenIds
+from fitserve.fit.settings import Settings
+from fitserve.request_parts import TokenIds
 
 TOKEN_BYTES = array("i").itemsize
 SEARCHED_TOKENS = 32768
@@ -13,6 +14,11 @@ MATCH_LENGTHS = (5, 8, 12, 20, 32)  # on a CPU a step with any guess costs as mu
 TIMID_GUESS = 2  # tokens, after the shortest match
 PAYS_FROM = 0.4  # the share of guessed tokens that must be right
 LONGEST_REST = 64
+
+
+def most_guesses(settings: Settings, allowed: int, *, room: int, writing: int) -> int:
+    """In one step. They stay in the first ubatch: a later one may reuse window cells that taking them back needs."""
+    return min(allowed, min(room, settings.ubatch) - writing, settings.context // 16)
 
 
 class Pace:

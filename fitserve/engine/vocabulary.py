@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fitserve.engine.library import declare, llama, native
 from fitserve.errors import BadInputError
-from fitserve.messages import Text
+from fitserve.request_parts import Text
 
 NO_TOKENIZER = 0
 UNKNOWN, CONTROL, USER_DEFINED, STRIPS_LEFT, STRIPS_RIGHT = 1, 8, 16, 128, 256

@@ -6,13 +6,14 @@ from ctypes import c_char_p, c_float, c_void_p
 from typing import Any
 
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import ggml, llama
+from fitserve.engine.library import declare, ggml, llama, native
 from fitserve.engine.log import engine_log
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import Settings
 
 LOAD_MODES = {"none": 0, "mmap": 1, "mlock": 3, "direct-io": 4}
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+GET_TENSOR = "_ZNK11llama_model10get_tensorEPKc"
 
 
 class _BufferOverride(ctypes.Structure):
@@ -57,6 +58,13 @@ class Weights:
         buffer = ctypes.create_string_buffer(256)
         found = llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer)) >= 0
         return buffer.value.decode(errors="replace") if found else None
+
+    def tensor_bytes(self, name: str) -> int:
+        """0 if there is none, or the engine does not tell."""
+        if not hasattr(native, GET_TENSOR):
+            return 0
+        tensor = declare(native, GET_TENSOR, c_void_p, c_void_p, c_char_p)(self.handle, name.encode())
+        return ggml.nbytes(tensor) if tensor else 0
 
     def free(self) -> None:
         llama.llama_model_free(self.handle)

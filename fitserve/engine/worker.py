@@ -17,15 +17,10 @@ from msgspec.structs import replace
 from fitserve import messages as m
 from fitserve.engine.channel import Channel, Report
 from fitserve.engine.cpp_maps import LAYOUT
+from fitserve.engine.device_calls import DeviceCalls
 from fitserve.engine.devices import Devices
 from fitserve.engine.embedding import embed
-from fitserve.engine.library import (
-    EngineError,
-    backend_names,
-    engine_build,
-    engine_source,
-    start_backends,
-)
+from fitserve.engine.library import EngineError
 from fitserve.engine.log import engine_log
 from fitserve.engine.model import Model, NotLoadedError
 from fitserve.engine.sampling import BadLogitsError
@@ -36,8 +31,10 @@ from fitserve.file_stamps import overwritten
 from fitserve.fit.budget import Budget
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.eviction import choose_victims
+from fitserve.fit.memory import Memory
 from fitserve.fit.plan import EngineRefusesError, NoFitError, Plan
 from fitserve.fit.planner import make_plan
+from fitserve.fit.settings import Settings
 
 T = TypeVar("T")
 C = TypeVar("C", bound=m.Call)
@@ -55,7 +52,7 @@ class Worker:
         self._helping: set[Future[Any]] = set()
         self._preparing: dict[int, Future[Sequence]] = {}
         self._report = Report()
-        self._devices: Devices | None = None
+        self._device_calls: DeviceCalls | None = None
         self._opened: Model | None = None
         self._orders = 0
         self._settled: int | None = 0  # as last reported
@@ -63,14 +60,19 @@ class Worker:
     def run(self) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
+            watch = self._opened.spill_watch if self._opened else None
+            if watch and not watch.seconds_left:
+                self._in_service(watch.look)
             scheduler = self._scheduler
             if self._inbox.empty() and scheduler and scheduler.busy:
                 self._step(scheduler)
                 continue
             if self._inbox.empty() and (self._helping or self._settled != self._orders):
                 self._send_report()
-            with suppress(Empty):  # while only helpers work, reports show that this thread is not stuck
-                self._handle(self._inbox.get(timeout=HEARTBEAT_SECONDS if self._helping else None))
+            # While only helpers work, reports show that this thread is not stuck.
+            timeout = HEARTBEAT_SECONDS if self._helping else watch.seconds_left if watch else None
+            with suppress(Empty):
+                self._handle(self._inbox.get(timeout=timeout))
 
     def _listen(self) -> None:
         try:
@@ -129,16 +131,21 @@ class Worker:
 
     def _step(self, scheduler: Scheduler) -> None:
         was_writing = scheduler.only_writing
+        stepped = self._in_service(lambda: self._report.add(scheduler.step()))
+        if stepped and not (self._report.can_wait() and was_writing and scheduler.only_writing):
+            self._send_report()
+
+    def _in_service(self, work: Callable[[], None]) -> bool:
+        """False if it failed, after which every request is dropped."""
         try:
-            self._report.add(scheduler.step())
+            work()
         except (EngineError, BadLogitsError, MemoryError) as error:
             self._send_report()
             self._preparing.clear()
-            self._model.scheduler = None
-            self._channel.send(m.Failed(failure=_failure_of(error)))
-            return
-        if not (self._report.can_wait() and was_writing and scheduler.only_writing):
-            self._send_report()
+            self._model.scheduler = self._model.spill_watch = None
+            self._channel.send(_failed(error))
+            return False
+        return True
 
     def _send_report(self) -> None:
         scheduler, progress = self._scheduler, self._report.take()
@@ -161,10 +168,8 @@ class Worker:
             reply = handler(call)
         except (BadInputError, NoFitError, EngineRefusesError) as error:
             reply = m.Refused(reason=str(error))
-        except NotLoadedError:
-            reply = m.Failed(failure=Failure(Cause.NONE))
-        except (EngineError, BadLogitsError, MemoryError) as error:
-            reply = m.Failed(failure=_failure_of(error))
+        except (NotLoadedError, EngineError, BadLogitsError, MemoryError) as error:
+            reply = _failed(error)
         reply.id = call.id
         self._channel.send(reply)
 
@@ -183,29 +188,30 @@ class Worker:
         return m.Opened(info=info, can_estimate=LAYOUT is not None)
 
     def _plan(self, call: m.MakePlan | m.ChooseVictims, budget: Budget) -> Plan:
-        return make_plan(call.wish, self._model.shape, budget, call.ceilings, self._model.dry_run)
+        model = self._model
+
+        def dry_run(settings: Settings) -> Memory:
+            if settings.kv_type != (call.wish.kv_type or "f16") and model.attention_on_cpu(settings):
+                raise EngineRefusesError(f"a {settings.kv_type} cache would put attention on the CPU")
+            return model.dry_run(settings)
+
+        plan = make_plan(call.wish, model.shape, budget, call.ceilings, dry_run)
+        return replace(plan, attention_on_cpu=model.attention_on_cpu(plan.settings))
 
     def _use_engine(self, call: m.Call) -> m.Reply:
-        if self._devices is None:
-            start_backends()
-            self._devices = Devices()
+        self._device_calls = self._device_calls or DeviceCalls()
+        if isinstance(call, m.Touch) and self._opened:
+            self._opened.forget_stand_ins()
+        if isinstance(call, m.AboutDevices):
+            return self._device_calls.answer(call, self._opened.held if self._opened else ())
         match call:
             case m.Open():
-                return self._open(call, self._devices)
-            case m.Survey():
-                if call.assumed:
-                    self._devices.assume(call.assumed)
-                devices = self._devices.survey(call.nodes, self._opened.held if self._opened else (), call.trial)
-                return m.Surveyed(
-                    engine=engine_build(), engine_source=engine_source(), backends=backend_names(), devices=devices
-                )
+                return self._open(call, self._device_calls.devices)
             case m.MakePlan():
                 return m.Planned(plan=self._plan(call, call.budget))
             case m.ChooseVictims():
                 plan = partial(self._plan, call)
                 return m.Chosen(victims=choose_victims(call.machine, call.candidates, call.wish, plan))
-            case m.Probe():
-                return m.Probed(given=self._devices.probe(call.sizes))
             case m.DryRun():
                 return m.Measured(memory=self._model.dry_run(call.settings))
             case m.Load() | m.Unload():
@@ -213,22 +219,24 @@ class Worker:
                 self._report.take()
                 self._model.unload()
                 return m.Measured(memory=self._model.load(call.settings)) if isinstance(call, m.Load) else m.Done()
+            case m.ProveGuesses():
+                return m.Measured(memory=self._model.prove_guesses())
             case m.Embed():
                 if self._model.context is None:
                     raise NotLoadedError
                 vectors = embed(self._model.context, call.inputs)
                 self._check_files()
                 return m.Embedded(vectors=vectors)
-            case m.OfferDevices():
-                self._devices.offer(call.endpoint, call.devices, call.threads)
-                raise BadInputError(f"the engine could not serve its devices on {call.endpoint}")
         raise TypeError(f"no handler for {type(call).__name__}")
 
 
-def _failure_of(error: Exception) -> Failure:
+def _failed(error: Exception) -> m.Failed:
+    engine_log.mark_failure()
+    if isinstance(error, NotLoadedError):
+        return m.Failed(failure=Failure(Cause.NONE))
     if isinstance(error, EngineError):
-        return error.failure
-    return BAD_OUTPUT if isinstance(error, BadLogitsError) else OUT_OF_RAM
+        return m.Failed(failure=error.failure)
+    return m.Failed(failure=BAD_OUTPUT if isinstance(error, BadLogitsError) else OUT_OF_RAM)
 
 
 def _exit_on_bug(future: Future[None]) -> None:

@@ -1,10 +1,10 @@
 """How many bytes each device and the host may give to one model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from fitserve.fit.memory import HOST, Hardware
+from fitserve.fit.memory import HOST, Device, Hardware
 from fitserve.fit.sizes import Amount, MiB
 
 
@@ -30,6 +30,8 @@ class DeviceBudget(Struct, frozen=True):
     unified: bool = False
     reserved: int = 0
     remote: bool = False
+    maps_weights: bool = False
+    avoids_mmap: bool = False
 
 
 class Budget(Struct, frozen=True):
@@ -39,6 +41,12 @@ class Budget(Struct, frozen=True):
 
     def of(self, device: str) -> int:
         return self.host if device == HOST else next(each.bytes for each in self.devices if each.name == device)
+
+
+def with_host_share(sizes: Mapping[str, int], devices: Iterable[Device | DeviceBudget]) -> dict[str, int]:
+    """What a unified device holds is the host's memory too, beyond the part that firmware reserved for it."""
+    shared = sum(max(0, sizes.get(each.name, 0) - each.reserved) for each in devices if each.unified)
+    return {**sizes, HOST: sizes.get(HOST, 0) + shared}
 
 
 def default_margin(total: int) -> int:
@@ -59,16 +67,19 @@ def budget_for(
             room = min(room, most.of(total) - spent)
         return max(0, min(room - promised.get(name, 0), corrections.caps.get(name, room)))
 
-    devices = tuple(
-        DeviceBudget(
-            each.name,
-            allowed(each.name, each.total, each.free + each.held, limits.max_vram, others.get(each.name, 0)),
-            each.unified,
-            each.reserved,
-            remote=each.endpoint is not None,
+    def of_device(device: Device) -> DeviceBudget:
+        theirs, free = others.get(device.name, 0), device.free + device.held - device.driver_due
+        return DeviceBudget(
+            device.name,
+            allowed(device.name, device.total, free, limits.max_vram, theirs + device.driver),
+            device.unified,
+            max(0, device.reserved - theirs),
+            remote=device.endpoint is not None,
+            maps_weights=device.maps_weights,
+            avoids_mmap=device.avoids_mmap,
         )
-        for each in hardware.devices
-    )
+
+    devices = tuple(map(of_device, hardware.devices))
     host = hardware.host
     host_bytes = allowed(HOST, host.total, host.free + host.held, limits.max_ram, host.own)
     return Budget(devices, host_bytes, host_limited=host.limited or limits.max_ram is not None)

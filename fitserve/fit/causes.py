@@ -133,6 +133,25 @@ class Cause(StrEnum):
             f"free with {MARGIN}, and lower {UBATCH}. Check whether another program took memory meanwhile.",
         ),
     )
+    GUESSES = (
+        "guesses",
+        Row(
+            out_of_memory=True,
+            remedies=((r.guess_less,), (r.measure_again, r.double_margin), (r.shrink_budget,)),
+            advice="Memory ran out in a step that checks many guessed tokens. Lower --speculation (llama.cpp: "
+            "--spec-draft-n-max).",
+        ),
+    )
+    SPILL = (
+        "spill",
+        Row(
+            out_of_memory=True,
+            blames=Blame.DEVICE,
+            remedies=((r.stay_within_card,),),
+            advice="The GPU is over its size, and its driver uses slow system memory for the rest. Close other "
+            f"programs that use it, leave more free with {MARGIN}, or lower {CONTEXT}.",
+        ),
+    )
     OOM_KILLED = (
         "oom_killed",
         Row(
@@ -213,6 +232,7 @@ class Failure(Struct, frozen=True):
     device: str | None = None  # as the log names it: CUDA0, Vulkan1, CPU
     bytes: int | None = None  # the allocation that failed
     words: str = ""  # the engine's own lines about it
+    buffer: str | None = None  # which was over the limit, as `Usage` names it
 
     @property
     def out_of_memory(self) -> bool:

@@ -67,7 +67,7 @@ def probe_sizes(plan: Plan, hardware: Hardware, known: Lessons, tried: Lessons) 
     sizes = {}
     for device in hardware.devices:
         before, now = (each.corrections.withheld.get(device.name, 0) for each in (known, tried))
-        added = usage_on(plan.memory, device.name).total - device.held
+        added = usage_on(plan.memory, device.name).footprint - device.held
         if now < before and added > 0:
             sizes[device.name] = max(added, min(device.free - before + LEAST_SIGN_OF_CHANGE, device.free - now))
     return sizes

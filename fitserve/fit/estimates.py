@@ -6,9 +6,9 @@ from math import ceil
 
 from msgspec.structs import replace
 
-from fitserve.fit.budget import Budget
+from fitserve.fit.budget import Budget, with_host_share
 from fitserve.fit.lessons import Ceilings
-from fitserve.fit.memory import HOST, Memory, usage_on
+from fitserve.fit.memory import HOST, Memory, footprints, usage_on
 from fitserve.fit.plan import EngineRefusesError
 from fitserve.fit.settings import ModelShape, Settings
 
@@ -91,7 +91,7 @@ class Estimates:
         memory = self._memory(placed)
         if memory is None:
             return None
-        device_room = {name: self.budget.of(name) - usage_on(memory, name).total for name in settings.devices}
+        device_room = {name: self.budget.of(name) - usage_on(memory, name).footprint for name in settings.devices}
         together, least = sum(device_room.values()), min(device_room.values(), default=0)
         room = {GPUS: least if least < 0 <= together else together, HOST: self._host_room(placed, memory)}
         for buffer, largest in self._ceilings.largest_buffer.items():
@@ -101,12 +101,17 @@ class Estimates:
 
     def _host_room(self, settings: Settings, memory: Memory) -> int:
         host = usage_on(memory, HOST)
-        unified = [device for device in self.budget.devices if device.unified]
-        shared = sum(max(0, usage_on(memory, device.name).total - device.reserved) for device in unified)
+        sizes = footprints(memory) | {
+            HOST: host.anonymous if self.paging else host.total - self._mapped_twice(settings)
+        }
         unreported = self._shape.vocab_size * (BYTES_PER_VOCABULARY_ENTRY + BYTES_PER_LOGIT * settings.outputs)
         unreported += BYTES_PER_CACHE_CELL * settings.context
-        needed = (host.anonymous if self.paging else host.total) + shared + unreported + settings.prompt_cache
-        return self.budget.host - needed
+        return self.budget.host - with_host_share(sizes, self.budget.devices)[HOST] - unreported - settings.prompt_cache
+
+    def _mapped_twice(self, settings: Settings) -> int:
+        """An embedding table that is also the output matrix is counted on the host and on the last device."""
+        last = [each for each in self.budget.devices if each.name in settings.devices[-1:] and each.maps_weights]
+        return self._shape.shared_table_bytes if last and settings.gpu_layers and settings.load_mode == "mmap" else 0
 
     def _memory(self, settings: Settings) -> Memory | None:
         settings = replace(settings, prompt_cache=0)

@@ -11,7 +11,8 @@ class Ceilings(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     ubatch: int | None = None
     parallel: int | None = None
-    largest_buffer: dict[str, int] = {}  # "cache" or "compute", on any one device
+    speculation: int | None = None
+    largest_buffer: dict[str, int] = {}  # "weights", "cache" or "compute", on any one device
     no_partial_offload: bool = False
     no_risky_options: bool = False  # a quantized cache, no_host, remote devices
     projector_on_host: bool = False

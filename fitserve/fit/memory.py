@@ -4,7 +4,13 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
+from fitserve.fit.sizes import MiB
+
 HOST = "CPU"  # the engine's name for host memory
+
+# Their devices are cards: a process that touches one pays for the driver's context there. With each, its API's prefix.
+CARD_BACKENDS = {"CUDA": "cuda", "ROCm": "hip", "MUSA": "musa"}
+USUAL_DRIVER_BYTES = 512 * MiB  # until it has been measured
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -15,10 +21,20 @@ class Device(Struct, frozen=True, kw_only=True):
     # What trial allocations obtained, where they were made. `devices --json` has it under the other name.
     allocatable: int | None = field(default=None, name="gives")
     held: int = 0  # by the model being fitted, which would get it back
+    driver: int = 0  # what the driver's context on a card costs each process
+    untouched: bool = False  # a card on which that is yet to be paid
+    refusal: str = ""  # the driver's words, if it would not make one
+    free_is_known: bool = True  # not on a card that nothing may touch and NVML does not see
     unified: bool = False  # shares the host's memory
     reserved: int = 0  # the part of a unified device that firmware keeps apart from the host's
+    maps_weights: bool = False  # computes from the file's own pages, and is blind to other processes, as Metal
+    avoids_mmap: bool = False  # a mapped file would be a second copy of its weights in the same memory
     pci_id: str | None = None
     endpoint: str | None = None  # HOST:PORT of the node that offers it
+
+    @property
+    def driver_due(self) -> int:
+        return self.driver if self.untouched else 0
 
 
 class Host(Struct, frozen=True, kw_only=True):
@@ -40,8 +56,9 @@ class Hardware(Struct, frozen=True):
         """To the model being fitted, what it holds included."""
         if name == HOST:
             return self.host.free + self.host.held
-        device = self.device(name)
-        return (device.free if device.allocatable is None else device.allocatable) + device.held if device else 0
+        if not (device := self.device(name)):
+            return 0
+        return (device.free if device.allocatable is None else device.allocatable) + device.held - device.driver_due
 
 
 class Usage(Struct, frozen=True):
@@ -50,14 +67,21 @@ class Usage(Struct, frozen=True):
     cache: int = 0
     compute: int = 0
     mapped: int = 0  # the part of `weights` that is page cache, which the OS can take back
+    scratch: int = 0  # the backend's own pool and buffers, which the engine does not report
+    driver: int = 0
 
     @property
     def total(self) -> int:
+        """As the engine counts it."""
         return self.weights + self.cache + self.compute
 
     @property
+    def footprint(self) -> int:
+        return self.total + self.scratch + self.driver
+
+    @property
     def anonymous(self) -> int:
-        return self.total - self.mapped
+        return self.footprint - self.mapped
 
 
 Memory = tuple[Usage, ...]
@@ -67,8 +91,8 @@ def usage_on(memory: Memory, device: str) -> Usage:
     return next((usage for usage in memory if usage.device == device), Usage(device))
 
 
-def totals(memory: Memory) -> dict[str, int]:
-    return {usage.device: usage.total for usage in memory}
+def footprints(memory: Memory) -> dict[str, int]:
+    return {usage.device: usage.footprint for usage in memory}
 
 
 def combined(parts: Iterable[Usage]) -> Memory:
@@ -82,5 +106,7 @@ def combined(parts: Iterable[Usage]) -> Memory:
             sofar.cache + part.cache,
             sofar.compute + part.compute,
             sofar.mapped + part.mapped,
+            sofar.scratch + part.scratch,
+            sofar.driver + part.driver,
         )
     return tuple(sorted(sums.values(), key=lambda usage: (usage.device == HOST, usage.device)))

@@ -74,9 +74,11 @@ def learn(attempt: Attempt, wish: Wish, shape: ModelShape, hardware: Hardware, l
     case = Case(
         cause=failure.cause.value,
         refused_bytes=failure.bytes,
+        refused_buffer=failure.buffer,
         suspects=devices_at_fault(failure, attempt, hardware),
         settings=attempt.settings,
         predicted=attempt.predicted,
+        actual=attempt.actual,
         pages_from_disk=attempt.pages_from_disk,
         was_serving=attempt.outcome == "crashed",
         wish=wish,

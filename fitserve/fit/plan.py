@@ -16,6 +16,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     wanted: Settings  # where the planner started
     changes: tuple[Change, ...] = ()
     pages_from_disk: bool = False
+    attention_on_cpu: bool = False  # for layers that are on a GPU
 
 
 class Proposal(Struct, frozen=True, kw_only=True):

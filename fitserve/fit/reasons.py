@@ -22,6 +22,8 @@ def in_words(failure: Failure) -> str:
         return f"could not allocate {f'{mib(failure.bytes)} for ' if failure.bytes else ''}{what}{where}"
     if failure.cause is Cause.RUNTIME_OOM:
         return f"ran out of memory{where} while computing"
+    if failure.cause is Cause.GUESSES:
+        return f"ran out of memory{where} in a step with many guessed tokens"
     return " ".join(BUILD_FOLDER.sub("", failure.words).split())
 
 

@@ -21,9 +21,11 @@ class Case:
 
     cause: str
     refused_bytes: int | None
+    refused_buffer: str | None
     suspects: list[str]
     settings: Settings
     predicted: Memory
+    actual: Memory
     pages_from_disk: bool
     was_serving: bool
     wish: Wish
@@ -41,13 +43,14 @@ class Case:
 
     def short(self) -> list[str]:
         """The suspects that were measured, and give less than was planned."""
-        measured = [name for name in self.suspects if (d := self.hardware.device(name)) and d.allocatable is not None]
+        devices = filter(None, map(self.hardware.device, self.suspects))
+        measured = [each.name for each in devices if each.allocatable is not None or each.untouched]
         return [name for name in measured if self.hardware.available_on(name) < self.predicted_use(name)]
 
     def predicted_use(self, name: str) -> int:
         usage = usage_on(self.predicted, name)
         if name != HOST:
-            return usage.total
+            return usage.footprint
         filled_since = self.settings.prompt_cache if self.was_serving else 0
         return (usage.anonymous if self.pages_from_disk else usage.total) + filled_since
 
@@ -81,6 +84,23 @@ def double_margin(case: Case) -> bool:
     for name in case.suspects if only_suspects else case.settings.devices:
         case.correct("margin_doublings", name, case.lessons.corrections.margin_doublings.get(name, 0) + 1)
     return False  # a roomy device may still hold the same settings
+
+
+def stay_within_card(case: Case) -> bool:
+    """What a neighbour has taken shows as soon as our own memory is freed. Otherwise we took more than was planned."""
+    for name in case.suspects:
+        held = case.predicted_use(name) + usage_on(case.actual, name).scratch
+        if case.hardware.available_on(name) >= held:
+            case.correct("margin_doublings", name, case.lessons.corrections.margin_doublings.get(name, 0) + 1)
+    return True
+
+
+def guess_less(case: Case) -> bool:
+    """Each try costs a restart, so after the first it quarters."""
+    if not case.settings.speculation or case.wish.pins("speculation"):
+        return False
+    case.limit(speculation=case.settings.speculation // (2 if case.lessons.ceilings.speculation is None else 4))
+    return True
 
 
 def halve_ubatch(case: Case, floor: int = LEAST_UBATCH, times: int = 1) -> bool:
@@ -120,12 +140,13 @@ def projector_to_host(case: Case) -> bool:
 
 
 def cap_buffer(case: Case) -> bool:
-    """Cap whichever buffer is nearest in size to the one refused. The engine splits weights by itself."""
+    """Where the log does not say which was refused, take the nearest in size."""
     usages = [usage_on(case.predicted, name) for name in case.suspects if name != HOST]
     if not usages:
         return False
-    sizes: dict[str, int] = {buffer: max(getattr(usage, buffer) for usage in usages) for buffer in ("compute", "cache")}
-    buffer = min(sizes, key=lambda name: abs(sizes[name] - (case.refused_bytes or sizes["compute"])))
+    buffers = (case.refused_buffer,) if case.refused_buffer else ("compute", "cache")
+    sizes: dict[str, int] = {buffer: max(getattr(usage, buffer) for usage in usages) for buffer in buffers}
+    buffer = min(sizes, key=lambda name: abs(sizes[name] - (case.refused_bytes or sizes[buffers[0]])))
     case.limit(largest_buffer=case.lessons.ceilings.largest_buffer | {buffer: sizes[buffer] // 2})
     return sizes[buffer] > 0
 

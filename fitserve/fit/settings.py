@@ -281,6 +281,7 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     trained_context: int
     vocab_size: int = 0
     experts: int = 0
+    shared_table_bytes: int = 0  # of the embedding table, if that is the output matrix too
     sliding: bool = False
     recurrent: bool = False
     embedding: bool = False

@@ -43,6 +43,7 @@ def devices_to_use(wish: Wish, budget: Budget, *, remote: bool) -> tuple[str, ..
 
 def wanted_settings(wish: Wish, shape: ModelShape, budget: Budget, devices: tuple[str, ...]) -> Settings:
     generates = not shape.embedding
+    avoids_mmap = any(device.avoids_mmap for device in budget.devices if device.name in devices)
     automatic: dict[str, Any] = {  # any other setting is its row's default
         "context": 0,
         "ubatch": min(512, wish.batch or 512),
@@ -50,6 +51,7 @@ def wanted_settings(wish: Wish, shape: ModelShape, budget: Budget, devices: tupl
         "parallel": 4 if generates else 32,
         "speculation": DEFAULT_SPECULATION if generates and not shape.recurrent else 0,
         "prompt_cache": _usual_prompt_cache(budget) if generates else 0,
+        "load_mode": "none" if avoids_mmap else "mmap",
         "draft": shape.has_draft,
         "projector_on_gpu": shape.has_projector and bool(devices),
     }
@@ -88,6 +90,8 @@ def allowed_settings(
         force(capped, min(getattr(settings, capped), ceilings.ubatch), FAILURE)
     force("ubatch", max(settings.ubatch, shape.min_ubatch), "an image must fit in one ubatch")
     force("parallel", min(settings.parallel, ceilings.parallel or settings.parallel), FAILURE)
+    if ceilings.speculation is not None:
+        force("speculation", min(settings.speculation, ceilings.speculation), FAILURE)
 
     dropped = set(ceilings.dropped_devices)
     if ceilings.no_risky_options:

@@ -1,6 +1,7 @@
 """How much host memory there is for us, within any container's limit."""
 
 import re
+import sys
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,8 @@ from fitserve.hardware import cgroups
 def read_host(own: int = 0, held: int = 0) -> Host:
     system = psutil.virtual_memory()
     total, free = system.total, system.available
+    if sys.platform == "darwin":  # it compresses other programs' pages on demand, to about half
+        free += system.active // 2
     for group in cgroups.enclosing("memory"):
         limit = _limit(group)
         # Version 1 writes "no limit" as a huge number.

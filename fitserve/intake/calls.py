@@ -11,7 +11,8 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from fitserve.chat import ChatTemplate, Conversation, ReplyFormat
 from fitserve.errors import BadInputError
-from fitserve.messages import ModelInfo, Part, Picture, Text, TokenIds
+from fitserve.messages import ModelInfo
+from fitserve.request_parts import Part, Picture, Text, TokenIds
 
 T = TypeVar("T")
 

@@ -8,16 +8,21 @@ import logging
 import math
 import socket
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
 from fitserve import messages as m
 from fitserve.fit.budget import Limits
 from fitserve.fit.memory import HOST
+from fitserve.fit.slow_paths import no_room
 from fitserve.fit.wish import Wish
 from fitserve.hardware.cores import usable_cores
 from fitserve.hardware.host import read_host
+from fitserve.hardware.unused_gpus import unused_gpu_advice
 from fitserve.nodes.client import GREETING, NodeInfo, OfferedDevice
+from fitserve.process.card_view import CardView
+from fitserve.process.cards import Cards
 from fitserve.process.worker import RefusedError, Worker, WorkerFailedError
 
 logger = logging.getLogger("fitserve")
@@ -29,9 +34,10 @@ ENGINE_START_SECONDS = 30
 
 class NodeServer:
     def __init__(self, wish: Wish, limits: Limits, *, verbose: bool) -> None:
-        self._wish, self._limits, self._verbose = wish, limits, verbose
+        self._wish, self._limits = wish, limits
+        self._start = partial(Worker.start, verbose=verbose, hang_seconds=math.inf)
+        self._cards = Cards(self._start, wish.devices)
         self._worker: Worker | None = None
-        self._engine_source = ""
         self._sizes: dict[str, int] = {}
         self._engine_port = 0
         self._clients = 0
@@ -62,24 +68,36 @@ class NodeServer:
 
     async def _start_worker(self) -> Worker:
         await self.stop()
-        worker = self._worker = await Worker.start(verbose=self._verbose, hang_seconds=math.inf)
-        survey = await worker.call(m.Survey(), m.Surveyed)
-        if "RPC" not in survey.backends:
+        worker = await self._cards.open(self._replace_worker)
+        if "RPC" not in self._cards.engine.backends:
             raise RefusedError(m.NO_RPC)
-        sizes = {device.name: device.total for device in survey.devices} | {HOST: read_host().total}
-        names = [device.name for device in survey.devices] if self._wish.devices is None else self._wish.devices
+        devices = self._cards.complete((await worker.call(m.Survey(), m.Surveyed)).devices)
+        sizes = {device.name: device.total for device in devices} | {HOST: read_host().total}
+        names = [device.name for device in devices] if self._wish.devices is None else self._wish.devices
         if unknown := [name for name in names if name not in sizes]:
             raise RefusedError(f"there is no device {unknown[0]!r}; --devices takes: {', '.join(sizes)}")
-        self._sizes = {name: sizes[name] for name in names or (HOST,)}
-        self._engine_source = survey.engine_source
+        full = {device.name: no_room(device) for device in devices if device.name in names and device.untouched}
+        for warning in (
+            *full.values(),
+            *unused_gpu_advice(self._cards.engine.backends, self._cards.engine.failed, devices),
+        ):
+            logger.warning("%s", warning)
+        if names and len(full) == len(names):
+            raise RefusedError("no card has room to offer; free some memory, or offer the CPU with --devices none")
+        self._sizes = {name: sizes[name] for name in names or (HOST,) if name not in full}
         return worker
+
+    async def _replace_worker(self, view: CardView) -> Worker:
+        await self.stop()
+        self._worker = await self._start(view)
+        return self._worker
 
     def _info(self) -> NodeInfo:
         devices = []
         for name, total in self._sizes.items():
             most = self._limits.max_ram if name == HOST else self._limits.max_vram
             devices.append(OfferedDevice(read_host().free if name == HOST else None, most.of(total) if most else total))
-        return NodeInfo(self._engine_source, busy=self._clients > 0, devices=devices)
+        return NodeInfo(self._cards.engine.engine_source, busy=self._clients > 0, devices=devices)
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:

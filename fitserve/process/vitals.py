@@ -11,7 +11,7 @@ from fitserve.hardware.host import oom_kills, read_host, under_pressure
 # A GPU driver that never returns spins on a core, so computing without a word is allowed only so many hang times.
 SILENT_ON_A_GPU = 20
 SILENT_ON_A_CPU = 240
-WAITING_FOR_NODES = 10
+WAITING_FOR_OTHERS = 10  # nodes, or at a first load the system's shader compiler
 RECENT_CHECKS = 40
 
 
@@ -37,7 +37,7 @@ class Vitals:
 
     def expect(self, *, serving: bool, only_gpus: bool = False, uses_nodes: bool = False) -> None:
         self._serving = serving
-        self._most_idle = self._hang_checks * (WAITING_FOR_NODES if uses_nodes else 1)
+        self._most_idle = self._hang_checks * (WAITING_FOR_OTHERS if uses_nodes or not serving else 1)
         self._most_silent = self._hang_checks * (SILENT_ON_A_GPU if only_gpus and not uses_nodes else SILENT_ON_A_CPU)
 
     def progressed(self) -> None:
@@ -46,13 +46,14 @@ class Vitals:
     def check(self, *, owes_work: bool) -> Pulse:
         self._pressure = under_pressure(read_host())
         self._oom_kills.append(oom_kills() or 0)
-        works = self._is_working()
+        works, suspended = self._activity()
         if not owes_work:
             self.progressed()
             return Pulse.WELL
         self._idle_checks = 0 if works else self._idle_checks + 1
         self._silent_checks += 1
-        idle, silent = self._idle_checks / self._most_idle, self._silent_checks / self._most_silent
+        idle = self._idle_checks / (self._hang_checks if suspended else self._most_idle)
+        silent = self._silent_checks / self._most_silent
         if max(idle, silent) > 1:
             return Pulse.FROZEN if idle > 1 else Pulse.SPINNING
         return Pulse.STALLED if max(idle, silent) > 0.5 else Pulse.WELL
@@ -60,14 +61,15 @@ class Vitals:
     def killed_for_memory(self) -> bool:
         return (oom_kills() or 0) > self._oom_kills[0] or self._pressure or under_pressure(read_host())
 
-    def _is_working(self) -> bool:
+    def _activity(self) -> tuple[bool, bool]:
+        """Whether it works, and whether it is suspended."""
         try:
             process = psutil.Process(self._pid)
             seconds, status = self._engine_seconds(process), process.status()
         except psutil.Error:
-            return True  # it is exiting, which the pipes will tell
+            return True, False  # it is exiting, which the pipes will tell
         before, self._cpu_seconds = self._cpu_seconds, seconds
-        return seconds != before or status == psutil.STATUS_DISK_SLEEP
+        return seconds != before or status == psutil.STATUS_DISK_SLEEP, status == psutil.STATUS_STOPPED
 
     def _engine_seconds(self, process: psutil.Process) -> float:
         """Only the first thread decodes. Traffic and a driver's own threads keep others busy while it is stuck."""

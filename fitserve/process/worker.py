@@ -12,11 +12,13 @@ from itertools import count
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from fitserve import messages as m
 from fitserve.diagnosis.incidents import diagnose
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import HOST
+from fitserve.process.card_view import EVERY_CARD, CardView
 from fitserve.process.vitals import Pulse, Vitals
 
 engine_logger = logging.getLogger("fitserve.engine")
@@ -29,6 +31,7 @@ LONGEST_LOG_LINE = 2000
 LAST_WORDS_SECONDS = 1
 EXIT_SECONDS = 10  # a process that is stuck in a driver outlives SIGKILL
 SIGKILL = getattr(signal, "SIGKILL", 9)
+BUFFERS = {Cause.WEIGHTS: "weights", Cause.KV_CACHE: "cache", Cause.COMPUTE: "compute"}
 SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 
 
@@ -46,9 +49,9 @@ class WorkerFailedError(Exception):
 
 class Worker:
     def __init__(
-        self, process: asyncio.subprocess.Process, hang_seconds: float, on_failure: Callable[[], None]
+        self, process: asyncio.subprocess.Process, hang_seconds: float, view: CardView, on_failure: Callable[[], None]
     ) -> None:
-        self.pid = process.pid
+        self.pid, self.view = process.pid, view
         self.on_step: Callable[[m.Step], None] = lambda _: None
         self.failure: WorkerFailedError | None = None  # once set, it is of no more use
         self._process, self._on_failure = process, on_failure
@@ -58,11 +61,13 @@ class Worker:
         self._orders = 0
         self._settled: int | None = 0
         self._log: deque[str] = deque(maxlen=KEPT_LOG_LINES)
+        self._heard: asyncio.Queue[Failure] = asyncio.Queue()  # what stderr says of each `Failed`
         self._life = asyncio.create_task(self._live())
 
     @classmethod
     async def start(
         cls,
+        view: CardView = EVERY_CARD,
         *,
         verbose: bool,
         hang_seconds: float,
@@ -71,14 +76,15 @@ class Worker:
         on_failure: Callable[[], None] = lambda: None,
     ) -> "Worker":
         pipe, flags = asyncio.subprocess.PIPE, ["--verbose"] if verbose else []
+        env = {**os.environ, **view.environment(os.environ)}
         try:
             process = await asyncio.create_subprocess_exec(
-                *command, *flags, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=descriptors
+                *command, *flags, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=descriptors, env=env
             )
         except OSError as error:
             failure = Failure(Cause.UNKNOWN, words=f"a worker could not be started: {error}")
             raise WorkerFailedError(failure, outside=True) from error
-        return cls(process, hang_seconds, on_failure)
+        return cls(process, hang_seconds, view, on_failure)
 
     @property
     def stalled(self) -> bool:
@@ -156,11 +162,31 @@ class Worker:
         try:
             while stdout:
                 length = int.from_bytes(await stdout.readexactly(m.LENGTH_BYTES), "little")
-                self._receive(decoder.decode(await stdout.readexactly(length)))
+                message = decoder.decode(await stdout.readexactly(length))
+                if isinstance(message, m.Failed):
+                    message.failure = await self._with_stderr(message.failure)
+                self._receive(message)
         except msgspec.DecodeError as error:
             self.fail(Failure(Cause.UNKNOWN, words=f"the worker's message makes no sense: {error}"))
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
+
+    async def _with_stderr(self, failure: Failure) -> Failure:
+        """The worker hears only the log callback, and Vulkan says past it that a buffer is over the limit."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_WORDS_SECONDS):
+                heard = await self._heard.get()
+                unexplained = failure.cause in (Cause.UNKNOWN, Cause.NOT_MEMORY) and heard.out_of_memory
+                if unexplained or (heard.cause is Cause.BUFFER_LIMIT and failure.out_of_memory):
+                    failure = replace(heard, buffer=BUFFERS.get(failure.cause))
+        return self._renamed(failure)
+
+    def _renamed(self, failure: Failure) -> Failure:
+        spoken_by_us = failure.cause is Cause.SPILL
+        return failure if spoken_by_us else replace(failure, device=self.view.usual_name(failure.device))
+
+    def _diagnose_log(self) -> Failure:
+        return diagnose(f"{line}\n" for line in self._log)
 
     def _receive(self, message: m.ToFront) -> None:
         if isinstance(message, m.Step):
@@ -185,6 +211,8 @@ class Worker:
             for line in lines:
                 if line.endswith(m.LOG_MARK):
                     self._log.clear()
+                elif line.endswith(m.FAILURE_MARK):
+                    self._heard.put_nowait(self._diagnose_log())
                 elif text := line[:LONGEST_LOG_LINE].decode(errors="replace").rstrip():
                     self._log.append(text)
                     engine_logger.debug("%s", text)
@@ -206,7 +234,7 @@ class Worker:
             if self._vitals.killed_for_memory():
                 return Failure(Cause.OOM_KILLED, HOST, words="the worker was killed for memory"), False
             return Failure(Cause.UNKNOWN, words="the worker was killed, with no sign of memory pressure"), True
-        failure = diagnose(f"{line}\n" for line in self._log)
+        failure = self._renamed(self._diagnose_log())
         if failure.cause in (Cause.NONE, Cause.UNKNOWN):
             how = f"signal {SIGNAL_NAMES.get(-status, -status)}" if status < 0 else f"status {status}"
             last_words = " ".join(" ".join(list(self._log)[-3:]).split())[-600:]

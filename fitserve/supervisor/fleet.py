@@ -5,6 +5,8 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
+import psutil
+
 from fitserve.errors import CannotServeError, UnavailableError, UnknownModelError
 from fitserve.fit.sharing import share_out
 from fitserve.intake.pool import new_lanes
@@ -96,6 +98,15 @@ class Fleet:
             leases.give_back(ticket)
             self._open_leases -= 1
             self._lease_closed.set()
+
+    @asynccontextmanager
+    async def without_worker(self, name: str) -> AsyncIterator[None]:
+        """Kill a model's worker, as a fault would, and hold back its recovery meanwhile."""
+        async with self._neighbours.turn:
+            if pid := self._models[name].snapshot.worker.pid:
+                psutil.Process(pid).kill()
+            await self._neighbours.until(lambda: self._models[name].snapshot.worker.pid != pid)
+            yield
 
     def _route(self, name: str) -> Lifecycle:
         if len(self._models) == 1:

@@ -5,7 +5,8 @@ from contextlib import AbstractAsyncContextManager
 from typing import Literal, NamedTuple, Protocol
 
 from fitserve.chat import Conversation, ReplyFormat
-from fitserve.messages import ModelInfo, Part, Prompt, Sampling, Token
+from fitserve.messages import ModelInfo
+from fitserve.request_parts import Part, Prompt, Sampling, Token
 from fitserve.supervisor.status import ModelStatus
 
 

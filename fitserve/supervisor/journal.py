@@ -12,6 +12,7 @@ from fitserve.fit.fallbacks import in_force, named_losses, requested_settings
 from fitserve.fit.lessons import Lessons
 from fitserve.fit.memory import Host, Memory
 from fitserve.fit.plan import Plan, Proposal
+from fitserve.fit.slow_paths import slow_paths
 from fitserve.hardware.host import under_pressure
 from fitserve.supervisor.ledger import Ledger, Scope
 from fitserve.supervisor.log_lines import LogLines
@@ -42,7 +43,9 @@ class Journal:
         return self.snapshot.fit
 
     def update(self, **changes: Any) -> None:
-        self._neighbours.publish(self._model.spec.id, replace(self.snapshot, worker=self._model.facts, **changes))
+        before, now = self.snapshot, replace(self.snapshot, worker=self._model.facts, **changes)
+        self._neighbours.publish(self._model.spec.id, now)
+        self.log.slow_paths(each for each in _warnings(now) if each not in _warnings(before))
 
     def count(self, total: str, keys: Iterable[object] | None = None) -> None:
         self.update(totals=self.snapshot.totals.plus(total, keys))
@@ -68,6 +71,7 @@ class Journal:
             lessons=proposal.lessons,
             fallbacks=kept,
             degraded=bool(kept) or self._falls_short(plan),
+            warnings=tuple(slow_paths(plan, hardware)) if (hardware := self._model.facts.hardware) else (),
             usual_context=proposal.usual_context,
         )
         attempt = replace(self.snapshot.attempts[-1], outcome="loaded", actual=actual, seconds=seconds)
@@ -124,3 +128,7 @@ class Journal:
         row, self._row = self._row, None
         if row is not None:
             await self._ledger.in_order(lambda: self._ledger.end(row, attempt))
+
+
+def _warnings(snapshot: Snapshot) -> tuple[str, ...]:
+    return snapshot.worker.warnings + (snapshot.fit.warnings if snapshot.fit else ())

@@ -19,6 +19,7 @@ from fitserve.fit.start import longest_context
 from fitserve.intake import calls
 from fitserve.intake.pool import IntakeGoneError
 from fitserve.process.worker import RefusedError, WorkerFailedError
+from fitserve.request_parts import Part, Prompt, TokenIds
 from fitserve.supervisor.interface import Question, Rendered
 from fitserve.supervisor.lifecycle import Lifecycle
 from fitserve.supervisor.model_worker import Connection
@@ -50,7 +51,7 @@ class LeasedModel:
     def degraded(self) -> bool:
         return self._model.snapshot.degraded
 
-    async def tokenize(self, parts: Sequence[m.Part], *, add_special: bool, most_tokens: int | None = None) -> m.Prompt:
+    async def tokenize(self, parts: Sequence[Part], *, add_special: bool, most_tokens: int | None = None) -> Prompt:
         call = calls.Tokenize(parts, add_special, most_tokens or self._longest_prompt)
         with self._within(most_tokens):
             return await self._with_pictures(await self._intake(call), call.most_tokens)
@@ -77,7 +78,7 @@ class LeasedModel:
         self._let_go()  # from here on they hold the model, and only while their readers keep up
         return started
 
-    async def embed(self, inputs: Sequence[m.Prompt]) -> list[bytes]:
+    async def embed(self, inputs: Sequence[Prompt]) -> list[bytes]:
         await self._admit(inputs, answer=0)
         vectors = []
         for chunk in _chunks(inputs):
@@ -91,7 +92,7 @@ class LeasedModel:
         grows = self._policy.grow_context and not wish.names("context")
         return longest_context(wish, self.info.shape) if grows else self.context
 
-    async def _admit(self, prompts: Sequence[m.Prompt], answer: int) -> None:
+    async def _admit(self, prompts: Sequence[Prompt], answer: int) -> None:
         if not all(prompt.ids for prompt in prompts):
             raise BadInputError("The prompt is empty. Send at least one token.")
         longest = max(len(prompt.ids) for prompt in prompts)
@@ -122,7 +123,7 @@ class LeasedModel:
                 ) from None
             raise self._too_long(str(error)) from None
 
-    async def _with_pictures(self, tokenized: calls.Tokenized, most_tokens: int) -> m.Prompt:
+    async def _with_pictures(self, tokenized: calls.Tokenized, most_tokens: int) -> Prompt:
         ids = tokenized.runs[0]
         for data, run in zip(tokenized.pictures, tokenized.runs[1:], strict=True):
             if len(ids) > most_tokens:
@@ -130,7 +131,7 @@ class LeasedModel:
             ids += (await self._engine(m.SplitPicture(data), m.Split)).ids + run
         if len(ids) > most_tokens:
             raise calls.TooManyTokensError(len(ids))
-        return m.Prompt(ids, tokenized.pictures)
+        return Prompt(ids, tokenized.pictures)
 
     async def _connection(self) -> Connection:
         connection = await self._model.connection()
@@ -175,8 +176,8 @@ def make_room_in_queue(model: Lifecycle, policy: Policy, wanted: Callable[[], in
             )
 
 
-def _chunks(inputs: Sequence[m.Prompt]) -> Iterator[list[m.TokenIds]]:
-    chunk: list[m.TokenIds] = []
+def _chunks(inputs: Sequence[Prompt]) -> Iterator[list[TokenIds]]:
+    chunk: list[TokenIds] = []
     size = 0
     for prompt in inputs:
         chunk.append(prompt.ids)

@@ -206,7 +206,7 @@ class Lifecycle:
             return await self._event_from_error(state, error)
         return None
 
-    async def _event_from_error(self, state: State, error: Exception) -> s.Event:
+    async def _event_from_error(self, state: State, error: Exception) -> s.Event | None:
         if not isinstance(error, ServeError | WorkerFailedError):
             logger.exception("%s: unexpected error while %s", self.spec.id, state.name.lower())
         if state is State.PLANNING and (crash := self._model.failure) and crash.failure.cause is not Cause.UNKNOWN:
@@ -217,12 +217,15 @@ class Lifecycle:
             )
             return s.RefitFailed(failure)
         await self._model.close()
-        return s.GaveUp(str(error))
+        return None if state is State.STANDBY else s.GaveUp(str(error))  # its load is still to come
 
     async def _size(self) -> None:
         with suppress(NoFitError, WorkerFailedError, CannotServeError):  # the load meets the same trouble, and says so
             await self._model.open()
             self._journal.update(claim=await self._planning.claim())
+        if self._model.holds_cards:  # its contexts would be missing from the next model's budget
+            await self._model.close()
+            self._journal.update()
 
     async def _recover(self, crash: WorkerFailedError) -> None:
         present = self.requests.detach()

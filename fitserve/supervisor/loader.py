@@ -81,7 +81,7 @@ class Loader:
     async def _open(self, job: Job) -> None:
         if job.by_choice and (paths := await self._model.changed_files()):
             raise CannotServeError(f"{paths[0]} has changed")
-        await self._model.open()
+        await self._model.open(job.next.plan.settings.devices if job.next else None)
         before, self._stamps = self._stamps, self._model.facts.stamps
         if changed := [path for path, stamp in before.items() if self._stamps.get(path) != stamp]:
             self._journal.log.file_changed(changed[0], loading=True)

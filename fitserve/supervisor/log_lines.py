@@ -62,6 +62,10 @@ class LogLines:
         if attempt.pages_from_disk:
             self._warn("paging", "the weights do not fit in RAM and are read from disk, which is slow")
 
+    def slow_paths(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self._warn("slow_path", warning)
+
     def regressed(self, regressions: tuple[Regression, ...], before: Settings, now: Settings) -> None:
         text = "engine regression: the same settings need more memory than under engine "
         text += f"{regressions[0].engine_before}: {', '.join(map(describe, regressions))}"

@@ -1,11 +1,10 @@
 """Keep a worker open on one model, and ask it what there is and what would fit."""
 
 import asyncio
-import logging
-import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -14,27 +13,28 @@ from fitserve import messages as m
 from fitserve.errors import CannotServeError
 from fitserve.file_stamps import overwritten
 from fitserve.fit.budget import Budget
-from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.causes import Blame, Cause, Failure
 from fitserve.fit.eviction import Machine, candidates
 from fitserve.fit.lessons import Lessons
-from fitserve.fit.memory import HOST, Device, Hardware, Memory
+from fitserve.fit.memory import Hardware, Memory
 from fitserve.fit.plan import NoFitError, Plan, Proposal
 from fitserve.fit.settings import ModelShape, Settings
 from fitserve.fit.wish import Wish
 from fitserve.hardware.cores import usable_cores
-from fitserve.hardware.devices import cross_check, missing_backend_advice
-from fitserve.hardware.host import anonymous_bytes, read_host
+from fitserve.hardware.unused_gpus import unused_gpu_advice
 from fitserve.intake.pool import Intake, Lane
-from fitserve.nodes.client import NodeError, NodeInfo, ask_node
+from fitserve.process.card_view import CardView
+from fitserve.process.cards import Cards
 from fitserve.process.worker import RefusedError, Worker, WorkerFailedError
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.snapshot import WorkerFacts
 from fitserve.supervisor.source import Source, changed_files
-from fitserve.supervisor.spec import ModelSpec, Policy
-
-logger = logging.getLogger("fitserve")
+from fitserve.supervisor.spec import Located, ModelSpec, Policy
+from fitserve.supervisor.surveyor import Surveyor
 
 R = TypeVar("R", bound=m.Reply)
+
+ROUGH_ESTIMATES = "this engine's dry runs cannot be read, so estimates are rough and real loads decide"
 
 
 class Connection(NamedTuple):
@@ -51,10 +51,15 @@ class ModelWorker:
         self.facts = WorkerFacts()
         self._worker: Worker | None = None
         self._intake: Intake | None = None
-        self._engine_source = ""
-        self._idle_bytes = 0  # of the worker with nothing loaded
-        self._connected: set[str] = set()
-        self._warnings: set[str] = set()
+        self._start_worker = partial(
+            Worker.start, verbose=policy.verbose, hang_seconds=policy.hang_seconds, command=policy.worker_command
+        )
+        named = () if policy.assumed_gpus else spec.wish.devices
+        self._cards = Cards(self._start_worker, named, neighbours.driver_costs, lambda: neighbours.held_beside(spec.id))
+        self._surveyor = Surveyor(policy)
+        self._located = Located(m.ModelFiles(""), "")
+        self._can_estimate = True
+        self._loaded: Memory = ()
 
     @property
     def shape(self) -> ModelShape:
@@ -85,42 +90,71 @@ class ModelWorker:
         if self._worker and (paths := await asyncio.to_thread(overwritten, self.facts.stamps)):
             self._worker.fail(Failure(Cause.UNKNOWN, words=f"{paths[0]} was overwritten"), outside=True)
 
-    async def open(self) -> None:
-        """Start a worker, unless a sound one has the present files open. Nothing else here starts one."""
-        located, policy = await self._source.locate(), self._policy
+    @property
+    def holds_cards(self) -> bool:
+        return self._worker is not None and bool(self._cards.touched)
+
+    def stand_ins(self, devices: Collection[str]) -> list[str]:
+        """Those of them that dry runs only imitate."""
+        return [name for name in self._cards.among(devices) if name not in self._cards.touched]
+
+    async def open(self, devices: Collection[str] | None = None) -> None:
+        """Start a worker on these cards or on all with room, unless a sound one has the present files open."""
+        located = await self._source.locate()
         if self._worker and not self.failure and located.files.stamps == self.facts.stamps:
             return
         await self.close()
+        self._located = located
+        await self._open_cards(devices)
+        engine, seen = self._cards.engine, self._cards.complete((await self.call(m.Survey(), m.Surveyed)).devices)
+        if self._policy.nodes and "RPC" not in engine.backends:
+            raise CannotServeError(m.NO_RPC)
+        wants_gpu = self.spec.wish.devices != () and not self._policy.assumed_gpus
+        warnings = unused_gpu_advice(engine.backends, engine.failed, seen) if wants_gpu else []
+        warnings += [] if self._can_estimate else [ROUGH_ESTIMATES]
+        self.facts = replace(self.facts, engine=engine.engine, warnings=tuple(warnings))
+
+    async def prepare_for(self, settings: Settings) -> bool:
+        """Move to the cards that these settings use, in a new worker if need be. False if they must be planned anew."""
+        assert self.facts.hardware, "it has been surveyed"
+        if not all(map(self.facts.hardware.device, settings.devices)):
+            return False
+        if self.stand_ins(settings.devices):
+            await self._open_cards([*self._cards.touched, *settings.devices])
+            return False
+        if len(self._cards.touched) > len(self._cards.among(settings.devices)):
+            await self._open_cards(settings.devices)
+            await self.survey()
+        return not self.stand_ins(settings.devices)
+
+    async def look_at_other_cards(self) -> None:
+        await self._cards.look_again()
+
+    async def _open_cards(self, devices: Collection[str] | None) -> None:
         try:
-            opened = await self._start(located.files)
-            survey = await self.call(m.Survey(), m.Surveyed)
+            self._surveyor.meet((await self._cards.open(self._start, devices)).pid)
         except RefusedError as error:
             raise CannotServeError(str(error)) from error
-        info = replace(opened.info, sampling=opened.info.sampling | self.spec.sampling)
-        self.facts = replace(self.facts, engine=survey.engine, info=info, fingerprint=located.fingerprint)
-        self._engine_source, self._idle_bytes = survey.engine_source, anonymous_bytes(self.facts.pid or 0)
-        if policy.nodes and "RPC" not in survey.backends:
-            raise CannotServeError(m.NO_RPC)
-        self._warn_once(missing_backend_advice(survey.backends, survey.devices))
-        if not opened.can_estimate:
-            self._warn_once("this engine's dry runs cannot be read, so estimates are rough and real loads decide")
 
-    async def _start(self, files: m.ModelFiles) -> m.Opened:
-        policy, inbox = self._policy, self._neighbours.inboxes.get(self.spec.id)
+    async def _start(self, view: CardView) -> Worker:
+        """It forks its intake before any card is touched, so that no fork holds on to a context."""
+        await self.close()
+        (files, fingerprint), inbox = self._located, self._neighbours.inboxes.get(self.spec.id)
         intake = self._intake = Intake(self._lanes) if self._lanes else None
         descriptor = intake.workers_end.fileno() if intake else None
-        self._worker = await Worker.start(
-            verbose=policy.verbose,
-            hang_seconds=policy.hang_seconds,
-            command=policy.worker_command,
+        worker = self._worker = await self._start_worker(
+            view,
             descriptors=() if descriptor is None else (descriptor,),
             on_failure=inbox.ring if inbox else lambda: None,
         )
         if intake:
             intake.workers_end.close()
-        self.facts, self._connected = replace(self.facts, pid=self._worker.pid, stamps=files.stamps), set()
+        self.facts = replace(self.facts, pid=worker.pid, stamps=files.stamps)
         threads = self.spec.wish.threads or usable_cores()
-        return await self.call(m.Open(files, threads, self.spec.chat_template, descriptor), m.Opened)
+        opened = await worker.call(m.Open(files, threads, self.spec.chat_template, descriptor), m.Opened)
+        info = replace(opened.info, sampling=opened.info.sampling | self.spec.sampling)
+        self.facts, self._can_estimate = replace(self.facts, info=info, fingerprint=fingerprint), opened.can_estimate
+        return worker
 
     async def close(self) -> None:
         if self._intake:
@@ -128,6 +162,7 @@ class ModelWorker:
         if self._worker:
             await self._worker.stop()
         self._worker, self._intake, self.facts = None, None, replace(self.facts, pid=None)
+        self._loaded = ()
 
     async def call(self, call: m.Call, expected: type[R]) -> R:
         if self._worker is None:
@@ -136,24 +171,21 @@ class ModelWorker:
 
     async def survey(self, trial: Mapping[str, int] | None = None) -> Hardware:
         """With `trial`, it finds out by allocating whether those devices give that much."""
-        nodes = await self._usable_nodes()
+        nodes = await self._surveyor.usable_nodes(self._cards.engine.engine_source)
         try:
-            call = m.Survey(dict(trial or {}), tuple(nodes), self._policy.assumed_gpus)
-            devices = (await self.call(call, m.Surveyed)).devices
+            found = (await self.call(m.Survey(dict(trial or {}), tuple(nodes)), m.Surveyed)).devices
         except RefusedError as error:
             raise CannotServeError(str(error)) from error
-        self._connected |= nodes.keys()
-        neighbours = self._neighbours.of(self.spec.id)
-
-        def others(name: str) -> int:
-            return sum(each.held.get(name, 0) for each in neighbours)
-
-        held = max(0, anonymous_bytes(self.facts.pid or 0) - self._idle_bytes)
-        host = read_host(own=anonymous_bytes(os.getpid()) + self._idle_bytes + others(HOST), held=held)
-        hardware = Hardware(cross_check([_within_offer(device, nodes) for device in devices]), host)
-        ours = {device.name: device.held + others(device.name) for device in devices}
+        others = self._neighbours.held_beside(self.spec.id)
+        hardware = self._surveyor.hardware(self._cards.complete(found), nodes, self._loaded, others)
+        ours = {each.name: each.held + each.driver - each.driver_due + others[each.name] for each in hardware.devices}
         self.facts = replace(self.facts, hardware=hardware, surveyed=time.monotonic(), ours_when_surveyed=ours)
         return hardware
+
+    async def unload(self) -> None:
+        """All but the weights."""
+        await self.call(m.Unload(), m.Done)
+        self._loaded = ()
 
     def budget(self, hardware: Hardware, lessons: Lessons) -> Budget:
         return self._machine(hardware, lessons).budget()
@@ -197,14 +229,27 @@ class ModelWorker:
         settings, worker = plan.settings, self.connection.worker
         uses_nodes = any(each.remote and each.name in settings.devices for each in plan.budget.devices)
         worker.expect(serving=False, uses_nodes=uses_nodes)
+        self._loaded = ()
         try:
             actual = (await self.call(m.Load(settings), m.Measured)).memory
+            if settings.speculation and settings.devices:
+                actual = await self._prove_guesses()
         except RefusedError as error:
             raise WorkerFailedError(Failure(Cause.NOT_MEMORY, words=str(error))) from error
         if paths := await self.changed_files():
             raise WorkerFailedError(Failure(Cause.NONE, words=f"{paths[0]} changed while it was read"), outside=True)
         worker.expect(serving=True, only_gpus=settings.all_on_gpus(self.shape.layers), uses_nodes=uses_nodes)
-        return actual
+        drivers = {each.name: each.driver for each in self.facts.hardware.devices} if self.facts.hardware else {}
+        self._loaded = tuple(replace(usage, driver=drivers.get(usage.device, 0)) for usage in actual)
+        return self._loaded
+
+    async def _prove_guesses(self) -> Memory:
+        try:
+            return (await self.call(m.ProveGuesses(), m.Measured)).memory
+        except WorkerFailedError as error:
+            if error.failure.out_of_memory and error.failure.can_blame(Blame.DEVICE):
+                raise WorkerFailedError(replace(error.failure, cause=Cause.GUESSES)) from error
+            raise
 
     def _machine(self, hardware: Hardware, lessons: Lessons) -> Machine:
         return Machine(hardware, self._policy.limits, lessons.corrections, self._neighbours.of(self.spec.id))
@@ -216,26 +261,3 @@ class ModelWorker:
         present = {device.name for device in budget.devices}
         kept = (name for name in wish.devices if name in present or name.rpartition("/")[0] not in self._policy.nodes)
         return replace(wish, devices=tuple(kept))
-
-    async def _usable_nodes(self) -> dict[str, NodeInfo]:
-        usable = {}
-        for endpoint in self._policy.nodes:
-            try:
-                usable[endpoint] = await ask_node(endpoint, self._engine_source, ours=endpoint in self._connected)
-            except NodeError as error:
-                self._warn_once(f"not using the node {endpoint}: {error}")
-        return usable
-
-    def _warn_once(self, warning: str | None) -> None:
-        if warning and warning not in self._warnings:
-            self._warnings.add(warning)
-            logger.warning("%s", warning)
-
-
-def _within_offer(device: Device, nodes: Mapping[str, NodeInfo]) -> Device:
-    if not device.endpoint:
-        return device
-    offer = nodes[device.endpoint].devices[int(device.name.rpartition("/")[2])]
-    total = device.total if offer.limit is None else min(device.total, offer.limit)
-    free = device.free if offer.free is None else offer.free
-    return replace(device, total=total, free=max(0, min(free, total - device.held)))

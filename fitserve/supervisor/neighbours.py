@@ -1,10 +1,12 @@
 """What the models of one server know of each other: their snapshots, their inboxes and whose turn it is to load."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
+from fitserve.fit.budget import with_host_share
 from fitserve.fit.eviction import Neighbour
-from fitserve.fit.memory import HOST, totals
+from fitserve.fit.memory import HOST, footprints
 from fitserve.supervisor.inbox import Inbox
 from fitserve.supervisor.snapshot import Snapshot
 from fitserve.supervisor.spec import ModelSpec
@@ -19,6 +21,7 @@ class Neighbours:
         self.turn = asyncio.Lock()
         self.inboxes: Mapping[str, Inbox] = {spec.id: Inbox() for spec in specs}
         self.started = False
+        self.driver_costs: dict[str, int] = {}  # of a context on each kind of card, once any worker has measured it
         self._snapshots = {spec.id: Snapshot() for spec in specs}
         self._must_stay = {spec.id for spec in specs if spec.load == "start"}
         self._shares: dict[str, dict[str, int]] = {}  # of the models that load at start
@@ -62,6 +65,9 @@ class Neighbours:
     def of(self, model: str) -> tuple[Neighbour, ...]:
         return tuple(self._neighbour(other) for other in self._snapshots if other != model)
 
+    def held_beside(self, model: str) -> Counter[str]:
+        return sum((Counter(each.held) for each in self.of(model)), Counter())
+
     async def evict(self, victims: Sequence[str], claimant: str, *, idle_only: bool) -> None:
         """Returns once their memory is free. Do not hold the turn, which a victim may need to finish its answers."""
         if idle_only:  # one may have got a request since it was chosen
@@ -75,15 +81,17 @@ class Neighbours:
         if not snapshot.fit or snapshot.state not in LOADED:
             waits_for_start = not self.started and snapshot.state is not State.FAILED
             return Neighbour(model=model, promised=self._shares.get(model, {}) if waits_for_start else {})
+        plan = snapshot.fit.plan
         if snapshot.state is State.RECOVERING:
-            held, promised = {}, totals(snapshot.memory)
-        else:  # mapped weights and an empty prompt cache look free
+            held, promised = {}, footprints(snapshot.memory)
+        else:  # mapped weights, an empty prompt cache and scratch memory that grows with use all look free
             held = {usage.device: usage.anonymous for usage in snapshot.memory}
-            promised = {HOST: sum(usage.mapped for usage in snapshot.memory) + snapshot.fit.plan.settings.prompt_cache}
+            promised = {usage.device: usage.scratch for usage in plan.memory}
+            promised[HOST] = sum(usage.mapped for usage in snapshot.memory) + plan.settings.prompt_cache
         return Neighbour(
             model=model,
-            held=held,
-            promised=promised,
+            held=with_host_share(held, plan.budget.devices) if held else {},
+            promised=with_host_share(promised, plan.budget.devices),
             evictable=model not in self._must_stay,
             idle=snapshot.state is State.READY and not snapshot.in_use,
             last_used=snapshot.last_used,

@@ -6,28 +6,26 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from fitserve import messages as m
 from fitserve.errors import CannotServeError
 from fitserve.fit.attempt import Attempt, Fallback
-from fitserve.fit.budget import Limits
+from fitserve.fit.budget import Limits, with_host_share
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.fallbacks import caused_by, in_force, inherited, named_losses, requested_settings
 from fitserve.fit.ladder import ROOMY_CONTEXT
 from fitserve.fit.lessons import Lessons
-from fitserve.fit.memory import HOST, Hardware, totals
+from fitserve.fit.memory import HOST, Hardware, footprints
 from fitserve.fit.next_attempt import devices_at_fault, learn
 from fitserve.fit.plan import NoFitError, Plan, Proposal
 from fitserve.fit.reasons import in_words
 from fitserve.fit.regressions import regressions
 from fitserve.fit.settings import Settings
 from fitserve.fit.sharing import Claim
+from fitserve.fit.slow_paths import no_room
 from fitserve.process.worker import RefusedError
 from fitserve.supervisor.job import Job
 from fitserve.supervisor.journal import Journal
 from fitserve.supervisor.ledger import Ledger, Scope
 from fitserve.supervisor.model_worker import ModelWorker
-
-NODE_IS_GONE = Failure(Cause.RPC, words="a node is gone")
 
 
 class Choice(NamedTuple):
@@ -41,21 +39,28 @@ class Planning:
 
     async def claim(self) -> Claim:
         """What the model needs to serve without a sacrifice, and what it would take if it were alone."""
-        spec, budget = self._model.spec, self._model.budget(await self._model.survey(), Lessons())
+        spec, hardware = self._model.spec, await self._model.survey()
+        budget = self._model.budget(hardware, Lessons())
         alone = modest = await self._model.plan(spec.wish, budget, Lessons())
         roomy = max(ROOMY_CONTEXT, spec.wish.min_context or 0)
         if not spec.wish.names("context") and alone.settings.context > roomy:
             modest = await self._model.plan(replace(spec.wish, context=roomy), budget, Lessons())
-        room = {device.name: device.bytes for device in budget.devices} | {HOST: budget.host}
-        return Claim(spec.id, totals(modest.memory), totals(alone.memory), spec.load == "start", room)
+        drivers = {device.name: device.driver for device in hardware.devices}
+
+        def bytes_of(plan: Plan) -> dict[str, int]:
+            sizes = {name: size + drivers.get(name, 0) for name, size in footprints(plan.memory).items()}
+            return with_host_share(sizes, budget.devices)
+
+        room = {each.name: each.bytes and each.bytes + drivers[each.name] for each in budget.devices}
+        return Claim(spec.id, bytes_of(modest), bytes_of(alone), spec.load == "start", room | {HOST: budget.host})
 
     async def choose(self, job: Job) -> Choice | list[str]:
         """The next attempt, or the models that must be evicted first. Raises `CannotServeError` if there is none."""
         if job.next:
-            hardware = await self._model.survey()  # a new worker has yet to meet the nodes
-            if all(map(hardware.device, job.next.plan.settings.devices)):
+            await self._model.survey()  # a new worker has yet to meet the nodes
+            if await self._model.prepare_for(job.next.plan.settings):
                 return Choice(job.next)
-        await self._model.call(m.Unload(), m.Done)
+        await self._model.unload()
         if job.from_ledger and not job.inherited:
             await self._inherit(job)
         if job.failed and not job.learnt_from_failed:
@@ -63,14 +68,22 @@ class Planning:
         else:
             hardware = await self._model.survey()
         found = await self._plan_or_evict(job, hardware)
+        while isinstance(found, Proposal) and not await self._model.prepare_for(found.plan.settings):
+            hardware = await self._model.survey()
+            found = await self._plan_or_evict(job, hardware)
         if isinstance(found, list):
             return found
-        if job.is_worth_loading and not job.is_worth_loading(found.plan):
-            raise CannotServeError(in_words(job.failed.failure if job.failed and job.failed.failure else NODE_IS_GONE))
         if job.from_ledger:
             return await self._announce_first(job, found, hardware)
-        before = (job.failed or self._journal.snapshot.attempts[-1]).settings
-        return Choice(found, self._fall_back(job, before, found.plan.settings, hardware))
+        failure: Failure | None
+        if job.failed and job.failed.failure:
+            before, failure = job.failed.settings, job.failed.failure
+        else:
+            before = self._journal.snapshot.attempts[-1].settings
+            failure = _device_missing(job.next.plan.settings if job.next else before, hardware)
+        if job.is_worth_loading and not job.is_worth_loading(found.plan):
+            raise CannotServeError(in_words(failure) if failure else "the card has less room than it seemed")
+        return Choice(found, self._fall_back(job, failure, before, found.plan.settings, hardware) if failure else ())
 
     async def _inherit(self, job: Job) -> None:
         hardware, spec, facts = await self._model.survey(), self._model.spec, self._model.facts
@@ -86,7 +99,8 @@ class Planning:
 
     async def _learn(self, job: Job, failed: Attempt) -> Hardware:
         wish, shape = self._model.spec.wish, self._model.shape
-        hardware = await self._model.survey(trial=totals(failed.predicted))
+        spilled = failed.failure and failed.failure.cause is Cause.SPILL  # so every allocation would succeed
+        hardware = await self._model.survey(trial={} if spilled else footprints(failed.predicted))
         lessons = learn(failed, wish, shape, hardware, job.lessons)
         if lessons is None and failed.failure and failed.outcome == "failed" and not job.from_ledger:
             raise CannotServeError(f"cannot be loaded ({failed.failure.cause}): {in_words(failed.failure)}")
@@ -130,12 +144,13 @@ class Planning:
         journal.count_fallbacks(named + job.fallbacks)
         journal.log.planned(first, named)
         journal.log.inherited(job.fallbacks)
-        return Choice(
-            proposal, named + (self._fall_back(job, job.failed.settings, settings, hardware) if job.failed else ())
-        )
+        if job.failed and job.failed.failure:
+            named += self._fall_back(job, job.failed.failure, job.failed.settings, settings, hardware)
+        return Choice(proposal, named)
 
-    def _fall_back(self, job: Job, before: Settings, after: Settings, hardware: Hardware) -> tuple[Fallback, ...]:
-        failure = (job.failed and job.failed.failure) or NODE_IS_GONE
+    def _fall_back(
+        self, job: Job, failure: Failure, before: Settings, after: Settings, hardware: Hardware
+    ) -> tuple[Fallback, ...]:
         if job.failed and failure.out_of_memory and len(named := devices_at_fault(failure, job.failed, hardware)) == 1:
             failure = replace(failure, device=named[0])
         fallbacks = caused_by(failure.cause, before, after, time.time())
@@ -149,10 +164,23 @@ class Planning:
         ledger, scope = self._ledger, self._journal.scope
         assert scope, "the job has inherited"
         self._journal.update(regressions=())
-        if baseline := await ledger.in_order(lambda: ledger.baseline(scope, plan.settings)):
+        baseline = await ledger.in_order(lambda: ledger.baseline(scope, plan.settings))
+        if self._model.stand_ins([*plan.settings.devices, *(baseline.settings.devices if baseline else ())]):
+            return
+        if baseline:
             with suppress(RefusedError):
                 if found := regressions(baseline.memory, await self._model.dry_run(baseline.settings), baseline.engine):
                     self._journal.update(regressions=found)
                     self._journal.log.regressed(found, baseline.settings, plan.settings)
                     return
         await ledger.in_order(lambda: ledger.set_baseline(scope, plan.settings, plan.memory))
+
+
+def _device_missing(settings: Settings, hardware: Hardware) -> Failure | None:
+    """Why settings that nothing failed on could not be loaded. None if they were only sized on a stand-in."""
+    for name in settings.devices:
+        if not (device := hardware.device(name)):
+            return Failure(Cause.RPC, words="a node is gone")
+        if device.untouched:
+            return Failure(Cause.ESTIMATE, name, words=no_room(device))
+    return None

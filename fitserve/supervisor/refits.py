@@ -98,6 +98,7 @@ class Refits:
         """`plan` runs in this model's turn, and may name idle models to evict before it is asked again."""
         while True:
             async with self._neighbours.turn:
+                await self._model.look_at_other_cards()
                 found = await plan(await self._model.survey())
             if not isinstance(found, list):
                 return found

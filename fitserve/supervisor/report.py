@@ -31,7 +31,7 @@ def statuses(models: Sequence[Lifecycle]) -> list[ModelStatus]:
 def _devices(snapshots: Sequence[Snapshot]) -> list[DeviceStatus]:
     ours: Counter[str] = Counter()
     for snapshot in (each for each in snapshots if each.state is not State.UNLOADING):
-        ours.update({usage.device: usage.total for usage in snapshot.memory})
+        ours.update({usage.device: usage.footprint for usage in snapshot.memory})
     workers = sorted((snapshot.worker for snapshot in snapshots), key=lambda each: each.surveyed)
     ours[HOST] = sum(map(anonymous_bytes, [os.getpid(), *(each.pid for each in workers if each.pid)]))
     # Without NVML, other programs are taken to hold what they did at the latest survey, whichever model made it.
@@ -43,7 +43,8 @@ def _devices(snapshots: Sequence[Snapshot]) -> list[DeviceStatus]:
         for device in (each.hardware.devices if each.hardware else ())
     }
     host = read_host()
-    places = [(each.name, each.description, each.total, each.free) for each in refresh(list(seen.values()))]
+    known = (each for each in refresh(list(seen.values())) if each.free_is_known)
+    places = [(each.name, each.description, each.total, each.free) for each in known]
     return [
         DeviceStatus(
             name=name,
@@ -72,6 +73,7 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         embedding=embeds,
         degraded=snapshot.degraded,
         pages_from_disk=bool(plan and plan.pages_from_disk),
+        warnings=snapshot.warnings,
         requested=snapshot.requested,
         effective=plan.settings if plan else None,
         changes=plan.changes if plan else (),

@@ -9,6 +9,7 @@ from typing import Literal
 from fitserve import messages as m
 from fitserve.errors import ServeError
 from fitserve.file_stamps import Stamps
+from fitserve.request_parts import Prompt, Sampling, Token
 from fitserve.supervisor.status import RequestStatus
 
 MOST_UNREAD = 4096  # tokens and their alternatives; a slower reader gives up its slot until it has caught up
@@ -21,8 +22,8 @@ class Request:
     def __init__(
         self,
         id: str,
-        prompt: m.Prompt,
-        sampling: m.Sampling,
+        prompt: Prompt,
+        sampling: Sampling,
         max_tokens: int | None,
         context: int,
         stamps: Stamps,
@@ -41,7 +42,7 @@ class Request:
         self.crashes = self.crashes_alone = 0  # since it last got further
         self.unread_since: float | None = None
         self._furthest = 0
-        self._unread: list[m.Token] = []
+        self._unread: list[Token] = []
         self._ending: Ending | None = None
         self._news = asyncio.Event()
         self._created = self._first_token = time.monotonic()
@@ -70,7 +71,7 @@ class Request:
             left, 64
         )
 
-    async def read(self) -> list[m.Token]:
+    async def read(self) -> list[Token]:
         while not self._unread and self._ending is None:
             self._news.clear()
             await self._news.wait()

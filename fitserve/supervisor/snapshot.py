@@ -24,6 +24,7 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     info: ModelInfo | None = None
     fingerprint: str = ""
     stamps: dict[str, Stamp | None] = {}  # of the files that it opened
+    warnings: tuple[str, ...] = ()  # about the engine and the GPUs that it cannot use
     hardware: Hardware | None = None
     surveyed: float = 0.0  # when, on the monotonic clock
     ours_when_surveyed: dict[str, int] = {}  # what all of this server's models held then
@@ -37,6 +38,7 @@ class Fit(Struct, frozen=True, kw_only=True):
     lessons: Lessons
     fallbacks: tuple[Fallback, ...]  # those that failures caused and nothing has undone
     degraded: bool
+    warnings: tuple[str, ...] = ()  # about what makes it slow
     usual_context: int | None = None  # set while the context is longer than that for some request's sake
 
 
@@ -85,6 +87,10 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     @property
     def degraded(self) -> bool:
         return self.fit is not None and self.fit.degraded and self.state in LOADED
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.worker.warnings + (self.fit.warnings if self.fit and self.state in LOADED else ())
 
     @property
     def why_context_is_short(self) -> str:

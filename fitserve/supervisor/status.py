@@ -45,6 +45,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     embedding: bool = False
     degraded: bool
     pages_from_disk: bool
+    warnings: tuple[str, ...] = ()  # of slow paths: a GPU that is not used, attention on the CPU
     requested: Settings | None  # named settings as named, automatic ones as first planned
     effective: Settings | None  # of the latest successful load
     changes: tuple[Change, ...]  # what the plan in force gave up, and why

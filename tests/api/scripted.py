@@ -16,7 +16,8 @@ from fitserve.api.options import ApiOptions
 from fitserve.chat import ChatTemplate
 from fitserve.errors import UnknownModelError
 from fitserve.fit.settings import ModelShape, Settings
-from fitserve.messages import ModelInfo, Picture, Prompt, Token
+from fitserve.messages import ModelInfo
+from fitserve.request_parts import Picture, Prompt, Token
 from fitserve.supervisor.interface import Rendered
 from fitserve.supervisor.status import ModelStatus
 

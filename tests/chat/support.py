@@ -10,7 +10,8 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from fitserve.chat import CallArguments, CallStart, ChatTemplate, Content, Reasoning, Turn
 from fitserve.fit.settings import ModelShape
-from fitserve.messages import ModelInfo, Text
+from fitserve.messages import ModelInfo
+from fitserve.request_parts import Text
 from tests.rig import engine_source
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"

@@ -1,7 +1,7 @@
 import random
 
 from fitserve.chat import TextStream
-from fitserve.messages import Token
+from fitserve.request_parts import Token
 
 CONTROL = Token(1, b"<|end|>", control=True)
 

@@ -2,8 +2,9 @@
 
 import pytest
 
+from fitserve.engine.backends import start_backends
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import llama, start_backends
+from fitserve.engine.library import llama
 from fitserve.engine.log import engine_log
 
 

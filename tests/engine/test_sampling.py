@@ -5,7 +5,7 @@ import pytest
 
 from fitserve.engine.library import llama
 from fitserve.engine.sampling import BadLogitsError, Sampler, best, distribution, uniform
-from fitserve.messages import Sampling
+from fitserve.request_parts import Sampling
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 

@@ -12,7 +12,8 @@ from fitserve.engine import shared_cache
 from fitserve.engine.model import Model
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
-from fitserve.messages import Generate, ModelFiles, Prompt, Sampling, Text
+from fitserve.messages import Generate, ModelFiles
+from fitserve.request_parts import Prompt, Sampling, Text
 from tests import rig
 
 # Unquantized caches and plain attention keep rounding far below the effect of one wrong cell.

@@ -4,7 +4,7 @@ import pytest
 
 from fitserve.engine.library import llama
 from fitserve.engine.vocabulary import Vocabulary
-from fitserve.messages import Text
+from fitserve.request_parts import Text
 from tests import rig
 
 WORDS = ["Hello", " world", "\n", "  ", "é", "日本", "🙂", "<", "|>", "12345", "'s", " "]

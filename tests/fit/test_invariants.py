@@ -124,7 +124,8 @@ def hardware_with(gpus, hidden):
 @given(toys, wishes, st.lists(st.integers(1, 24), max_size=2), st.integers(0, 8), st.data())
 def test_retries_never_repeat_settings_that_ran_out_of_memory_and_they_end(toy, wish, gpus, hidden, data):
     hardware, lessons, tried = hardware_with(gpus, hidden), Lessons(), []
-    cause = data.draw(st.sampled_from([cause for cause in Cause if cause.row.out_of_memory]))
+    passing = Cause.SPILL  # its neighbour may be gone, so the same settings are worth another try
+    cause = data.draw(st.sampled_from([cause for cause in Cause if cause.row.out_of_memory and cause is not passing]))
     while lessons is not None:
         budget = budget_for(hardware, Limits(), lessons.corrections, {}, {})
         try:

@@ -18,9 +18,10 @@ from pynvml import (
 
 from fitserve.fit.memory import Device, Host
 from fitserve.fit.sizes import GiB
-from fitserve.hardware import devices, nvml
-from fitserve.hardware.devices import cross_check, missing_backend_advice, refresh
+from fitserve.hardware import devices, nvml, unused_gpus
+from fitserve.hardware.devices import cross_check, refresh
 from fitserve.hardware.nvml import NvidiaGpu, read_gpus
+from fitserve.hardware.unused_gpus import unused_gpu_advice
 
 HOST = Host(total=64 * GiB, free=32 * GiB)
 
@@ -37,6 +38,7 @@ def driver(library, tmp_path, monkeypatch):
     monkeypatch.setenv("NVML_STAND_IN", str(tmp_path / "gpus"))
     monkeypatch.setattr(pynvml, "nvmlLib", library)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr(devices, "PCI_DEVICES", tmp_path)
     nvml._library.cache_clear()
 
     def answer(*gpus, init=0):
@@ -98,9 +100,8 @@ def test_refresh_follows_memory_both_ways(driver):
         assert refresh([device(), device(endpoint="node:1")]) == (device(free=free), device(endpoint="node:1"))
 
 
-def test_firmwares_share_is_found_for_unified_devices_only(driver, tmp_path, monkeypatch):
+def test_firmwares_share_is_found_for_unified_devices_only(driver, tmp_path):
     driver()
-    monkeypatch.setattr(devices, "PCI_DEVICES", tmp_path)
     (tmp_path / "0000:0a:00.0").mkdir()
     (tmp_path / "0000:0a:00.0/mem_info_vram_total").write_text(f"{4 * GiB}\n")
     ours = [device(unified=True), device(), device("0b", unified=True), device(unified=True, endpoint="node:1")]
@@ -110,8 +111,8 @@ def test_firmwares_share_is_found_for_unified_devices_only(driver, tmp_path, mon
 @pytest.mark.parametrize("has_pip", [True, False])
 def test_an_unused_gpu_gets_the_command_that_rebuilds_the_engine(driver, monkeypatch, has_pip):
     driver(gpu())
-    monkeypatch.setattr(devices.util, "find_spec", lambda _: has_pip)
-    sentence, _, command = missing_backend_advice(["CPU", "RPC"], [device(endpoint="node:1")]).partition(": ")
+    monkeypatch.setattr(unused_gpus.util, "find_spec", lambda _: has_pip)
+    sentence, _, command = unused_gpu_advice(["CPU", "RPC"], {}, [device(endpoint="node:1")])[0].partition(": ")
     words = shlex.split(command)
     assert "Card A" in sentence
     assert words[0] == "CMAKE_ARGS=-DGGML_CUDA=ON -DGGML_RPC=ON"
@@ -122,8 +123,44 @@ def test_an_unused_gpu_gets_the_command_that_rebuilds_the_engine(driver, monkeyp
 
 def test_no_advice_where_the_gpu_is_usable_or_absent(driver):
     driver(gpu())
-    assert missing_backend_advice(["CPU", "CUDA"], []) is None
-    assert missing_backend_advice(["CPU", "Vulkan"], [device()]) is None
-    assert missing_backend_advice(["CPU", "Vulkan"], [device(pci_id=None, description="Card A")]) is None
+    for backend, seen in [
+        ("CUDA", device()),
+        ("Vulkan", device()),
+        ("Vulkan", device(pci_id=None, description="Card A")),
+    ]:
+        assert unused_gpu_advice(["CPU", backend], {}, [seen]) == []
     driver()
-    assert missing_backend_advice(["CPU"], []) is None
+    assert unused_gpu_advice(["CPU"], {}, []) == []
+
+
+@pytest.mark.parametrize(
+    ("vendor", "kind", "backends", "says"),
+    [
+        ("0x10de", "0x030200", ["CPU"], "-DGGML_CUDA=ON"),
+        ("0x1002", "0x030000", ["CPU"], "-DGGML_VULKAN=ON"),
+        ("0x1002", "0x030000", ["CPU", "Vulkan"], "Vulkan sees no device"),
+        ("0x1002", "0x040300", ["CPU"], None),  # its sound card
+        ("0x1a03", "0x030000", ["CPU"], None),  # a server's console
+    ],
+)
+def test_a_gpu_is_found_without_its_driver(driver, tmp_path, vendor, kind, backends, says):
+    driver(init=NVML_ERROR_DRIVER_NOT_LOADED)
+    (tmp_path / "0000:0a:00.0").mkdir()
+    for name, value in {"vendor": vendor, "class": kind}.items():
+        (tmp_path / "0000:0a:00.0" / name).write_text(f"{value}\n")
+    assert [says in advice for advice in unused_gpu_advice(backends, {}, [])] == [True] * bool(says)
+
+
+@pytest.mark.parametrize(
+    ("reason", "fix"),
+    [
+        ("CUDA driver version is insufficient for CUDA runtime version", "Install a driver"),
+        ("system has unsupported display driver / cuda driver combination", "restart the machine"),
+        ("unknown error", "nvidia_uvm"),
+        ("no CUDA-capable device is detected", "nvidia-smi"),
+    ],
+)
+def test_a_backend_that_cannot_start_gets_the_fix_for_its_reason(monkeypatch, reason, fix):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (advice,) = unused_gpu_advice(["CPU", "CUDA"], {"CUDA": reason}, [])
+    assert reason in advice and fix in advice

@@ -44,6 +44,7 @@ def system(tmp_path, monkeypatch):
     monkeypatch.delenv("FITSERVE_CGROUP_DIR", raising=False)
     monkeypatch.setattr(cgroups, "PROC", tmp_path / "proc")
     monkeypatch.setattr(cores, "CPUS", tmp_path / "cpus")
+    monkeypatch.setattr(cores, "PERFORMANCE_CPUS", tmp_path / "cpus/fast")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GiB, available=40 * GiB))
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16 if logical else 8)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
@@ -172,3 +173,18 @@ def test_two_threads_of_one_core_count_once(system, monkeypatch):
     for cpu, siblings in {0: "0,8", 1: "1,9", 8: "0,8"}.items():
         system.write(f"cpus/cpu{cpu}/topology", {"thread_siblings_list": siblings})
     assert usable_cores() == 2
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [(range(16), 5), ({8, 9, 10}, 3)])
+def test_efficiency_cores_are_left_out_unless_there_are_no_others(system, monkeypatch, allowed, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
+    system.write("cpus", {"fast": "0-3,6"})
+    assert usable_cores() == expected
+
+
+def test_a_mac_counts_what_it_would_compress_and_its_performance_cores(system, monkeypatch):
+    memory = SimpleNamespace(total=16 * GiB, available=5 * GiB, active=6 * GiB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr("sys.platform", "darwin")
+    monkeypatch.setattr("subprocess.getoutput", {"sysctl -n hw.perflevel0.physicalcpu": "4"}.get)
+    assert (read_host().free, usable_cores()) == (8 * GiB, 4)

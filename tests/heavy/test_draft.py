@@ -7,6 +7,7 @@ from fitserve.engine.devices import Devices
 from fitserve.engine.library import start_backends
 from fitserve.engine.model import Model
 from fitserve.fit.settings import Settings
+from fitserve.request_parts import Prompt, Sampling, Text
 from tests.heavy.support import MAY_BUILD_MODELS, MIB, ONE_THREAD, fitserve, plan, planned_bytes
 from tests.rig import gpu_environment, model
 from tests.rig.server import serve
@@ -54,8 +55,8 @@ def test_a_draft_saves_steps_of_the_large_model(main, draft):
     start_backends()
     engine = Model(m.ModelFiles(str(main), None, str(draft)), Devices(), threads=1)
     prompt = f"<|im_start|>user\n{QUESTIONS[0]}<|im_end|>\n<|im_start|>assistant\n"
-    ids = engine.file.vocabulary.tokenize([m.Text(prompt, True)])
-    order = m.Generate(1, m.Prompt(array("i", ids)), array("i"), m.Sampling(temperature=0), ANSWER_TOKENS)
+    ids = engine.file.vocabulary.tokenize([Text(prompt, True)])
+    order = m.Generate(1, Prompt(array("i", ids)), array("i"), Sampling(temperature=0), ANSWER_TOKENS)
 
     def tokens_of_each_step(*, draft):
         engine.load(Settings(context=1024, speculation=8, draft=draft))

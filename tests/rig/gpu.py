@@ -8,16 +8,19 @@ from pathlib import Path
 from tests.rig.engine import SITE_PACKAGES, engine_source
 from tests.rig.files import built, replace, run
 
-SOURCE = Path(__file__).with_name("simgpu.cpp")
+NATIVE = Path(__file__).with_name("native")
+SOURCE, ACCOUNTS = NATIVE / "simgpu.cpp", NATIVE / "accounts.h"
 KNOBS = {
     "expand_kib": "extra attention workspace a token, which a dry run sees",
     "pool_kib": "scratch memory a token, which no dry run sees; its lack is an abort",
-    "fault": "'split' aborts on partial offload, 'nan' returns NaN logits",
+    "fault": "'split' aborts on partial offload, 'nan' returns NaN logits, 'late' heeds `fail_a_step_late`",
+    "overcommit": "1 refuses no allocation, as on Windows and WSL",
+    "integrated": "1 calls itself an integrated GPU",
 }
 
 
 def simulated_gpu() -> Path:
-    return built("libsimgpu.so", _compile, SOURCE)
+    return built("libsimgpu.so", _compile, SOURCE, ACCOUNTS)
 
 
 def gpu_environment(mib: str, folder: Path, *, hollow: bool, **knobs: object) -> dict[str, str]:
@@ -28,10 +31,27 @@ def gpu_environment(mib: str, folder: Path, *, hollow: bool, **knobs: object) ->
     """
     if unknown := {name.lower() for name in knobs} - KNOBS.keys():
         raise TypeError(f"unknown knobs {sorted(unknown)}; there are {KNOBS}")
+    return card_variables(mib, folder, hollow=int(hollow), **knobs) | {"GGML_BACKEND_PATH": str(simulated_gpu())}
+
+
+def card_variables(mib: str, folder: Path, **knobs: object) -> dict[str, str]:
     folder.mkdir(parents=True, exist_ok=True)
-    values = {"mib": mib, "dir": folder, "hollow": int(hollow)} | knobs
-    variables = {f"SIMGPU_{name.upper()}": str(value) for name, value in values.items()}
-    return variables | {"GGML_BACKEND_PATH": str(simulated_gpu())}
+    return {f"SIMGPU_{name.upper()}": str(value) for name, value in ({"mib": mib, "dir": folder} | knobs).items()}
+
+
+def held_mib(folder: Path, device: int = 0, *, pool: bool = False) -> float:
+    """By all living processes, in all or in their scratch pools."""
+    accounts = folder.glob(f"SIM{device}.{'pool' if pool else 'pid'}.*")
+    return sum(int(path.read_text()) for path in accounts if Path("/proc", path.suffix[1:]).exists()) / 2**20
+
+
+def was_touched(folder: Path, device: int = 0) -> bool:
+    return any(folder.glob(f"SIM{device}.pid.*"))
+
+
+def fail_a_step_late(folder: Path, device: int = 0) -> None:
+    """As Metal does: the next step computes garbage and only logs so, and the one after it is refused."""
+    replace(folder / f"SIM{device}.late", 1)
 
 
 def set_tenant(folder: Path, mib: int, device: int = 0) -> None:

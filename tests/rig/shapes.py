@@ -41,13 +41,13 @@ def geometry(layers, context, embd, width, heads, kv_heads, dim) -> dict:
     }
 
 
-def llama(layers: int, embd: int, width: int, heads: int):
+def llama(layers: int, embd: int, width: int, heads: int, dim: int = 128):
     def layer(_: int) -> Tensors:
         yield from norms(embd, "attn_norm", "ffn_norm")
-        yield from attention(embd, heads, 8, 128, qk_norm=False)
+        yield from attention(embd, heads, 8, dim, qk_norm=False)
         yield from feed_forward(embd, width)
 
-    return "llama", "llama-bpe", geometry(layers, 131072, embd, width, heads, 8, 128), layer
+    return "llama", "llama-bpe", geometry(layers, 131072, embd, width, heads, 8, dim), layer
 
 
 def qwen3_moe(layers: int, embd: int, expert_width: int, heads: int):
@@ -114,11 +114,32 @@ def gemma4(layers: int, embd: int, width: int, heads: int, kv_local: int, kv_glo
     return "gemma4", "gemma-4", geometry(layers, 262144, embd, width, heads, kv_heads, 512) | keys, layer
 
 
+def with_keys(shape, arch: str, **more):
+    _, vocab, keys, layer = shape
+    return arch, vocab, keys | more, layer
+
+
+def gemma4_with_table(per_layer: int):
+    """Each layer has an input of its own, from one table that can be larger than all the other weights."""
+    embd, shape = 256, gemma4(12, 256, 512, 2, 1, 1)
+
+    def layer(index: int) -> Tensors:
+        yield from shape[3](index)
+        yield "inp_gate.weight", (embd, per_layer)
+        yield "proj.weight", (per_layer, embd)
+        yield from norms(embd, "post_norm")
+
+    return *with_keys(shape, "gemma4", embedding_length_per_layer_input=per_layer)[:3], layer
+
+
 HOLLOW = {
     "gemma4-12b": gemma4(48, 3840, 15360, 16, 8, 1),
     "llama3-8b": llama(32, 4096, 14336, 32),
     "qwen3-30b-a3b": qwen3_moe(48, 2048, 768, 32),
     "qwen35-9b-1m": qwen35(32, 1048576, 4096, 12288, 16, 32),
+    "looped": with_keys(llama(4, 1024, 2048, 8), "nanbeige", num_loops=2),
+    "wide-heads": llama(16, 1280, 2048, 8, dim=160),  # a size for which CUDA has no attention kernel
+    "large-table": gemma4_with_table(4096),
 }
 
 TINY = {
@@ -132,5 +153,9 @@ def all_tensors(arch: str, keys: dict, layer, n_vocab: int) -> Tensors:
     yield "token_embd.weight", (embd, n_vocab)
     yield "output_norm.weight", (embd,)
     yield ("rope_freqs.weight", (256,)) if arch == "gemma4" else ("output.weight", (embd, n_vocab))
+    if per_layer := keys.get("embedding_length_per_layer_input"):
+        yield "per_layer_token_embd.weight", (per_layer * keys["block_count"], n_vocab)
+        yield "per_layer_model_proj.weight", (embd, per_layer * keys["block_count"])
+        yield from norms(per_layer, "per_layer_proj_norm")
     for index in range(keys["block_count"]):
         yield from ((f"blk.{index}.{name}", shape) for name, shape in layer(index))

@@ -166,3 +166,9 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_no_token_of_a_step_that_fails_late_reaches_the_client(tmp_path):
+    with real(tmp_path, "-ub=32", mib="2048", knobs={"fault": "late"}) as server:
+        assert read(stream(server), lambda: rig.fail_a_step_late(tmp_path)) == (ALPHABET * 3)[:120]
+        assert server.metric("fallbacks_total", cause="runtime_oom") and server.metric("replays_total") == 1

@@ -3,7 +3,7 @@ import pytest
 from fitserve.fit import next_attempt
 from fitserve.fit.memory import Host
 from fitserve.fit.sizes import GiB
-from fitserve.supervisor import fleet, model_worker, source
+from fitserve.supervisor import fleet, source, surveyor
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +11,7 @@ def short_waits_and_a_roomy_host(monkeypatch, caplog):
     monkeypatch.setattr(next_attempt, "LONGEST_PAUSE", 0.01)
     monkeypatch.setattr(fleet, "RETRY_A_FAILED_MODEL_AFTER", 0)
     monkeypatch.setattr(source, "SETTLE_SECONDS", 0.05)
-    monkeypatch.setattr(model_worker, "read_host", lambda **_: Host(total=64 * GiB, free=60 * GiB))
+    monkeypatch.setattr(surveyor, "read_host", lambda **_: Host(total=64 * GiB, free=60 * GiB))
     caplog.set_level("INFO", "fitserve")
     yield
     assert not [record for record in caplog.get_records("call") if record.exc_info], "a bug was logged"

@@ -15,7 +15,8 @@ import uvloop
 from fitserve.errors import CannotServeError
 from fitserve.file_stamps import stamps_of
 from fitserve.fit.wish import Wish
-from fitserve.messages import ModelFiles, Prompt, Sampling
+from fitserve.messages import ModelFiles
+from fitserve.request_parts import Prompt, Sampling
 from fitserve.supervisor.fleet import Fleet
 from fitserve.supervisor.interface import Question
 from fitserve.supervisor.ledger import Ledger

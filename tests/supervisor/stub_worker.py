@@ -3,7 +3,8 @@
 Its argument is a folder that all stubs of a test share:
 
     card, tenant, hidden       MiB: the GPU's size, what others hold, and what is reported free but never given
-    held.PID                   bytes that a stub holds
+    context                    MiB that a process pays to touch the GPU; with none, the GPU needs no touch
+    held.PID, touched.PID      bytes that a stub holds, and that it has touched the GPU
     N.MODEL.MOMENT.FAULT       a fault to commit once, at the next such moment; the lowest N first
     gate                       the fault `wait` lasts while this exists
 
@@ -27,9 +28,10 @@ from fitserve.fit.planner import make_plan
 from fitserve.fit.sizes import MiB
 from fitserve.intake.forker import start_forker
 from fitserve.process.child import die_with_parent
+from fitserve.request_parts import Text, Token
 from tests.fit.toy import DENSE
 
-GPU = "GPU0"
+GPU = "CUDA0"
 POISON = 255  # a prompt that starts with it crashes the worker
 TOKENS = 200
 STEP_SECONDS = 0.001
@@ -62,6 +64,7 @@ class Bytes:
 class Stub:
     def __init__(self, folder):
         self.folder, self.model, self.held = folder, "", 0
+        self.driver = 0
         self.requests, self.orders, self.settled = {}, 0, 0
 
     def run(self):
@@ -88,7 +91,8 @@ class Stub:
             reply = m.Refused(reason=str(error))
         reply.id = call.id
         send(reply)
-        if isinstance(call, m.Load):
+        guesses_follow = isinstance(call, m.Load) and call.settings.speculation and call.settings.devices
+        if isinstance(call, m.Load | m.ProveGuesses) and not guesses_follow:
             self.misbehave("loaded")
 
     def reply_to(self, call):
@@ -97,13 +101,31 @@ class Stub:
                 self.model, self.stride = Path(call.files.model).name, int(Path(call.files.model).read_text())
                 self.misbehave("open")
                 info = m.ModelInfo(architecture="stub", shape=DENSE.shape, vocab_size=256)
-                start_forker(call.intake, info, Bytes(), lambda grammar: Bytes().tokenize([m.Text(grammar, True)]))
+                start_forker(call.intake, info, Bytes(), lambda grammar: Bytes().tokenize([Text(grammar, True)]))
                 return m.Opened(info=info, can_estimate=True)
+            case m.Survey() if self.knob("context") and not self.driver:
+                return m.Surveyed(devices=())
+            case m.Touch():
+                self.misbehave("touch")
+                if self.knob("context") > self.free - self.knob("hidden"):
+                    sys.exit("CUDA error: out of memory")
+                self.driver = self.knob("context")
+                self.hold(self.held)
+                (self.folder / f"touched.{os.getpid()}").touch()
+                return self.reply_to(m.Survey())
             case m.Survey():
                 free, real = max(0, self.free), max(0, self.free - self.knob("hidden"))
                 allocatable = (free if real + self.held >= call.trial[GPU] else real) if GPU in call.trial else None
                 device = Device(name=GPU, total=self.knob("card"), free=free, allocatable=allocatable, held=self.held)
-                return m.Surveyed(engine="stub", engine_source="stub", backends=("CUDA",), devices=(device,))
+                return m.Surveyed(devices=(device,))
+            case m.Start():
+                cards = (Device(name=GPU, total=self.knob("card"), free=0, untouched=True),) * bool(
+                    self.knob("context")
+                )
+                return m.Started(engine="stub", engine_source="stub", backends=("CUDA",), cards=cards)
+            case m.ProveGuesses():
+                self.misbehave("guesses")
+                return m.Measured(memory=self.memory)
             case m.MakePlan():
                 self.misbehave("plan")
                 return m.Planned(plan=plan(call, call.budget))
@@ -125,10 +147,12 @@ class Stub:
         if isinstance(call, m.Unload):
             return m.Done()
         self.misbehave("load")
+        assert bool(self.driver) == bool(self.knob("context") and call.settings.devices), "it holds the cards it uses"
         memory, self.slots = DENSE.dry_run(call.settings), call.settings.parallel
         if (size := usage_on(memory, GPU).total) > max(0, self.free - self.knob("hidden")):
             raise FailedError(Failure(Cause.KV_CACHE, GPU, size))
         self.hold(size)
+        self.memory = memory
         return m.Measured(memory=memory)
 
     def step(self):
@@ -148,7 +172,7 @@ class Stub:
             order.answer.append(token)
             finish = "length" if len(order.answer) >= order.max_tokens else None
             read_so_far = len(order.prompt.ids) + len(order.answer)
-            progress.append(m.Progress(order.request, read_so_far, 0, [m.Token(token, bytes([token]))], finish))
+            progress.append(m.Progress(order.request, read_so_far, 0, [Token(token, bytes([token]))], finish))
             if finish:
                 del self.requests[order.request]
         self.settled = None if self.requests else self.orders
@@ -166,6 +190,8 @@ class Stub:
                     while (self.folder / "gate").exists():
                         time.sleep(0.005)
                     continue
+                case "nap":  # as while another process compiles its shaders
+                    time.sleep(1.2)
                 case "kill" | "segv" | "stop":
                     os.kill(os.getpid(), signal.Signals[f"SIG{fault.upper()}"])
                 case "block":  # as in a driver that never returns
@@ -198,7 +224,7 @@ class Stub:
 
     def hold(self, size):
         self.held = size
-        (self.folder / f"held.{os.getpid()}").write_text(str(size))
+        (self.folder / f"held.{os.getpid()}").write_text(str(size + self.driver))
 
 
 def plan(call, budget):
@@ -213,6 +239,8 @@ def read(size):
 
 
 def send(message):
+    if isinstance(message, m.Failed):
+        os.write(2, m.FAILURE_MARK + b"\n")
     sys.stdout.buffer.write(m.frame(message))
     sys.stdout.buffer.flush()
 

@@ -10,7 +10,7 @@ import pytest
 from fitserve.chat import ChatError, Conversation, Message
 from fitserve.errors import BadInputError, ContextExceededError
 from fitserve.intake import pool
-from fitserve.messages import Text
+from fitserve.request_parts import Text
 from fitserve.supervisor import fleet
 from tests.supervisor.stage import Stage, on_a_loop, until
 

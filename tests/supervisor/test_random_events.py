@@ -16,11 +16,13 @@ SEEDS = int(os.environ.get("RANDOM_EVENT_SEEDS", 4))
 EVENTS = 40
 FAULTS = {
     "open": ["kill", "segv"],
+    "touch": ["kill", "segv"],
+    "guesses": ["kill", "runtime_oom"],
     "plan": ["kill", "segv", "block"],
     "victims": ["kill", "segv"],
     "load": ["kill", "segv", "stop", "kv_cache", "compute", "bad_output", "not_memory", "device_lost"],
     "loaded": ["kill", "garble"],
-    "step": ["kill", "segv", "stop", "runtime_oom", "bad_output", "graph_realloc", "oom_killed", "garble"],
+    "step": ["kill", "segv", "stop", "runtime_oom", "bad_output", "graph_realloc", "oom_killed", "spill", "garble"],
 }
 
 
@@ -50,6 +52,7 @@ async def test_every_request_ends_once_no_process_is_left_and_the_first_plan_ret
     # Two models may come to share the card, and then neither would have all of an automatic context.
     models = {name: {"load": "demand", "context": 40000 if seed % 2 else None} for name in names}
     async with Stage(tmp_path, models, hang_seconds=0.3, comeback_seconds=0.005) as stage:
+        stage.set("context", 600 * (seed // 2 % 2))
         await stage.ask()
         first, clients = stage.status().effective, []
         for _ in range(EVENTS):

@@ -14,7 +14,7 @@ LONG = [1] * 70_000
 TWO = {name: {"load": "demand", "context": 32768} for name in "ab"}  # of which the card holds one
 
 
-@pytest.mark.parametrize("fault", ["segv", "kill", "block", "not_memory", "kv_cache"])
+@pytest.mark.parametrize("fault", ["segv", "kill", "stop", "not_memory", "kv_cache"])
 @on_a_loop
 async def test_a_longer_context_that_will_not_load_costs_only_that_prompt(tmp_path, fault):
     async with Stage(tmp_path, hang_seconds=0.3) as stage:

@@ -6,7 +6,7 @@ from fitserve.api.conversation.pictures import picture_from_url
 from fitserve.api.conversation.tools import Mode, offered_tools
 from fitserve.api.wire import chat as wire
 from fitserve.chat import Conversation, Message, NamedTool, ToolCall
-from fitserve.messages import Picture
+from fitserve.request_parts import Picture
 
 
 def from_chat(request: wire.ChatRequest) -> Conversation:

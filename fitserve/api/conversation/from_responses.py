@@ -8,7 +8,7 @@ from fitserve.api.errors import ApiError
 from fitserve.api.wire import responses as wire
 from fitserve.api.wire.chat import schema_of
 from fitserve.chat import Conversation, Message, NamedTool, ToolCall
-from fitserve.messages import Picture
+from fitserve.request_parts import Picture
 
 
 def from_responses(request: wire.ResponseRequest) -> Conversation:

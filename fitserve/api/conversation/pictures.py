@@ -5,7 +5,7 @@ import base64
 from fitserve.api import limits
 from fitserve.api.errors import ApiError
 from fitserve.chat import Conversation
-from fitserve.messages import Picture
+from fitserve.request_parts import Picture
 
 LONGEST_MEDIA_TYPE = 200
 

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from fitserve.fit.attempt import Attempt
+from fitserve.fit.memory import HOST
 from fitserve.supervisor.status import ModelStatus, StateName
 
 BUFFERS = ("weights", "cache", "compute")
@@ -73,6 +74,12 @@ def _memory(status: ModelStatus) -> Iterator[Sample]:
                 yield from (((usage.device, buffer, stage), getattr(usage, buffer)) for buffer in BUFFERS)
 
 
+def _overhead(status: ModelStatus) -> Iterator[Sample]:
+    if load := _load_in_force(status):
+        for usage in (each for each in load.actual if each.device != HOST):
+            yield from (((usage.device, kind), getattr(usage, kind)) for kind in ("driver", "scratch"))
+
+
 def _regressions(status: ModelStatus) -> Iterable[Sample]:
     growth: dict[tuple[str, ...], float] = {(device.name, buffer): 0 for device in status.devices for buffer in BUFFERS}
     for regression in status.regressions:
@@ -110,6 +117,12 @@ SERIES = (
     ),
     Series("last_fallback_timestamp_seconds", "When the latest fallback was; 0 if none.", _field("last_fallback")),
     Series("memory_bytes", "What the loaded model takes.", _memory, ("device", "buffer", "stage")),
+    Series(
+        "overhead_bytes",
+        "What it takes of a GPU besides: the driver's context, and the backend's scratch pool after the proof.",
+        _overhead,
+        ("device", "kind"),
+    ),
     Series(
         "engine_regression_bytes",
         "How much more a buffer takes than the ledger recorded for the same model, settings and devices.",

@@ -13,7 +13,7 @@ from fitserve.api.wire import unsupported
 from fitserve.api.wire.chat import ChatCompletion, ChatCompletionChunk, ChatRequest, ChunkChoice, MessageDelta
 from fitserve.api.wire.common import TokenUsage, token_logprob
 from fitserve.chat import CallArguments, CallStart, Content, Delta, Reasoning
-from fitserve.messages import Token
+from fitserve.request_parts import Token
 
 
 @model_route(

@@ -16,7 +16,7 @@ from fitserve.api.wire.chat import schema_of
 from fitserve.api.wire.common import TokenUsage, finite_logprob, piece_text
 from fitserve.api.wire.completions import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest
 from fitserve.chat import Content, Delta, json_grammar
-from fitserve.messages import Token
+from fitserve.request_parts import Token
 from fitserve.supervisor.interface import Model
 
 

@@ -12,7 +12,7 @@ from fitserve.api.wire.chat import TextFormat
 from fitserve.api.wire.common import token_logprob
 from fitserve.api.wire.responses import LOGPROBS, Response, ResponseEvent, ResponseRequest, TextOptions
 from fitserve.chat import Delta
-from fitserve.messages import Token
+from fitserve.request_parts import Token
 
 
 @model_route("/v1/responses", ResponseRequest, Response, events=ResponseEvent, unsupported=unsupported.RESPONSES)

@@ -9,7 +9,7 @@ from fitserve.api.exchange import Exchange
 from fitserve.api.inputs import check_token_ids, to_text
 from fitserve.api.wire.chat import ChatRequest
 from fitserve.api.wire.tokens import Detokenized, DetokenizeRequest, TokenizeRequest, TokenPiece, Tokens
-from fitserve.messages import Prompt, Text, TokenIds
+from fitserve.request_parts import Prompt, Text, TokenIds
 from fitserve.supervisor.interface import Model
 
 BYTES_PER_LISTED_TOKEN = 50

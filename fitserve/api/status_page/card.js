@@ -79,6 +79,7 @@ function noticesView(model) {
     isLoaded(model) &&
       model.pages_from_disk &&
       notice("warn", "Reading from disk.", "The weights do not fit in RAM, so answers are slow."),
+    model.warnings.map((text) => notice("warn", "Slower than it could be.", text)),
     regressionsView(model),
   ];
 }

@@ -4,7 +4,7 @@ import { el } from "./dom.js";
 import { size } from "./format.js";
 
 const HOST = "CPU";
-const NO_USAGE = { weights: 0, cache: 0, compute: 0, mapped: 0 };
+const NO_USAGE = { weights: 0, cache: 0, compute: 0, mapped: 0, scratch: 0, driver: 0 };
 const REGRESSED_BUFFERS = { weights: "Weights", cache: "Cache", compute: "Workspace" };
 
 export function memoryView(model, models) {
@@ -58,6 +58,7 @@ function partsOf(device, model, models) {
     { kind: "workspace", label: "Workspace", bytes: own.compute },
     { kind: "other-models", label: "Other models", bytes: others },
     { kind: "processes", label: "Server processes", bytes: device.name === HOST ? ours - held(own) - others : 0 },
+    { kind: "processes", label: "Driver and scratch", bytes: own.driver + own.scratch },
     { kind: "other-programs", label: "Other programs", bytes: device.other_programs },
     { kind: "free", label: "Free", bytes: device.free - mapped },
   ];
@@ -69,8 +70,8 @@ function usage(model, device) {
   return device.name === HOST ? found : { ...found, mapped: 0 };
 }
 
-function held({ weights, cache, compute, mapped }) {
-  return weights + cache + compute - mapped;
+function held({ weights, cache, compute, mapped, scratch, driver }) {
+  return weights + cache + compute + scratch + driver - mapped;
 }
 
 function sum(values) {

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from fitserve.api import limits
-from fitserve.messages import Alternative, Token
+from fitserve.request_parts import Alternative, Token
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends for it
 

@@ -18,6 +18,7 @@ from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.comeback import after_a_kill
 from fitserve.fit.lessons import Lessons
 from fitserve.fit.memory import HOST, Hardware, Host, Memory
+from fitserve.fit.regressions import BUFFERS
 from fitserve.fit.settings import KV_BITS, Settings, kv_types
 from fitserve.fit.settings import ROWS as SETTINGS
 from fitserve.fit.sizes import GiB
@@ -218,13 +219,15 @@ def _is_known(value: object) -> bool:
     """Whether it names only settings and cache types that this version has."""
     match value:
         case Attempt():
-            return _is_known(value.settings) and _is_known(value.fallbacks)
+            return _is_known((value.settings, value.fallbacks, value.failure))
+        case Failure():
+            return value.buffer in (None, *BUFFERS)
         case Settings():
             return set(kv_types(value.kv_type)) <= KV_BITS.keys()
         case Fallback():
             return value.setting in SETTINGS
         case Lessons():
-            return value.ceilings.largest_buffer.keys() <= {"cache", "compute"}
+            return value.ceilings.largest_buffer.keys() <= BUFFERS.keys()
         case tuple():
             return all(map(_is_known, value))
     return True

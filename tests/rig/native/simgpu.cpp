@@ -1,106 +1,30 @@
 // A ggml backend that behaves like a discrete GPU with limited memory and computes on the CPU.
 // The real engine places tensors on it, sizes its buffers and fails on it. gpu.py lists the knobs.
 
+#include "accounts.h"
 #include "ggml-backend-impl.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
-#include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <cstring>
 #include <deque>
-#include <filesystem>
-#include <fstream>
-#include <sstream>
-#include <string>
 #include <utility>
 
 extern "C" void ggml_log_internal(enum ggml_log_level level, const char * format, ...);
 
 namespace {
 
-constexpr size_t MiB = 1024 * 1024;
+const bool        hollow     = env_number("SIMGPU_HOLLOW");
+const bool        integrated = env_number("SIMGPU_INTEGRATED");
+const std::string fault      = env("SIMGPU_FAULT");
 
-std::string env(const char * name) {
-    const char * value = std::getenv(name);
-    return value ? value : "";
-}
-
-size_t env_number(const char * name) { return std::strtoull(env(name).c_str(), nullptr, 10); }
-
-size_t file_number(const std::filesystem::path & path) {
-    size_t value = 0;
-    std::ifstream(path) >> value;
-    return value;
-}
-
-// A zombie has given its memory back, so it does not count as alive.
-bool alive(const std::string & pid) {
-    std::string stat;
-    std::getline(std::ifstream("/proc/" + pid + "/stat"), stat);
-    return !stat.empty() && stat[stat.rfind(')') + 2] != 'Z';
-}
-
-const bool                  hollow    = env("SIMGPU_HOLLOW") == "1";
-const std::string           fault     = env("SIMGPU_FAULT");
-const std::filesystem::path state_dir = env("SIMGPU_DIR");
-
-struct Gpu {
-    int         index;
-    std::string name;
-    size_t      capacity;
-    size_t      held         = 0;
-    size_t      pool         = 0;
-    bool        holds_layers = false;
+struct Gpu : Account {
+    bool holds_layers = false;
+    bool has_failed   = false;
 
     ggml_backend_device      device{};
     ggml_backend_buffer_type buft{};
-
-    size_t knob(const char * suffix) const {
-        return state_dir.empty() ? 0 : file_number(state_dir / (name + suffix)) * MiB;
-    }
-
-    size_t held_by_other_processes() const {
-        size_t total = 0;
-        if (state_dir.empty()) {
-            return total;
-        }
-        const std::string prefix = name + ".pid.";
-        for (const auto & entry : std::filesystem::directory_iterator(state_dir)) {
-            const std::string file = entry.path().filename();
-            if (file.rfind(prefix, 0) == 0) {
-                const std::string pid = file.substr(prefix.size());
-                total += pid != std::to_string(getpid()) && alive(pid) ? file_number(entry.path()) : 0;
-            }
-        }
-        return total;
-    }
-
-    size_t reported_free() const {
-        return capacity - std::min(capacity, held + held_by_other_processes() + knob(".tenant"));
-    }
-
-    void publish() const {
-        if (!state_dir.empty()) {
-            std::ofstream(state_dir / (name + ".pid." + std::to_string(getpid()))) << held;
-        }
-    }
-
-    bool take(size_t bytes) {
-        if (bytes + knob(".hidden") > reported_free()) {
-            return false;
-        }
-        held += bytes;
-        publish();
-        return true;
-    }
-
-    void release(size_t bytes) {
-        held -= bytes;
-        publish();
-    }
 };
 
 Gpu & gpu_of(ggml_backend_dev_t device) { return *static_cast<Gpu *>(device->context); }
@@ -186,6 +110,14 @@ void grow_pool(Gpu & gpu, ggml_cgraph * graph) {
     gpu.pool = std::max(gpu.pool, wanted);
 }
 
+// Like Metal: a failed step is only logged, its results are garbage, and it is the next step that is refused.
+void fail_late(Gpu & gpu) {
+    if (gpu.has_failed && std::filesystem::remove(state_dir / (gpu.name + ".late"))) {
+        ggml_log_internal(GGML_LOG_LEVEL_ERROR, "ggml_metal_synchronize: error: command buffer 0 failed with status 5\n");
+        ggml_log_internal(GGML_LOG_LEVEL_ERROR, "error: Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)\n");
+    }
+}
+
 ggml_backend_t cpu_of(ggml_backend_t backend) { return static_cast<ggml_backend_t>(backend->context); }
 
 ggml_backend_t init_backend(ggml_backend_dev_t device, const char *) {
@@ -198,9 +130,15 @@ ggml_backend_t init_backend(ggml_backend_dev_t device, const char *) {
         ggml_backend_free(cpu_of(b));
         delete b;
     };
+    iface.synchronize   = [](ggml_backend_t b) { fail_late(gpu_of(b->device)); };
     iface.graph_compute = [](ggml_backend_t b, ggml_cgraph * graph) {
-        grow_pool(gpu_of(b->device), graph);
-        return hollow ? GGML_STATUS_SUCCESS : ggml_backend_graph_compute(cpu_of(b), graph);
+        Gpu & gpu = gpu_of(b->device);
+        if (gpu.has_failed) {
+            return GGML_STATUS_FAILED;
+        }
+        gpu.has_failed = fault == "late" && gpu.knob(".late");
+        grow_pool(gpu, graph);
+        return hollow || gpu.has_failed ? GGML_STATUS_SUCCESS : ggml_backend_graph_compute(cpu_of(b), graph);
     };
     return new ggml_backend{&guid, iface, device, ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr)};
 }
@@ -239,7 +177,7 @@ void describe(Gpu & gpu, ggml_backend_reg_t reg) {
     ggml_backend_device_i & iface = gpu.device.iface;
     iface.get_name        = [](ggml_backend_dev_t d) { return gpu_of(d).name.c_str(); };
     iface.get_description = [](ggml_backend_dev_t) { return "Simulated GPU"; };
-    iface.get_type        = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };
+    iface.get_type        = [](ggml_backend_dev_t) { return integrated ? GGML_BACKEND_DEVICE_TYPE_IGPU : GGML_BACKEND_DEVICE_TYPE_GPU; };
     iface.get_buffer_type = [](ggml_backend_dev_t d) { return &gpu_of(d).buft; };
     iface.supports_buft   = [](ggml_backend_dev_t d, ggml_backend_buffer_type_t t) { return t == &gpu_of(d).buft; };
     iface.supports_op     = [](ggml_backend_dev_t, const ggml_tensor * op) {
@@ -252,8 +190,8 @@ void describe(Gpu & gpu, ggml_backend_reg_t reg) {
     iface.get_props = [](ggml_backend_dev_t d, ggml_backend_dev_props * props) {
         props->name              = ggml_backend_dev_name(d);
         props->description       = ggml_backend_dev_description(d);
-        props->type              = GGML_BACKEND_DEVICE_TYPE_GPU;
-        props->caps.mmap_support = true;
+        props->type              = ggml_backend_dev_type(d);
+        props->caps.mmap_support = !integrated;
         ggml_backend_dev_memory(d, &props->memory_free, &props->memory_total);
     };
     iface.init_backend = init_backend;
@@ -267,10 +205,8 @@ std::deque<Gpu> gpus;
 extern "C" ggml_backend_reg_t ggml_backend_init() {
     static ggml_backend_reg reg{};
     if (gpus.empty()) {
-        std::istringstream sizes(env("SIMGPU_MIB"));
-        for (std::string mib; std::getline(sizes, mib, ',');) {
-            const int index = gpus.size();
-            describe(gpus.emplace_back(Gpu{index, "SIM" + std::to_string(index), std::stoull(mib) * MiB}), &reg);
+        for (const Account & account : all_accounts()) {
+            describe(gpus.emplace_back(Gpu{account}), &reg);
         }
     }
     reg.api_version            = GGML_BACKEND_API_VERSION;

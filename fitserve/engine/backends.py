@@ -1,0 +1,68 @@
+"""Start the engine's backends, and list their cards without touching any."""
+
+import ctypes
+import os
+import re
+from ctypes import c_char_p, c_int
+
+from fitserve.engine.library import (
+    INTEGRATED_GPU,
+    backend_names,
+    declare,
+    engine_build,
+    engine_source,
+    ggml,
+    llama,
+    native,
+)
+from fitserve.engine.log import engine_log
+from fitserve.errors import BadInputError
+from fitserve.fit.memory import CARD_BACKENDS, Device
+from fitserve.fit.sizes import MiB
+from fitserve.messages import Started
+
+PLUGIN = "GGML_BACKEND_PATH"
+
+
+def start_backends() -> Started:
+    llama.llama_backend_init()
+    plugin = os.environ.get(PLUGIN)
+    if plugin and not ggml.backend_load(os.fsencode(plugin)):
+        raise BadInputError(f"{PLUGIN} names {plugin}, which is not a backend that this engine can load")
+    log, backends = engine_log.text(), backend_names()
+    return Started(
+        engine=engine_build(),
+        engine_source=engine_source(),
+        backends=backends,
+        cards=tuple(card for backend in backends if backend in CARD_BACKENDS for card in _cards(backend, log)),
+        failed=dict(re.findall(r"failed to initialize (\w+): (.+)", log)),
+    )
+
+
+def _cards(backend: str, log: str) -> list[Device]:
+    # Asking a card for its size or its address would make a context there, so both are read elsewhere.
+    sizes = {int(index): int(size) * MiB for index, size in re.findall(r"Device (\d+): .*VRAM: (\d+) MiB", log)}
+    registry = ggml.backend_reg_by_name(backend.encode())
+    handles = (ggml.backend_reg_dev_get(registry, index) for index in range(ggml.backend_reg_dev_count(registry)))
+    return [
+        Device(
+            name=ggml.backend_dev_name(handle).decode(),
+            description=ggml.backend_dev_description(handle).decode(errors="replace"),
+            total=sizes.get(index, 0),
+            free=0,
+            untouched=True,
+            unified=ggml.backend_dev_type(handle) == INTEGRATED_GPU,
+            pci_id=_pci_id(f"{CARD_BACKENDS[backend]}DeviceGetPCIBusId", index),
+        )
+        for index, handle in enumerate(handles)
+    ]
+
+
+def _pci_id(function: str, index: int) -> str | None:
+    """From the driver's runtime, which a backend has loaded. Without it, NVML cannot speak for the card."""
+    libraries = [native, *([ctypes.CDLL(os.environ[PLUGIN])] if os.environ.get(PLUGIN) else [])]
+    for library in (each for each in libraries if hasattr(each, function)):
+        text = ctypes.create_string_buffer(32)
+        if declare(library, function, c_int, c_char_p, c_int, c_int)(text, len(text), index) == 0:
+            return text.value.decode().lower()
+    return None

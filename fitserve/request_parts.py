@@ -1,0 +1,63 @@
+"""What prompts and answers are made of, in the front and in a worker."""
+
+from array import array
+from typing import TYPE_CHECKING, TypeAlias
+
+from msgspec import Struct
+
+# Token ids as array("i"): a list takes ten times the memory, which counts in a prompt of a million.
+if TYPE_CHECKING:
+    TokenIds: TypeAlias = array[int]
+else:
+    TokenIds = array
+
+
+class Text(Struct, frozen=True, tag=True):
+    text: str
+    trusted: bool  # only the template's own text may yield control tokens
+
+
+class Picture(Struct, frozen=True, tag=True):
+    data: bytes  # an encoded image file
+
+
+Part = Text | Picture
+
+
+class Prompt(Struct, frozen=True):
+    ids: TokenIds  # a picture stands here as negative ids, one for each cache cell that it takes
+    pictures: list[bytes] = []
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The defaults are llama-server's. Random draws depend only on the seed and the position in the answer."""
+
+    seed: int = 0  # any signed or unsigned 64-bit number
+    temperature: float = 0.8
+    top_k: int = 40  # 0 or less keeps all
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # the window of `repeat_penalty`, prompt included; -1 is everything
+    presence_penalty: float = 0.0  # these two count the whole answer so far, as OpenAI's do
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to report; None reports no logprobs at all
+    grammar: str | None = None  # in llguidance's Lark dialect
+
+
+class Alternative(Struct, frozen=True, array_like=True):
+    id: int
+    piece: bytes
+    logprob: float
+
+
+class Token(Struct, frozen=True, array_like=True):
+    """A token that ends the answer is never sent."""
+
+    id: int
+    piece: bytes  # a control token comes as its own text, for parsers to see
+    control: bool = False
+    logprob: float | None = None
+    alternatives: list[Alternative] = []
