@@ -55,6 +55,15 @@ def build_parser() -> argparse.ArgumentParser:
     for sub in (plan, compare, devices):
         key(sub, "rpc", "HOST:PORT,...", "nodes whose devices may be used", "append")
 
+    check = command("check", "test fitserve on this machine's devices, and print a report", json=True)
+    check.add_argument("model", nargs="?", metavar="MODEL", help=f"{MODEL_HELP} (default: a small chat model)")
+    check.add_argument(
+        "--fill",
+        action=argparse.BooleanOptionalAction,
+        help="fill the GPUs for a few seconds even if other programs use them, or never (default: if none does)",
+    )
+    add_flags(check, server=False)
+
     explain = command("explain", "name the cause in a llama.cpp, Ollama or LocalAI log", json=True)
     explain.add_argument("file", nargs="?", metavar="FILE", help="the log (default: standard input)")
 

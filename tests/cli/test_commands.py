@@ -42,12 +42,28 @@ def test_plan_has_the_documented_json_and_allocates_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gemma4-12b", "qwen35-9b-1m"])
-def test_an_assumed_gpu_gives_the_plan_of_a_present_one(tmp_path, name):
+def test_an_assumed_gpu_gives_the_plan_of_a_present_one_less_a_context(tmp_path, name):
     present = plan(name, env=rig.gpu_environment("8192,6144", tmp_path, hollow=True))
-    assumed = plan(name, "--assume-gpu=8GiB,6GiB")
+    assumed = plan(name, "--assume-gpu=8704MiB,6656MiB")
     assert assumed["approximate"] and not present["approximate"]
     assert assumed["settings"]["context"] == pytest.approx(present["settings"]["context"], rel=0.01)
     assert assumed["settings"]["layer_split"] == present["settings"]["layer_split"]
+
+
+def test_every_layer_of_a_looped_model_goes_to_the_gpu():
+    document = plan("looped", "--assume-gpu=8GiB", "-c=8192")
+    assert (document["settings"]["gpu_layers"], document["memory"][-1]["cache"]) == (2 * 4 + 1, 0)
+
+
+@pytest.mark.parametrize("mode", ["mmap", "none"])
+def test_a_table_that_is_read_on_demand_needs_no_ram(mode):
+    document = plan("large-table", "--max-ram=2GiB", "-c=2048", f"--load-mode={mode}")
+    assert (document["pages_from_disk"], document["settings"]["load_mode"]) == (False, mode)
+
+
+def test_an_integrated_gpu_is_not_given_mapped_weights(tmp_path):
+    env = rig.gpu_environment("8192", tmp_path, hollow=True, integrated=1)
+    assert plan("tiny-sliding", env=env)["settings"]["load_mode"] == "none"
 
 
 def test_plan_explains_itself_and_what_is_nearby():
@@ -145,6 +161,7 @@ def test_devices_lists_gpus_and_the_containers_limit(tmp_path):
     ("words", "says"),
     [
         (["serve", "missing.gguf"], "missing.gguf"),
+        (["check", "missing.gguf"], "missing.gguf"),
         (["serve", "--contxt=4096"], "did you mean --context?"),
         (["serve", "--kv-type=q8"], "q8_0"),
         (["plan", "x.gguf", "--assume-gpu=big"], "--assume-gpu"),

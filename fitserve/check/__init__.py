@@ -1,0 +1,1 @@
+"""Try fitserve's assumptions on real devices, for `fitserve check`."""
