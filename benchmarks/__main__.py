@@ -2,12 +2,15 @@
 
 import sys
 
+from benchmarks.agents import agents
 from benchmarks.fitting import fitting
 from benchmarks.load import fairness, scale, startup
 from benchmarks.soak import soak
 from benchmarks.speed import draft, speculation, speed
+from benchmarks.traffic import traffic
 
-BENCHMARKS = {each.__name__: each for each in (speed, speculation, draft, fairness, startup, scale, fitting, soak)}
+IN_ORDER = speed, speculation, draft, agents, fairness, startup, scale, traffic, fitting, soak
+BENCHMARKS = {each.__name__: each for each in IN_ORDER}
 
 if unknown := [name for name in sys.argv[1:] if name not in BENCHMARKS]:
     sys.exit(f"there is no benchmark {unknown[0]!r}; choose from: {', '.join(BENCHMARKS)}")

@@ -99,6 +99,9 @@ def running(server: str, setup: Setup) -> Iterator[Running]:
                 raise ConnectionError(f"{server} exited:\n{Path(log.name).read_text(errors='replace')[-2000:]}")
             yield Running(url, setup, process.pid, Path(log.name), time.perf_counter() - started)
         finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
             process.kill()
             process.wait()
 

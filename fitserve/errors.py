@@ -15,7 +15,14 @@ class BadInputError(ServeError):
 
 
 class ContextExceededError(ServeError):
-    """The message gives both numbers, and says so if a fallback lowered the context."""
+    """Clients tell it from other errors by its first words, and then shorten their conversation."""
+
+    def __init__(self, context: int, tokens: int, why_short: str = "", *, reached: str = "the prompt has") -> None:
+        super().__init__(
+            f"This model's maximum context length is {context} tokens, but {reached} {tokens} tokens."
+            f"{why_short} Shorten the prompt."
+        )
+        self.context, self.tokens, self.why_short = context, tokens, why_short
 
 
 class QueueFullError(ServeError):

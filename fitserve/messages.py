@@ -43,6 +43,12 @@ class ModelFiles(Struct, frozen=True):
     stamps: dict[str, Stamp | None] = {}  # of all of them and their shards, from before they were first read
 
 
+class DiskCache(Struct, frozen=True):
+    folder: str
+    capacity: int
+    identity: str  # of the model and the engine's build
+
+
 # Calls from the front. Each gets one `Reply` with the same id.
 
 
@@ -108,6 +114,13 @@ class Load(Call):
     """Load, prove and start serving. Requests in flight are forgotten."""
 
     settings: Settings
+    disk_cache: DiskCache | None = None
+
+
+class CatchUp(Call):
+    """Write to the disk cache what it lacks, since the conversations are about to be lost."""
+
+    seconds: float
 
 
 class ProveGuesses(Call):
@@ -233,13 +246,19 @@ class Step(Struct, tag=True):
     settled: int | None = None  # once it has nothing left to do: how many orders it has had
 
 
+class Notice(Struct, tag=True):
+    """A warning for the log, of trouble that fails nothing."""
+
+    text: str
+
+
 AboutDevices = Start | Touch | Survey | Probe | Fill | OfferDevices
-AboutTheModel = Open | MakePlan | ChooseVictims | DryRun | Load | ProveGuesses | Unload | SplitPicture | Embed
+AboutTheModel = Open | MakePlan | ChooseVictims | DryRun | Load | ProveGuesses | CatchUp | Unload | SplitPicture | Embed
 Replies = (
     Done | Refused | Failed | Started | Opened | Surveyed | Planned | Chosen | Probed | Measured | Split | Embedded
 )
 ToWorker = AboutDevices | AboutTheModel | Generate | Cancel
-ToFront = Replies | Step
+ToFront = Replies | Step | Notice
 CLIENTS_CALLS = (SplitPicture, Embed)  # like orders, these carry what a client sent
 
 NO_RPC = "this engine was built without RPC; rebuild it with CMAKE_ARGS=-DGGML_RPC=ON, as `make serve` does"

@@ -1,6 +1,7 @@
 """What prompts and answers are made of, in the front and in a worker."""
 
 from array import array
+from enum import IntEnum, auto
 from typing import TYPE_CHECKING, TypeAlias
 
 from msgspec import Struct
@@ -24,9 +25,31 @@ class Picture(Struct, frozen=True, tag=True):
 Part = Text | Picture
 
 
+class Place(IntEnum):
+    """A kind of place where a later prompt may part from this one."""
+
+    OPENING = auto()  # after the system prompt and the tools
+    TURN = auto()
+    QUESTION = auto()  # after the user's last message, from where templates drop reasoning once another comes
+    END = auto()  # after the last message
+    FORK = auto()  # where two prompts were seen to part
+
+
+class Mark(Struct, frozen=True, array_like=True):
+    length: int  # of what comes before it
+    place: Place
+
+
+def visible_bytes(text: bytes) -> int:
+    """A measure on which a text and its tokens agree, though tokenizers add and strip whitespace."""
+    return len(text.translate(None, b" \t\n\v\f\r"))
+
+
 class Prompt(Struct, frozen=True):
     ids: TokenIds  # a picture stands here as negative ids, one for each cache cell that it takes
     pictures: list[bytes] = []
+    marks: list[Mark] = []  # in tokens
+    is_chat: bool = False  # so a next turn is likely
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):

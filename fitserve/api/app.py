@@ -7,22 +7,29 @@ from litestar.datastructures import State
 from litestar.middleware import DefineMiddleware
 
 from fitserve.api.access import AccessControl, cors_config
+from fitserve.api.dialects.chat.route import create_chat_completion
+from fitserve.api.dialects.llama_server.route import detokenize, tokenize
+from fitserve.api.dialects.messages.route import count_tokens, create_message
+from fitserve.api.dialects.responses.route import create_response
+from fitserve.api.endpoint import CONTRACT
 from fitserve.api.errors import ErrorBody, as_api_error
 from fitserve.api.exchange import new_request_id
 from fitserve.api.options import ApiOptions
-from fitserve.api.routes import chat, completions, embeddings, operations, reference, responses, tokens
+from fitserve.api.routes import completions, embeddings, operations, reference
 from fitserve.api.routes.models import list_models, retrieve_model
 from fitserve.api.routes.status_page import page_routes
 from fitserve.api.service import Service, service_of
 from fitserve.supervisor.interface import Models
 
 ROUTES = (
-    chat.create_chat_completion,
+    create_chat_completion,
     completions.create_completion,
-    responses.create_response,
+    create_response,
+    create_message,
+    count_tokens,
     embeddings.create_embeddings,
-    tokens.tokenize,
-    tokens.detokenize,
+    tokenize,
+    detokenize,
     list_models,
     retrieve_model,
     operations.health,
@@ -45,11 +52,13 @@ def create_app(models: Models, options: ApiOptions) -> Litestar:
     )
 
 
-def _refuse(request: Request[Any, Any, Any], cause: Exception) -> Response[ErrorBody]:
+def _refuse(request: Request[Any, Any, Any], cause: Exception) -> Response[object]:
     """For what fails outside an `Exchange`."""
     request_id = new_request_id()
     error = as_api_error(cause, request_id)
     if error.status in (401, 403):
         service = service_of(request)
         service.metrics.traffic.count_request(service.model_label(None), request.scope["path_template"], error.status)
-    return Response(error.body, status_code=error.status, headers={"x-request-id": request_id, **error.headers})
+    contract = request.route_handler.opt.get(CONTRACT) if "route_handler" in request.scope else None
+    body = (contract.error if contract else ErrorBody).of(error)
+    return Response(body, status_code=error.status, headers={"x-request-id": request_id, **error.headers})

@@ -9,6 +9,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import Struct
 
 from fitserve.api.access import NO_KEY_NEEDED
+from fitserve.api.errors import ErrorBody, ErrorShape
 from fitserve.api.exchange import Exchange
 from fitserve.api.wire.unsupported import Unsupported
 
@@ -24,6 +25,7 @@ class Contract(Struct, frozen=True, kw_only=True):
     request: type | None = None
     events: type | None = None  # what `stream` turns the response into
     unsupported: Mapping[str, Unsupported] = {}
+    error: type[ErrorShape] = ErrorBody
 
 
 def model_route(
@@ -33,6 +35,7 @@ def model_route(
     *,
     events: type | None = None,
     unsupported: Mapping[str, Unsupported] | None = None,
+    error: type[ErrorShape] = ErrorBody,
 ) -> Callable[[Callable[[T, Exchange], Awaitable[object]]], HTTPRouteHandler]:
     """A POST that runs as an `Exchange`, because Litestar's own handlers carry on after their client has left."""
     kind, refused = request, unsupported or {}
@@ -40,13 +43,13 @@ def model_route(
     def declare(answer: Callable[[T, Exchange], Awaitable[object]]) -> HTTPRouteHandler:
         async def handler(request: Request[Any, Any, Any]) -> ASGIApp:
             async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-                await Exchange(request, path, send).run(kind, refused, answer)
+                await Exchange(request, path, send, error).run(kind, refused, answer)
 
             return respond
 
         name, summary = answer.__name__, answer.__doc__ or ""
         contract = Contract(
-            name=name, summary=summary, request=kind, response=response, events=events, unsupported=refused
+            name=name, summary=summary, request=kind, response=response, events=events, unsupported=refused, error=error
         )
         return post(path, opt={CONTRACT: contract})(handler)
 

@@ -1,6 +1,7 @@
 """Every failure, as a status and OpenAI's error object."""
 
 import logging
+from typing import Protocol
 
 from litestar.exceptions import HTTPException
 from msgspec import Struct
@@ -32,8 +33,19 @@ class ErrorDetail(Struct):
     code: str
 
 
+class ErrorShape(Protocol):
+    """The JSON in which a dialect says what went wrong."""
+
+    @classmethod
+    def of(cls, error: "ApiError") -> object: ...
+
+
 class ErrorBody(Struct):
     error: ErrorDetail
+
+    @classmethod
+    def of(cls, error: "ApiError") -> "ErrorBody":
+        return error.body
 
 
 class ApiError(Exception):
@@ -54,7 +66,9 @@ def as_api_error(error: Exception, request_id: str) -> ApiError:
         return error
     for kind, status, code in KNOWN_ERRORS:
         if isinstance(error, kind):
-            return ApiError(str(error), status=status, code=code)
+            refusal = ApiError(str(error), status=status, code=code)
+            refusal.__cause__ = error
+            return refusal
     if isinstance(error, HTTPException) and error.status_code < 500:
         refusal = ApiError(f"{error.detail}. The routes are listed at /docs.", status=error.status_code)
         refusal.headers.update(error.headers or {})

@@ -20,23 +20,33 @@ def event(data: object) -> bytes:
     return b"data: %b\n\n" % _encode(data)
 
 
-def error_event(error: ApiError) -> bytes:
-    """No `[DONE]` follows it, so that a failure never looks like an end."""
-    return event(error.body)
+def named_event(name: str, data: object) -> bytes:
+    return b"event: %b\n%b" % (name.encode(), event(data))
+
+
+class Framing:
+    """What a stream says of itself. These are OpenAI's ways for chat and completions."""
+
+    def keep_alive(self) -> bytes:
+        return KEEP_ALIVE
+
+    def failure(self, error: ApiError) -> bytes:
+        """No `[DONE]` follows it, so that a failure never looks like an end."""
+        return event(error.body)
 
 
 class EventStream:
-    def __init__(
-        self, write: Callable[[bytes], Awaitable[None]], describe_failure: Callable[[ApiError], bytes]
-    ) -> None:
+    def __init__(self, write: Callable[[bytes], Awaitable[None]], framing: Framing) -> None:
         self._write = write
-        self.describe_failure = describe_failure
+        self.framing = framing
         self._quiet = True
+        self._writing = asyncio.Lock()  # events are numbered as they are made, and must leave in that order
         self._keeper = asyncio.create_task(self._keep_alive())
 
     async def write(self, events: bytes) -> None:
         self._quiet = False
-        await self._write(events)
+        async with self._writing:
+            await self._write(events)
 
     def stop_keep_alives(self) -> None:
         self._keeper.cancel()
@@ -45,7 +55,7 @@ class EventStream:
         """Looks at a flag now and then, so that a token costs no timer."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            if self._quiet:
+            if self._quiet and not self._writing.locked():
                 with suppress(ApiError):  # no memory is left for it, which the next event will tell
-                    await self.write(KEEP_ALIVE)
+                    await self.write(self.framing.keep_alive())
             self._quiet = True

@@ -13,7 +13,7 @@ from litestar.types import Send
 
 from fitserve.api import events
 from fitserve.api.body import decode_body, decoded_size, read_body
-from fitserve.api.errors import ApiError, as_api_error, log
+from fitserve.api.errors import ApiError, ErrorShape, as_api_error, log
 from fitserve.api.service import service_of
 from fitserve.api.traffic_memory import Allowance
 from fitserve.api.wire.unsupported import Unsupported
@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 CLIENT_LEFT = 499  # nginx's code for it; it is logged and counted, never sent
 LARGE_BYTES = 2**16
+HEADERS_WAIT_SECONDS = 120  # agents give up on a silent request after three to five minutes
 
 
 def new_request_id() -> str:
@@ -30,7 +31,7 @@ def new_request_id() -> str:
 
 
 class Exchange:
-    def __init__(self, request: Request[Any, Any, Any], route: str, send: Send) -> None:
+    def __init__(self, request: Request[Any, Any, Any], route: str, send: Send, error_shape: type[ErrorShape]) -> None:
         self.id = new_request_id()
         self.created = int(time.time())
         self.started = time.monotonic()
@@ -40,9 +41,11 @@ class Exchange:
         self._request = request
         self._route = route
         self._send = send
+        self._error_shape = error_shape
         self._headers = {"x-request-id": self.id}
         self._model_name: str | None = None
         self._stream: events.EventStream | None = None
+        self._opening: asyncio.Task[None] | None = None
         self._is_large = False
 
     async def run(
@@ -64,8 +67,7 @@ class Exchange:
             status, code = error.status, error.body.error.code
             await self._fail(error)
         finally:
-            if self._stream:
-                self._stream.stop_keep_alives()
+            self._stop_keep_alives()
             self.allowance.release()
             self._record(status, code)
 
@@ -85,13 +87,30 @@ class Exchange:
             finally:
                 self._describe(model)
 
-    async def open_stream(
-        self, model: Model, describe_failure: Callable[[ApiError], bytes] = events.error_event
-    ) -> events.EventStream:
+    async def open_stream(self, model: Model, framing: events.Framing | None = None) -> events.EventStream:
         self._describe(model)
-        await self._start(200, events.HEADERS)
-        self._stream = events.EventStream(self._write, describe_failure)
+        return await self._open(framing or events.Framing())
+
+    def open_stream_if_kept_waiting(self, framing: events.Framing) -> None:
+        """For a load or a refit that outlasts the client's patience. A refusal then comes as an event."""
+
+        async def open_late() -> None:
+            await asyncio.sleep(HEADERS_WAIT_SECONDS)
+            await self._open(framing)
+
+        self._opening = asyncio.create_task(open_late())
+
+    async def _open(self, framing: events.Framing) -> events.EventStream:
+        if not self._stream:
+            self._stream = events.EventStream(self._write, framing)
+            await self._start(200, events.HEADERS)
         return self._stream
+
+    def _stop_keep_alives(self) -> None:
+        if self._opening:
+            self._opening.cancel()
+        if self._stream:
+            self._stream.stop_keep_alives()
 
     async def _decode(self, body: bytearray, kind: type[T], unsupported: Mapping[str, Unsupported]) -> T:
         self._is_large = len(body) > LARGE_BYTES
@@ -142,8 +161,8 @@ class Exchange:
 
     async def _finish(self, status: int, result: object) -> None:
         """Whoever made the result has taken memory for it."""
+        self._stop_keep_alives()
         if self._stream:
-            self._stream.stop_keep_alives()
             body = b""
         else:
             body = msgspec.json.encode(result)
@@ -151,10 +170,11 @@ class Exchange:
         await self._send_body(body, last=True)
 
     async def _fail(self, error: ApiError) -> None:
+        self._stop_keep_alives()
         if self._stream:
-            await self._send_body(self._stream.describe_failure(error), last=False)
+            await self._send_body(self._stream.framing.failure(error), last=False)
         self._headers |= error.headers
-        await self._finish(error.status, error.body)
+        await self._finish(error.status, self._error_shape.of(error))
 
     def _record(self, status: int, code: str | None) -> None:
         model = self.service.model_label(self._model_name)

@@ -41,6 +41,10 @@ class Choice:
         self._parser = order.new_parser() if order.new_parser else None
         self._text = TextStream(list(order.stops), keep_control=self._parser is not None)
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._text.stopped
+
     def take(self, tokens: list[Token]) -> list[Delta]:
         """What these tokens add to the answer. Any that follow a stop string are dropped from the list."""
         deltas: list[Delta] = []

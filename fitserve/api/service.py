@@ -10,10 +10,12 @@ from typing import Any
 
 from litestar import Request
 
-from fitserve.api.errors import ApiError
+from fitserve.api.errors import ApiError, log
 from fitserve.api.metrics.registry import Metrics
 from fitserve.api.traffic_memory import TrafficMemory
 from fitserve.supervisor.interface import Models
+
+MOST_NOTICES = 100
 
 
 class Service:
@@ -24,6 +26,13 @@ class Service:
         self.memory = TrafficMemory()
         self.large_work = ThreadPoolExecutor(1)  # one at a time, for the copies that it makes on the way
         self._most_requests, self._requests = most_requests, 0
+        self._said: set[str] = set()
+
+    def say_once(self, notice: str) -> None:
+        """For what an agent would cause with every request."""
+        if notice not in self._said and len(self._said) < MOST_NOTICES:
+            self._said.add(notice)
+            log.info("%s", notice, extra={"fields": {"event": "left_out"}})
 
     @contextmanager
     def answering(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Messages to a prompt, and the model's text back to content, reasoning and tool calls."""
 
 from fitserve.chat.conversation import (
+    FREE_TEXT,
     CallArguments,
     CallStart,
     ChatError,
@@ -14,11 +15,13 @@ from fitserve.chat.conversation import (
     ToolCall,
 )
 from fitserve.chat.grammar import json_grammar
+from fitserve.chat.lark import lark_for_regex
 from fitserve.chat.reply import ReplyParser
 from fitserve.chat.template import ChatTemplate, ReplyFormat, Turn
 from fitserve.chat.text_stream import TextStream
 
 __all__ = [
+    "FREE_TEXT",
     "CallArguments",
     "CallStart",
     "ChatError",
@@ -36,4 +39,5 @@ __all__ = [
     "ToolCall",
     "Turn",
     "json_grammar",
+    "lark_for_regex",
 ]

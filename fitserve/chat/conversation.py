@@ -8,6 +8,8 @@ from fitserve.request_parts import Picture
 
 Schema = dict[str, Any]
 
+FREE_TEXT = "input"  # the one parameter of a tool that takes text instead of JSON
+
 
 class ChatError(Exception):
     """The request or the model's template is at fault."""
@@ -33,6 +35,8 @@ class Tool(Struct, frozen=True):
     description: str = ""
     parameters: Schema = {}
     strict: bool = False  # hold calls to the parameters even when the model is free not to call
+    lark: str | None = None  # the grammar of its `FREE_TEXT`
+    listed: bool = True  # otherwise a message has described it, and the start of the prompt stays as it was
 
 
 class NamedTool(Struct, frozen=True):
@@ -47,6 +51,7 @@ class Conversation(Struct, frozen=True):
     schema: Schema | None = None
     reasoning_effort: str | None = None
     template_kwargs: dict[str, Any] = {}
+    continues: bool = False  # the last message is the start of the answer
 
 
 class Content(Struct, frozen=True):

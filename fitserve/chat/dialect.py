@@ -18,7 +18,7 @@ class Dialect(Struct, frozen=True):
     special_tokens: Mapping[str, str]
     format: Format = GENERIC
     system: bool = True  # shows a first message of that role
-    late_system: bool = True  # shows later ones too
+    late_system: bool = True  # shows later ones too, where they stand
     lists_tools: bool = False
     several_calls: bool = True  # in one message
     content_as_parts: bool = False
@@ -26,8 +26,11 @@ class Dialect(Struct, frozen=True):
     null_content: bool = False  # beside calls, for templates that take "" as a turn of its own
     null_tools: bool = True  # otherwise the variable is left undefined when there are none
 
-    def render(self, entries: Sequence[Entry], tools: Sequence[Entry], variables: Mapping[str, Any]) -> str:
-        fixed = {"messages": [self._spelled(entry) for entry in entries], "add_generation_prompt": True}
+    def render(
+        self, entries: Sequence[Entry], tools: Sequence[Entry], variables: Mapping[str, Any], *, opens: bool = True
+    ) -> str:
+        """`opens` says whether the prompt ends by opening a turn for the model."""
+        fixed = {"messages": [self._spelled(entry) for entry in entries], "add_generation_prompt": opens}
         if tools or self.null_tools:
             fixed["tools"] = tools or None
         return self.template.render({**variables, **self.special_tokens, **fixed})
@@ -82,7 +85,9 @@ def learn_dialect(source: str, special_tokens: Mapping[str, str]) -> Dialect:
     dialect = next((option for option in options if _shows(option, QUESTION)), usual)
     opening = _said("system", "first"), QUESTION
     later = _said("assistant", "answer"), _said("system", "later"), _said("user", "again")
-    dialect = replace(dialect, system=_shows(dialect, *opening), late_system=_shows(dialect, *opening, *later))
+    whole = _try(dialect, [*opening, *later])
+    in_place = 0 <= whole.find("probe-first") < whole.find("probe-answer") < whole.find("probe-later")
+    dialect = replace(dialect, system=_shows(dialect, *opening), late_system=in_place)
     return _learn_tools(dialect)
 
 

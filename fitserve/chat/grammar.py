@@ -3,13 +3,17 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 
-from fitserve.chat.conversation import Schema
+from fitserve.chat.conversation import FREE_TEXT, Schema
+from fitserve.chat.lark import Lark
 from fitserve.chat.markers import Markers
+from fitserve.chat.quoted_regex import quoted
 
 # Room to indent, but no run of whitespace that a small model could loop in.
 JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 GAP = r"/[ \n]{1,4}/"
+LARK = "x-lark"  # our keyword for the grammar of a custom tool's text
 
 
 def json_grammar(schema: Schema) -> str:
@@ -49,6 +53,9 @@ class Grammar:
         return self._names[key]
 
     def json(self, schema: Schema) -> str:
+        if isinstance(source := schema.get(LARK), str):
+            key = self.spaced("{", f'"{FREE_TEXT}":')
+            return self.either(f'{key} {self.gap} {self._in_quotes(Lark(source))} {self.gap} "}}"')
         return self._define("rule", _json(schema))
 
     def literal(self, text: str) -> str:
@@ -76,6 +83,28 @@ class Grammar:
             return " ".join(pieces)
         text = self._define("TEXT", self._free_text(marker, max(shortest, 1), longest))
         return " ".join([text if shortest else text + "?", *pieces])
+
+    def lark_through(self, source: str, marker: str) -> str:
+        """A text of this grammar, and then the marker."""
+        lark, (first, *rest) = Lark(source), self._pieces(marker)
+        if not lark.is_regular:  # its last terminal may take the whitespace that pads the marker
+            closers = self.either(self.literal(marker), self.literal(marker.lstrip()))
+            return f"{self._define('rule', lark.nested())} {closers}"
+        text = f"{self._terminal(lark, str)} & {self._free_text(marker.strip(), 0, None)}"
+        if first.startswith("<["):
+            return " ".join([self._define("TEXT", text), first, *rest])
+        return " ".join([self._define("TEXT", f"({text}) {first}"), *rest])
+
+    def _in_quotes(self, lark: Lark) -> str:
+        quote = _quoted('"')
+        if lark.is_regular:
+            return self._define("TEXT", f"{quote} {self._terminal(lark, quoted)} {quote}")
+        return f"{quote} {self._define('rule', lark.nested(partial(quoted, among_others=True)))} {quote}"
+
+    def _terminal(self, lark: Lark, respell: Callable[[str], str]) -> str:
+        prefix = f"LARK_{len(self._lines)}"
+        self._lines.append(lark.as_terminals(prefix, respell))
+        return f"{prefix}_0"
 
     def _free_text(self, marker: str, shortest: int, longest: int | None) -> str:
         """A control token is ruled out as spelled-out text too, because a parser cannot tell the two apart."""

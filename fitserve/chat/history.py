@@ -38,7 +38,7 @@ def entries_for(
     if tools and not dialect.lists_tools:
         opening.append({"role": SYSTEM, "content": _instructions(tools, dialect.format.example)})
     if not dialect.late_system:
-        rest = [{**entry, "role": USER} if entry["role"] == SYSTEM else entry for entry in rest]
+        rest = list(_without_system(rest))
     if not opening:
         return rest
     if dialect.system:
@@ -106,6 +106,17 @@ def _call_entry(call: ToolCall) -> Entry:
         # A call that the model botched or that was cut short comes back in every later request of its session.
         arguments = {} if arguments is None else {"arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _without_system(entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Those after a tool's result join it: at a user's turn, templates drop the reasoning of all earlier ones."""
+    groups: list[list[Entry]] = []
+    for entry in entries:
+        if entry["role"] == SYSTEM and groups and groups[-1][0]["role"] == TOOL:
+            groups[-1].append({**groups[-1][0], "content": entry["content"]})
+        else:
+            groups.append([{**entry, "role": USER} if entry["role"] == SYSTEM else entry])
+    return (_merged(group) if group[1:] else group[0] for group in groups)
 
 
 def _one_call_each(entries: Sequence[Entry]) -> Iterator[Entry]:

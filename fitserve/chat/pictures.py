@@ -28,6 +28,9 @@ class Pictures:
             after_text = isinstance(part, str)
         return "".join(pieces)
 
+    def without(self, text: str) -> str:
+        return re.sub(rf"{self._stem}\d+x", "", text)
+
     def parts(self, prompt: str) -> list[Part]:
         if not self._pictures:
             return list(to_texts(prompt))

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from fitserve.chat.conversation import Schema
-from fitserve.chat.grammar import json_grammar
+from fitserve.chat.conversation import ChatError, Schema, Tool
+from fitserve.chat.grammar import LARK, Grammar, json_grammar
+from fitserve.chat.lark import Lark
 
 ANY_OBJECT: Schema = {"type": "object"}
 OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
@@ -28,6 +29,7 @@ class Keywords(Struct, rename="camel"):
     enum: list[Any] | None = None
     any_of: list[Schema | bool] = []
     ref: str = msgspec.field(default="", name="$ref")
+    lark: str = msgspec.field(default="", name=LARK)
     min_length: int = 0
     max_length: int | None = None
     items: Schema | bool = True
@@ -99,6 +101,12 @@ class Shape:
             return [self._narrowed(kind) for kind in dict.fromkeys(self.keywords.type) if self._may_be(kind)]
         return None
 
+    def text_rule(self, grammar: Grammar, closer: str) -> str:
+        """For a string that stands bare."""
+        if self.keywords.lark:
+            return grammar.lark_through(self.keywords.lark, closer)
+        return grammar.text_through(closer, self.keywords.min_length, self.keywords.max_length)
+
     def standalone(self) -> Schema:
         """This part as a schema of its own, whose references still find their targets."""
         if self.schema is self.root or '"$ref"' not in json.dumps(self.schema):
@@ -138,13 +146,28 @@ def arguments_schema(parameters: Schema) -> Schema:
     return schema
 
 
+def call_schema(tool: Tool) -> Schema:
+    schema = arguments_schema(tool.parameters)
+    if tool.lark is None:
+        return schema
+    try:
+        Lark(tool.lark)
+        if problem := _problem_of(tool.lark):
+            raise ChatError(" ".join(problem.split())[:300])
+    except ChatError as error:
+        raise ChatError(f"The grammar of the tool {tool.name!r} cannot be enforced: {error}") from None
+    # JSON formats look for it on the whole, and the others on the one parameter.
+    properties = {name: {**each, LARK: tool.lark} for name, each in schema["properties"].items()}
+    return {**schema, "properties": properties, LARK: tool.lark}
+
+
 def enforceable(schema: Schema) -> Schema:
     """The schema if llguidance supports it, and otherwise any object."""
-    return schema if _compiles(json_grammar(schema)) else ANY_OBJECT
+    return ANY_OBJECT if _problem_of(json_grammar(schema)) else schema
 
 
 @lru_cache(maxsize=256)
-def _compiles(grammar: str) -> bool:
+def _problem_of(grammar: str) -> str:
     from llguidance import LLMatcher  # native code, which only an intake process runs on a client's schema
 
-    return not LLMatcher.validate_grammar(grammar)
+    return LLMatcher.validate_grammar(grammar)

@@ -1,33 +1,29 @@
 """From a conversation to a prompt, a grammar and a parser for the answer."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fitserve.chat.conversation import ChatError, Conversation, NamedTool, Schema, Tool
 from fitserve.chat.dialect import Dialect, learn_dialect
 from fitserve.chat.formats import GENERIC
 from fitserve.chat.formats.base import Demand, Format
 from fitserve.chat.grammar import Grammar
-from fitserve.chat.history import entries_for, in_strictest_form, plainer, tool_entry
 from fitserve.chat.markers import Markers
-from fitserve.chat.pictures import Pictures
+from fitserve.chat.prompt import RenderedPrompt
 from fitserve.chat.reader import NAME
 from fitserve.chat.reply import Reply, ReplyParser
-from fitserve.chat.sandbox import SANDBOX
-from fitserve.chat.schemas import ANY_OBJECT, arguments_schema, enforceable
+from fitserve.chat.schemas import ANY_OBJECT, call_schema, enforceable
 from fitserve.chat.thinking import Thinking, thinking_of
 from fitserve.chat.traced import own
 from fitserve.messages import ModelInfo
-from fitserve.request_parts import Part, Text
+from fitserve.request_parts import Mark, Part, Text
 
 CHATML = (
     r"{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
     r"{% endfor %}{{ '<|im_start|>assistant\n' }}"
 )
-RESERVED = {"messages", "tools", "custom_tools", "bos_token", "eos_token", "add_generation_prompt", *SANDBOX.globals}
 
 
 class ReplyFormat(Struct, frozen=True):
@@ -47,6 +43,7 @@ class Turn(Struct, frozen=True):
     parts: list[Part]
     grammar: str | None  # in llguidance's Lark dialect
     reply: ReplyFormat
+    marks: list[Mark]  # in visible bytes of the text; only for a model that needs checkpoints
 
 
 class ChatTemplate:
@@ -54,6 +51,7 @@ class ChatTemplate:
 
     def __init__(self, info: ModelInfo) -> None:
         source = info.chat_template or info.tool_template or CHATML
+        self._needs_marks = info.shape.sliding or info.shape.recurrent
         self._token_ids = info.control_tokens
         self._control_tokens = Markers(info.control_tokens)
         self._thinking = thinking_of(source, info.control_tokens)
@@ -71,16 +69,21 @@ class ChatTemplate:
         dialect = self._for_tools if tools else self._for_chat
         if isinstance(dialect, str):
             raise ChatError(dialect)
-        parts = _prompt(dialect, conversation, tools)
+        prompt = RenderedPrompt(dialect, conversation, tools)
+        parts = prompt.parts()
         ending = parts[-1] if parts else None
         thinking = self._thinking.after(ending.text if isinstance(ending, Text) and ending.trusted else "")
-        schemas = {tool.name: arguments_schema(tool.parameters) for tool in tools}
+        if conversation.continues:
+            thinking = replace(thinking, possible=False)
+        schemas = {tool.name: call_schema(tool) for tool in tools}
 
         lark = None
         if demand := _demand(conversation, schemas, dialect.format):
             grammar = Grammar(self._token_ids, self._control_tokens)
             lark = grammar.finish(dialect.format.answer_rule(grammar, demand, thinking))
-        return Turn(parts, lark, ReplyFormat(dialect.format, thinking, schemas))
+        return Turn(
+            parts, lark, ReplyFormat(dialect.format, thinking, schemas), prompt.marks() if self._needs_marks else []
+        )
 
 
 def _learn(source: str, info: ModelInfo) -> Dialect | str:
@@ -105,29 +108,6 @@ def _offered_tools(conversation: Conversation) -> list[Tool]:
     if choice == "required" and not names:
         raise ChatError('tool_choice is "required", but there are no tools. Add one, or leave tool_choice out.')
     return [] if choice == "none" else conversation.tools
-
-
-def _variables(conversation: Conversation) -> dict[str, Any]:
-    if reserved := sorted(RESERVED & conversation.template_kwargs.keys()):
-        raise ChatError(f"chat_template_kwargs cannot set {', '.join(reserved)}: the server does. Leave that out.")
-    effort = conversation.reasoning_effort
-    implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    return {**implied, **conversation.template_kwargs}
-
-
-def _prompt(dialect: Dialect, conversation: Conversation, tools: Sequence[Tool]) -> list[Part]:
-    if not conversation.messages:
-        raise ChatError("messages is empty. Send at least one message.")
-    variables, pictures = _variables(conversation), Pictures()
-    entries = entries_for(dialect, conversation.messages, tools, pictures)
-    listed = [tool_entry(tool) for tool in tools if dialect.lists_tools]
-    try:
-        prompt = dialect.render(entries, listed, variables)
-    except ChatError:
-        with suppress(ChatError):
-            return pictures.parts(dialect.render(in_strictest_form(entries), plainer(listed), variables))
-        raise
-    return pictures.parts(prompt)
 
 
 def _demand(conversation: Conversation, tools: Mapping[str, Schema], answers: Format) -> Demand | None:

@@ -18,7 +18,7 @@ class TextStream:
     """Releases whole characters only, and nothing that may be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str], *, keep_control: bool) -> None:
-        self.stopped = False
+        self.stopped: str | None = None  # by this stop string
         self._stops = [stop for stop in stops if stop]
         self._markers = _markers_of(tuple(self._stops))
         self._keep_control = keep_control
@@ -29,10 +29,10 @@ class TextStream:
         if self.stopped:
             return ""
         if token.control and not self._keep_control:
-            if token.piece.decode(errors="replace") not in self._stops:
+            if (text := token.piece.decode(errors="replace")) not in self._stops:
                 return ""
             rest = self.flush()
-            self.stopped = True
+            self.stopped = self.stopped or text
             return rest
         text = self._decode(token.piece)
         return self._release(text) if self._stops else text
@@ -48,8 +48,8 @@ class TextStream:
     def _release(self, new: str) -> str:
         text = self._held + new
         safe, _ = self._markers.find(text, final=False)
-        if safe < len(text) and (found := [at for stop in self._stops if (at := text.find(stop, safe)) >= 0]):
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        if safe < len(text) and (found := [(at, stop) for stop in self._stops if (at := text.find(stop, safe)) >= 0]):
+            (end, self.stopped), self._held = min(found), ""
+            return text[:end]
         self._held = text[safe:]
         return text[:safe]

@@ -40,6 +40,12 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("models", nargs="*", metavar="MODEL", help=f"{MODEL_HELP} (default: a small chat model)")
     add_flags(serve, server=True)
 
+    launch = command("launch", "run a coding agent on a model; words after -- go to the agent")
+    launch.add_argument("agent", metavar="AGENT", help="claude, codex, opencode or pi")
+    launch.add_argument("model", nargs="?", metavar="MODEL", help=f"{MODEL_HELP} (default: the running server's)")
+    launch.add_argument("--print", action="store_true", help="show the agent's settings instead of running it")
+    add_flags(launch, server=True)
+
     plan = command("plan", "show what would be chosen, and why, without loading anything", json=True)
     plan.add_argument("--llama-args", action="store_true", help="print the same fit as llama-server flags")
     compare = command("compare", "dry-run a saved plan under this engine and show what grew", json=True)
@@ -92,7 +98,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 def parse(words: list[str]) -> argparse.Namespace:
     parser = build_parser()
-    arguments, unknown = parser.parse_known_args(words)
+    end = words.index("--") if words[:1] == ["launch"] and "--" in words else len(words)
+    arguments, unknown = parser.parse_known_args(words[:end])
+    arguments.passed_on = words[end + 1 :]
+    if arguments.command == "launch" and not arguments.model and unknown and not unknown[0].startswith("-"):
+        arguments.model = unknown.pop(0)  # it came after a flag
     if arguments.command == "serve" and not any(word.startswith("-") for word in unknown):
         arguments.models += unknown  # models that came after a flag
     elif unknown:
@@ -100,6 +110,8 @@ def parse(words: list[str]) -> argparse.Namespace:
         nearest = nearest_key(flag.lstrip("-")) if flag.startswith("-") else None
         guess = nearest.flag if nearest else flag
         hint = f"did you mean {guess}?" if guess != flag else f"see `fitserve {arguments.command or ''} --help`"
+        if arguments.command == "launch" and guess == flag:
+            hint = "put the agent's own arguments after --"
         raise CommandError(f"unknown argument {flag}; {hint}")
     if not arguments.command and not arguments.version:
         parser.print_help()

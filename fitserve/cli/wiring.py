@@ -29,7 +29,7 @@ from fitserve.process.worker import RefusedError, WorkerFailedError
 from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.source import Source
-from fitserve.supervisor.spec import Located, ModelSpec, Policy
+from fitserve.supervisor.spec import DiskQuota, Located, ModelSpec, Policy
 
 logger = logging.getLogger("fitserve")
 
@@ -56,6 +56,7 @@ def policy_of(config: Config, assumed_gpus: tuple[int, ...] = ()) -> Policy:
         comeback=config.comeback,
         comeback_seconds=config.comeback_seconds,
         grow_context=config.grow_context,
+        disk_cache=DiskQuota(config.state_dir / "conversations", config.disk_cache) if config.disk_cache else None,
     )
 
 

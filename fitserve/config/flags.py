@@ -2,7 +2,7 @@
 
 import argparse
 
-from fitserve.config.keys import GROUPS, SERVER, Key, Kind
+from fitserve.config.keys import GROUPS, KEYS, SERVER, Key, Kind
 
 
 def destination(name: str) -> str:
@@ -17,6 +17,16 @@ def add_flags(parser: argparse.ArgumentParser, *, server: bool) -> None:
             group = parser.add_argument_group(title.lower())
             for key in keys:
                 _add(group, key)
+
+
+def flags_given(arguments: argparse.Namespace, *, secrets: bool = True) -> list[str]:
+    """Those of `add_flags`, spelt out again for another command."""
+    words = [f"--config={arguments.config}"] if arguments.config else []
+    for key in KEYS.values():
+        value = getattr(arguments, destination(key.name), None)
+        if value is not None and (secrets or key.name != "api_key"):
+            words += [f"{key.flag}={each}" for each in (value if isinstance(value, list) else [value])]
+    return words
 
 
 def _add(group: argparse._ArgumentGroup, key: Key) -> None:

@@ -92,6 +92,7 @@ SETTINGS = (
     *map(_key_of_row, NAMEABLE),
     _setting("threads", count(1, 4096, also={"-1": None, "0": None}), "N", "CPU threads", "-t"),
     Key("min_context", automatic(count(1)), "N", "2048", "the context is never lowered below this"),
+    Key("soft_min_context", automatic(count(1)), "N", "none", "as min_context, but only while some settings hold it"),
     _list("pin", values.pins, "NAME", "none", "settings that must never be lowered"),
     _switch("strict", "false", "pin every setting that is named"),
 )
@@ -145,6 +146,7 @@ SERVER = (
     _switch("comeback", "true", "go back to better settings when memory is free again"),
     _duration("comeback_seconds", "30", "time between checks for that"),
     _switch("grow_context", "true", "refit with a larger automatic context when a prompt needs it"),
+    Key("disk_cache", _bytes, "SIZE", "0", "keep this much of conversations, with their text, in the state folder"),
     Key("models_dir", text, "DIR", "none", "also serve the GGUF files in this folder", Kind.DIRECTORY),
     _switch("installed_models", "false", "also serve the models that Ollama and LM Studio hold"),
     _list("rpc", several(values.endpoint), "HOST:PORT", "none", "nodes whose devices may be used"),

@@ -50,6 +50,7 @@ class Config(Struct, frozen=True, kw_only=True):
     comeback: bool = True
     comeback_seconds: float = 30.0
     grow_context: bool = True
+    disk_cache: int = 0
     models_dir: Path | None = None
     installed_models: bool = False
     rpc: tuple[str, ...] = ()

@@ -2,12 +2,13 @@
 
 from collections import deque
 
-from fitserve.engine.prefixes import Slot, common_length
-from fitserve.engine.sequence import Sequence
-from fitserve.engine.shared_cache import WORTH_KEEPING, Offer, SharedCache
+from msgspec.structs import replace
 
-# The next turn of a conversation often differs in the last few tokens of the generation prompt.
-CHECKPOINT_BEFORE_END = 12
+from fitserve.engine.reuse.prefixes import WORTH_KEEPING, Slot, common_length
+from fitserve.engine.reuse.shared_cache import Offer, SharedCache
+from fitserve.engine.sequence import Sequence
+from fitserve.request_parts import Mark, Place
+
 ROOM_TO_GROW = 64  # cells for each sequence, so that one set aside does not return only to be set aside again
 
 
@@ -22,7 +23,7 @@ class Admission:
         index = 0
         while index < min(len(self.waiting), len(self._cache.slots) - len(self.running)):
             sequence = self.waiting[index]
-            offer = self._cache.offer(sequence.tokens, sequence.boundary)
+            offer = self._cache.offer(sequence.tokens, sequence.boundary, sequence.fetched)
             if self._follows_another(sequence, offer):
                 index += 1
             elif self._has_room(sequence, offer):
@@ -55,8 +56,9 @@ class Admission:
             common = min(common_length(leader.tokens, sequence.tokens), len(sequence.tokens) - 1)
             common = sequence.boundary(min(common, leader.prompt_length - 1))
             if common > len(slot.tokens) and common - offer.length >= WORTH_KEEPING:
-                if not self._cache.cuts_anywhere:
+                if not self._cache.cuts_anywhere and common not in leader.checkpoints_due:
                     leader.checkpoints_due.add(common)
+                    slot.story = replace(slot.story, marks=(*slot.story.marks, Mark(common, Place.FORK)))
                 return True
         return False
 
@@ -70,10 +72,8 @@ class Admission:
         return self._cache.cells(busy_only=True) + unread + growth + needed <= self._cache.capacity
 
     def _start(self, sequence: Sequence, offer: Offer) -> None:
-        work = sequence.limit - offer.length
-        slot = self.running[sequence] = self._cache.claim(offer, sequence.position(offer.length), work=work)
+        position, size, work = sequence.position(offer.length), len(sequence.tokens), sequence.limit - offer.length
+        slot = self.running[sequence] = self._cache.claim(offer, sequence.story, position, size=size, work=work)
         if sequence.cached is None:
             sequence.cached = min(len(slot.tokens), sequence.prompt_length)
-        if not self._cache.cuts_anywhere:
-            places = offer.fork, sequence.boundary(sequence.prompt_length - CHECKPOINT_BEFORE_END)
-            sequence.checkpoints_due = {place for place in places if place - len(slot.tokens) >= WORTH_KEEPING}
+        sequence.checkpoints_due, sequence.fetched = self._cache.checkpoints_due(slot), None

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from fitserve.messages import LENGTH_BYTES, Progress, Reply, Step, ToWorker, decoder, frame
+from fitserve.messages import LENGTH_BYTES, Notice, Progress, Reply, Step, ToWorker, decoder, frame
 
 # Tokens that come faster than this share a message. Waking the front for each would take a core from decoding.
 REPORT_SECONDS = 0.075
@@ -26,7 +26,7 @@ class Channel:
                 return
             yield decode(body)
 
-    def send(self, message: Reply | Step) -> None:
+    def send(self, message: Reply | Step | Notice) -> None:
         data = frame(message)
         with self._lock:
             try:

@@ -128,10 +128,13 @@ class Context:
     def state_size(self, slot: int, flags: int = 0) -> int:
         return int(llama.llama_state_seq_get_size_ext(self.handle, slot, flags))
 
-    def save(self, slot: int, size: int, flags: int = 0) -> State | None:
-        state = np.empty(size, np.uint8)
-        written = llama.llama_state_seq_get_data_ext(self.handle, _bytes_pointer(state), size, slot, flags)
-        return state if written == size else None
+    def empty_state(self, slot: int, flags: int = 0) -> State:
+        """It takes no memory until it is saved into."""
+        return np.empty(self.state_size(slot, flags), np.uint8)
+
+    def save(self, slot: int, state: State, flags: int = 0) -> bool:
+        written = llama.llama_state_seq_get_data_ext(self.handle, _bytes_pointer(state), len(state), slot, flags)
+        return bool(written == len(state))
 
     def restore(self, slot: int, state: State, flags: int = 0) -> bool:
         with engine_log.quiet():

@@ -6,7 +6,7 @@ import numpy as np
 
 from fitserve.engine.context import Context, Piece
 from fitserve.engine.model_file import ModelFile
-from fitserve.engine.prefixes import common_length
+from fitserve.engine.reuse.prefixes import common_length
 from fitserve.engine.sampling import BadLogitsError, log_normalizer
 from fitserve.errors import BadInputError
 from fitserve.request_parts import TokenIds

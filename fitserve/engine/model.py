@@ -23,11 +23,13 @@ from fitserve.errors import BadInputError
 from fitserve.fit.memory import Memory, Usage, combined, usage_on
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
-from fitserve.messages import Generate, ModelFiles
+from fitserve.messages import DiskCache, Generate, ModelFiles
 
 if TYPE_CHECKING:  # imported where first needed, to start sooner
     from fitserve.engine.grammar import Grammars
     from fitserve.engine.pictures import Projector, ProjectorFile, Tile
+    from fitserve.engine.reuse.archive import Archive
+    from fitserve.engine.reuse.disk import Entry
 
 MOST_ROUNDING = 64 * MiB  # of weights to the driver's pages; more went to another program during the long read
 
@@ -61,6 +63,7 @@ class Model:
         self.context: Context | None = None
         self.scheduler: Scheduler | None = None
         self.spill_watch: SpillWatch | None = None
+        self.archive: Archive | None = None
         self._weights: Weights | None = None
         self._weights_memory: Memory = ()
         self._extras: list[Context | Weights] = []  # the draft's
@@ -94,6 +97,12 @@ class Model:
         weights = self._weights or self._load_weights(settings)
         self.end_dry_runs()
         return self._measured(settings, lambda: self._start(weights, settings))
+
+    def use_disk(self, wanted: DiskCache, warn: Callable[[str], None], wake: Callable[[], None]) -> None:
+        from fitserve.engine.reuse.archive import Archive
+
+        if self.context and self.scheduler:
+            self.archive = Archive(self.context, self.scheduler.cache, wanted, warn, wake)
 
     def prove_guesses(self) -> Memory:
         if (context := self.context) is None:
@@ -145,7 +154,7 @@ class Model:
             if part:
                 part.free()
         self._extras, self.context, self.scheduler, self.held = [], None, None, self._weights_memory
-        self.spill_watch = None
+        self.spill_watch = self.archive = None
 
     def _start(self, weights: Weights, settings: Settings) -> Memory:
         context = self.context = Context(self.file, weights, settings, self._threads)
@@ -191,11 +200,14 @@ class Model:
     def check_grammar(self, grammar: str) -> None:
         self.grammars.constraint(grammar, []).mask(np.zeros(self.file.vocabulary.size, np.float32))
 
-    def sequence(self, order: Generate) -> Sequence:
+    def sequence(self, order: Generate, entry: "Entry | None" = None) -> Sequence:
         grammar = order.sampling.grammar
         constraint = self.grammars.constraint(grammar, order.answer.tolist()) if grammar else None
         tiles = [tile for data in order.prompt.pictures for tile in self.split(data)[1]]
-        return Sequence(order, self.file.vocabulary, constraint, tiles)
+        sequence = Sequence(order, self.file.vocabulary, constraint, tiles)
+        if entry and (archive := self.archive):
+            sequence.fetched = archive.disk.read(entry)
+        return sequence
 
     def split(self, picture: bytes) -> tuple[list[int], "list[Tile]"]:
         if not self._projector_file:

@@ -8,10 +8,10 @@ from fitserve.engine.batch_cost import SMALL_BATCH
 from fitserve.engine.context import Context, Piece
 from fitserve.engine.draft import DraftGuesser
 from fitserve.engine.log import engine_log
-from fitserve.engine.prefixes import Slot
 from fitserve.engine.proof import Findings
+from fitserve.engine.reuse.prefixes import Slot
+from fitserve.engine.reuse.shared_cache import SharedCache
 from fitserve.engine.sequence import Sequence
-from fitserve.engine.shared_cache import SharedCache
 from fitserve.engine.speculation import TIMID_GUESS, most_guesses
 from fitserve.messages import Progress
 from fitserve.request_parts import Token

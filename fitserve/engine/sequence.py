@@ -2,16 +2,20 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from fitserve.engine.reuse.prefixes import Fetched, Story
 from fitserve.engine.sampling import Floats, Sampler, best, log_normalizer
 from fitserve.engine.speculation import NgramGuesser, Pace
 from fitserve.engine.vocabulary import Vocabulary
 from fitserve.errors import BadInputError
 from fitserve.messages import Generate
-from fitserve.request_parts import Alternative, Token
+from fitserve.request_parts import Alternative, Mark, Place, Token
 
 if TYPE_CHECKING:  # these load libraries that most requests do not need
     from fitserve.engine.grammar import Constraint
     from fitserve.engine.pictures import Tile
+
+# Without marks: the next turn of a conversation often differs in the last few tokens of the generation prompt.
+GENERATION_PROMPT = 12
 
 
 class Sequence:
@@ -24,6 +28,7 @@ class Sequence:
         self.limit = self.prompt_length + order.max_tokens
         self.cached: int | None = None
         self.checkpoints_due: set[int] = set()
+        self.fetched: Fetched | None = None
         self.finish: Literal["stop", "length", "error"] | None = None
         self.error = ""
         self.pace, self.ngrams = Pace(), NgramGuesser()
@@ -34,6 +39,10 @@ class Sequence:
             start = self.tokens.index(tile.ids[0], start)
             self.tiles[start] = tile
             start += tile.cells
+        marks = order.prompt.marks or [Mark(self.prompt_length - GENERATION_PROMPT, Place.END)]
+        last = self.prompt_length - 1  # always computed, so a checkpoint after it would not serve the same prompt
+        marks = [Mark(self.boundary(min(mark.length, last)), mark.place) for mark in marks]
+        self.story = Story(tuple(marks), order.prompt.is_chat)
 
         self._vocabulary, self._constraint, self._logprobs = vocabulary, constraint, order.sampling.logprobs
         banned = [*vocabulary.suppressed_ids, *(vocabulary.end_ids if order.sampling.ignore_eos else ())]

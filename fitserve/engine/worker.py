@@ -3,12 +3,13 @@
 import os
 import sys
 import threading
+import time
 import traceback
 from array import array
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn, TypeVar
 
@@ -48,12 +49,13 @@ class Worker:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._inbox: SimpleQueue[m.ToWorker | None] = SimpleQueue()  # None only wakes the loop
-        self._helpers = ThreadPoolExecutor(2)  # for pictures and grammars, which must not hold up decoding
+        self._helpers = ThreadPoolExecutor(2)  # for pictures, grammars and the disk, which must not hold up decoding
         self._helping: set[Future[Any]] = set()
         self._preparing: dict[int, Future[Sequence]] = {}
         self._report = Report()
         self._device_calls: DeviceCalls | None = None
         self._opened: Model | None = None
+        self._warn_once = cache(lambda text: channel.send(m.Notice(text)))
         self._orders = 0
         self._settled: int | None = 0  # as last reported
 
@@ -70,9 +72,16 @@ class Worker:
             if self._inbox.empty() and (self._helping or self._settled != self._orders):
                 self._send_report()
             # While only helpers work, reports show that this thread is not stuck.
-            timeout = HEARTBEAT_SECONDS if self._helping else watch.seconds_left if watch else None
+            waits = [HEARTBEAT_SECONDS if self._helping else watch.seconds_left if watch else None]
+            waits.append(self._tend_archive(busy=self._settled != self._orders or not self._inbox.empty()))
             with suppress(Empty):
-                self._handle(self._inbox.get(timeout=timeout))
+                self._handle(self._inbox.get(timeout=min((each for each in waits if each is not None), default=None)))
+
+    def _tend_archive(self, *, busy: bool) -> float | None:
+        if not (self._opened and self._opened.archive and self._scheduler):
+            return None
+        self._check_files()
+        return self._opened.archive.tend(busy=busy)
 
     def _listen(self) -> None:
         try:
@@ -100,10 +109,13 @@ class Worker:
                 self._helping = {future for future in self._helping if not future.done()}
                 for request in [request for request, future in self._preparing.items() if future.done()]:
                     self._enqueue(request, self._preparing.pop(request).result)
-            case m.Generate() if message.sampling.grammar or message.prompt.pictures:
-                self._preparing[message.request] = self._help(lambda: self._model.sequence(message))
             case m.Generate():
-                self._enqueue(message.request, lambda: self._model.sequence(message))
+                archive = self._opened.archive if self._opened else None
+                entry = archive.better_entry(message.prompt.ids + message.answer) if archive else None
+                if entry or message.sampling.grammar or message.prompt.pictures:
+                    self._preparing[message.request] = self._help(lambda: self._model.sequence(message, entry))
+                else:
+                    self._enqueue(message.request, lambda: self._model.sequence(message))
             case m.Cancel():
                 if preparing := self._preparing.pop(message.request, None):
                     preparing.cancel()
@@ -130,10 +142,12 @@ class Worker:
                 self._send_report()
 
     def _step(self, scheduler: Scheduler) -> None:
-        was_writing = scheduler.only_writing
+        was_writing, running = scheduler.only_writing, len(scheduler.requests.running)
         stepped = self._in_service(lambda: self._report.add(scheduler.step()))
         if stepped and not (self._report.can_wait() and was_writing and scheduler.only_writing):
             self._send_report()
+        if len(scheduler.requests.running) != running or not scheduler.busy:
+            self._tend_archive(busy=True)
 
     def _in_service(self, work: Callable[[], None]) -> bool:
         """False if it failed, after which every request is dropped."""
@@ -142,7 +156,7 @@ class Worker:
         except (EngineError, BadLogitsError, MemoryError) as error:
             self._send_report()
             self._preparing.clear()
-            self._model.scheduler = self._model.spill_watch = None
+            self._model.scheduler = self._model.spill_watch = self._model.archive = None
             self._channel.send(_failed(error))
             return False
         return True
@@ -187,6 +201,19 @@ class Worker:
             start_forker(call.intake, info, model.file.vocabulary, model.check_grammar)
         return m.Opened(info=info, can_estimate=LAYOUT is not None)
 
+    def _load(self, call: m.Load) -> m.Reply:
+        memory = self._model.load(call.settings)
+        if call.disk_cache:
+            self._model.use_disk(call.disk_cache, self._warn_once, wake=lambda: self._inbox.put(None))
+        return m.Measured(memory=memory)
+
+    def _catch_up(self, deadline: float) -> m.Reply:
+        self._check_files()
+        while (archive := self._model.archive) and time.monotonic() < deadline and (writing := archive.catch_up()):
+            wait([writing], HEARTBEAT_SECONDS)
+            self._send_report()
+        return m.Done()
+
     def _plan(self, call: m.MakePlan | m.ChooseVictims, budget: Budget) -> Plan:
         model = self._model
 
@@ -218,7 +245,9 @@ class Worker:
                 self._preparing.clear()
                 self._report.take()
                 self._model.unload()
-                return m.Measured(memory=self._model.load(call.settings)) if isinstance(call, m.Load) else m.Done()
+                return self._load(call) if isinstance(call, m.Load) else m.Done()
+            case m.CatchUp():
+                return self._catch_up(time.monotonic() + call.seconds)
             case m.ProveGuesses():
                 return m.Measured(memory=self._model.prove_guesses())
             case m.Embed():

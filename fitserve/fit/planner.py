@@ -1,6 +1,7 @@
 """The one planner: from a wish, a budget and ceilings to the best settings that fit."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,7 +16,14 @@ from fitserve.fit.reasons import changes_between, shortage
 from fitserve.fit.search import Room, last_that_fits, values_between
 from fitserve.fit.settings import ModelShape, Settings, is_lower, is_quantized
 from fitserve.fit.sizes import MiB
-from fitserve.fit.start import allowed_settings, automatic_context, devices_to_use, wanted_settings, with_derived
+from fitserve.fit.start import (
+    allowed_settings,
+    automatic_context,
+    devices_to_use,
+    longest_context,
+    wanted_settings,
+    with_derived,
+)
 from fitserve.fit.wish import Wish
 
 LARGEST_AUTOMATIC_UBATCH = 4096
@@ -27,6 +35,16 @@ Estimator = Callable[[Settings], Estimate | None]
 
 def make_plan(wish: Wish, shape: ModelShape, budget: Budget, ceilings: Ceilings, dry_run: DryRun) -> Plan:
     """Raises `NoFitError` if nothing fits."""
+    soft = min(wish.soft_min_context or 0, wish.context or longest_context(wish, shape), longest_context(wish, shape))
+    if soft > (wish.min_context or 0):
+        with suppress(NoFitError):
+            plan = _best_plan(replace(wish, min_context=soft), shape, budget, ceilings, dry_run)
+            if not plan.pages_from_disk:
+                return plan
+    return _best_plan(wish, shape, budget, ceilings, dry_run)
+
+
+def _best_plan(wish: Wish, shape: ModelShape, budget: Budget, ceilings: Ceilings, dry_run: DryRun) -> Plan:
     estimates = Estimates(shape, budget, ceilings, dry_run)
     local, everywhere = (devices_to_use(wish, budget, remote=remote) for remote in (False, True))
     wanted = wanted_settings(wish, shape, budget, everywhere)

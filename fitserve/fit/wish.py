@@ -12,6 +12,7 @@ DEFAULT_MIN_CONTEXT = 2048
 class _Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     threads: int | None = None
     min_context: int | None = None
+    soft_min_context: int | None = None
     pin: tuple[str, ...] = ()
     strict: bool = False
 

@@ -3,16 +3,18 @@
 import threading
 from abc import ABC, abstractmethod
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import accumulate, chain
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from fitserve.chat import ChatTemplate, Conversation, ReplyFormat
 from fitserve.errors import BadInputError
 from fitserve.messages import ModelInfo
-from fitserve.request_parts import Part, Picture, Text, TokenIds
+from fitserve.request_parts import Mark, Part, Picture, Text, TokenIds, visible_bytes
 
 T = TypeVar("T")
 
@@ -41,12 +43,16 @@ class Tools:
 
 
 class TooManyTokensError(Exception):
-    """Its message says how many there are, as far as they were counted."""
+    def __init__(self, count: int, is_exact: bool = False) -> None:
+        """Unless `is_exact`, there are more than `count`."""
+        super().__init__(count, is_exact)
+        self.count, self.is_exact = count, is_exact
 
 
 class Tokenized(NamedTuple):
     runs: list[TokenIds]  # before, between and after the pictures
     pictures: list[bytes]
+    marks: list[Mark]  # in tokens, leaving out the pictures'
 
 
 class Call(ABC, Generic[T]):
@@ -61,6 +67,7 @@ class Tokenize(Call[Tokenized]):
     parts: Sequence[Part]
     add_special: bool
     most_tokens: int
+    marks: Sequence[Mark] = ()  # in visible bytes
 
     def run(self, tools: Tools) -> Tokenized:
         texts: list[list[Text]] = [[]]
@@ -75,9 +82,10 @@ class Tokenize(Call[Tokenized]):
         runs = [tools.tokenizer.tokenize(run) for run in texts]
         if pictures:
             _check_pictures(pictures, runs[-1])
-        if self.add_special:
-            runs = _with_special(tools.tokenizer, runs)
-        return Tokenized([array("i", run) for run in runs], pictures)
+        whole = _with_special(tools.tokenizer, runs) if self.add_special else runs
+        added = int(whole[0][:1] != runs[0][:1])
+        marks = _in_tokens(self.marks, tools.tokenizer, chain(*runs), added) if self.marks else []
+        return Tokenized([array("i", run) for run in whole], pictures, marks)
 
 
 class Rendered(NamedTuple):
@@ -100,7 +108,7 @@ class Render(Call[Rendered]):
         turn = tools.template.prepare(self.conversation)
         if len(turn.grammar or "") > LONGEST_GRAMMAR:
             raise BadInputError("The tools' schemas refer to each other too much to be enforced. Send smaller ones.")
-        return Rendered(Tokenize(turn.parts, True, self.most_tokens).run(tools), turn.grammar, turn.reply)
+        return Rendered(Tokenize(turn.parts, True, self.most_tokens, turn.marks).run(tools), turn.grammar, turn.reply)
 
 
 @dataclass
@@ -128,7 +136,15 @@ def _check_length(tokenizer: Tokenizer, texts: Iterable[str], most_tokens: int) 
     for start in range(0, len(text), WINDOW) if len(text) > COUNTED_FROM else ():
         count += len(tokenizer.tokenize([Text(text[start : start + WINDOW], trusted=True)])) - SAVED_AT_A_CUT
         if count > most_tokens:
-            raise TooManyTokensError(f"more than {most_tokens}")
+            raise TooManyTokensError(most_tokens)
+
+
+def _in_tokens(marks: Sequence[Mark], tokenizer: Tokenizer, ids: Iterable[int], added: int) -> list[Mark]:
+    """Each comes before any whitespace, which may join what follows it, and before a token that lies across it."""
+    size_of = cache(lambda token: visible_bytes(tokenizer.piece(token)))
+    lengths = array("q", accumulate(map(size_of, ids), initial=0))
+    reached = [lengths[bisect_right(lengths, mark.length) - 1] for mark in marks]
+    return [Mark(added + bisect_left(lengths, length), mark.place) for length, mark in zip(reached, marks, strict=True)]
 
 
 def _check_pictures(pictures: list[bytes], ending: list[int]) -> None:

@@ -21,7 +21,7 @@ from fitserve.fit.memory import HOST
 from fitserve.process.card_view import EVERY_CARD, CardView
 from fitserve.process.vitals import Pulse, Vitals
 
-engine_logger = logging.getLogger("fitserve.engine")
+logger, engine_logger = logging.getLogger("fitserve"), logging.getLogger("fitserve.engine")
 
 R = TypeVar("R", bound=m.Reply)
 
@@ -189,6 +189,9 @@ class Worker:
         return diagnose(f"{line}\n" for line in self._log)
 
     def _receive(self, message: m.ToFront) -> None:
+        if isinstance(message, m.Notice):
+            logger.warning("%s", message.text)
+            return
         if isinstance(message, m.Step):
             if message.progress or not message.running:  # steps that advance nothing are no sign of life
                 self._vitals.progressed()

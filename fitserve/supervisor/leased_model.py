@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from fitserve import messages as m
 from fitserve.chat import Conversation
 from fitserve.errors import (
@@ -23,7 +25,7 @@ from fitserve.request_parts import Part, Prompt, TokenIds
 from fitserve.supervisor.interface import Question, Rendered
 from fitserve.supervisor.lifecycle import Lifecycle
 from fitserve.supervisor.model_worker import Connection
-from fitserve.supervisor.request import ROOM_FOR_AN_OPEN_ANSWER, Request
+from fitserve.supervisor.request import Request, room_for_answer
 from fitserve.supervisor.spec import Policy
 from fitserve.supervisor.states import LongerPrompt
 
@@ -60,7 +62,7 @@ class LeasedModel:
         call = calls.Render(conversation, most_tokens or self._longest_prompt)
         with self._within(most_tokens):
             prompt, grammar, reply = await self._intake(call)
-            return Rendered(await self._with_pictures(prompt, call.most_tokens), grammar, reply)
+            return Rendered(replace(await self._with_pictures(prompt, call.most_tokens), is_chat=True), grammar, reply)
 
     async def detokenize(self, ids: Sequence[int]) -> list[bytes]:
         return await self._intake(calls.Detokenize(ids))
@@ -69,8 +71,7 @@ class LeasedModel:
         await self._intake(calls.CheckGrammar(grammar))
 
     async def start(self, questions: Sequence[Question], max_tokens: int | None) -> list[Request]:
-        answer = min(max_tokens or ROOM_FOR_AN_OPEN_ANSWER, 4 * ROOM_FOR_AN_OPEN_ANSWER)
-        await self._admit([question.prompt for question in questions], answer)
+        await self._admit([question.prompt for question in questions], room_for_answer(max_tokens))
         requests = self._model.requests
         make_room_in_queue(self._model, self._policy, lambda: requests.queued + len(questions))
         started = [Request(*each, max_tokens, self.context, self._stamps, requests.changed) for each in questions]
@@ -103,14 +104,12 @@ class LeasedModel:
                 await self._model.ask(LongerPrompt(needed, answer))
                 await self._connection()
         if needed > self.context:
-            raise self._too_long(f"{longest}")
+            raise self._too_long(longest)
         self._model.requests.note_length(needed)
 
-    def _too_long(self, tokens: str) -> ContextExceededError:
-        return ContextExceededError(
-            f"This model's maximum context length is {self.context} tokens, but the prompt has {tokens} tokens."
-            f"{self._model.snapshot.why_context_is_short} Shorten the prompt."
-        )
+    def _too_long(self, tokens: int, is_exact: bool = True) -> ContextExceededError:
+        reached = "the prompt has" if is_exact else "the prompt has more than"
+        return ContextExceededError(self.context, tokens, self._model.snapshot.why_context_is_short, reached=reached)
 
     @contextmanager
     def _within(self, most_tokens: int | None) -> Iterator[None]:
@@ -121,17 +120,19 @@ class LeasedModel:
                 raise BadInputError(
                     f"The text is over the limit of {most_tokens:,} tokens. Send it in parts."
                 ) from None
-            raise self._too_long(str(error)) from None
+            raise self._too_long(error.count, error.is_exact) from None
 
     async def _with_pictures(self, tokenized: calls.Tokenized, most_tokens: int) -> Prompt:
-        ids = tokenized.runs[0]
+        ids, marks = tokenized.runs[0], tokenized.marks
         for data, run in zip(tokenized.pictures, tokenized.runs[1:], strict=True):
             if len(ids) > most_tokens:
-                raise calls.TooManyTokensError(f"more than {most_tokens}")
-            ids += (await self._engine(m.SplitPicture(data), m.Split)).ids + run
+                raise calls.TooManyTokensError(most_tokens)
+            picture = (await self._engine(m.SplitPicture(data), m.Split)).ids
+            marks = [replace(each, length=each.length + len(picture) * (each.length > len(ids))) for each in marks]
+            ids += picture + run
         if len(ids) > most_tokens:
-            raise calls.TooManyTokensError(len(ids))
-        return Prompt(ids, tokenized.pictures)
+            raise calls.TooManyTokensError(len(ids), is_exact=True)
+        return Prompt(ids, tokenized.pictures, marks)
 
     async def _connection(self) -> Connection:
         connection = await self._model.connection()

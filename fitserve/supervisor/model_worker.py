@@ -34,6 +34,7 @@ from fitserve.supervisor.surveyor import Surveyor
 
 R = TypeVar("R", bound=m.Reply)
 
+CATCH_UP_SECONDS = 10
 ROUGH_ESTIMATES = "this engine's dry runs cannot be read, so estimates are rough and real loads decide"
 
 
@@ -157,6 +158,7 @@ class ModelWorker:
         return worker
 
     async def close(self) -> None:
+        await self._keep_conversations()
         if self._intake:
             self._intake.close()
         if self._worker:
@@ -184,6 +186,7 @@ class ModelWorker:
 
     async def unload(self) -> None:
         """All but the weights."""
+        await self._keep_conversations()
         await self.call(m.Unload(), m.Done)
         self._loaded = ()
 
@@ -227,11 +230,12 @@ class ModelWorker:
 
     async def load(self, plan: Plan) -> Memory:
         settings, worker = plan.settings, self.connection.worker
+        await self._keep_conversations()
         uses_nodes = any(each.remote and each.name in settings.devices for each in plan.budget.devices)
         worker.expect(serving=False, uses_nodes=uses_nodes)
         self._loaded = ()
         try:
-            actual = (await self.call(m.Load(settings), m.Measured)).memory
+            actual = (await self.call(m.Load(settings, self._disk_cache()), m.Measured)).memory
             if settings.speculation and settings.devices:
                 actual = await self._prove_guesses()
         except RefusedError as error:
@@ -242,6 +246,19 @@ class ModelWorker:
         drivers = {each.name: each.driver for each in self.facts.hardware.devices} if self.facts.hardware else {}
         self._loaded = tuple(replace(usage, driver=drivers.get(usage.device, 0)) for usage in actual)
         return self._loaded
+
+    def _disk_cache(self) -> m.DiskCache | None:
+        if not (wanted := self._policy.disk_cache):
+            return None
+        # A fingerprint covers only the header, which a fine-tune may share with its base.
+        files = sorted((each.size, each.modified) for each in self.facts.stamps.values() if each)
+        return m.DiskCache(str(wanted.folder), wanted.capacity, f"{self.facts.engine} {self.facts.fingerprint} {files}")
+
+    async def _keep_conversations(self) -> None:
+        if self._loaded and self._policy.disk_cache and not self.failure:
+            with suppress(WorkerFailedError, TimeoutError):
+                async with asyncio.timeout(CATCH_UP_SECONDS + 1):
+                    await self.call(m.CatchUp(CATCH_UP_SECONDS), m.Done)
 
     async def _prove_guesses(self) -> Memory:
         try:

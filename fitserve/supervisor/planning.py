@@ -42,7 +42,7 @@ class Planning:
         spec, hardware = self._model.spec, await self._model.survey()
         budget = self._model.budget(hardware, Lessons())
         alone = modest = await self._model.plan(spec.wish, budget, Lessons())
-        roomy = max(ROOMY_CONTEXT, spec.wish.min_context or 0)
+        roomy = max(ROOMY_CONTEXT, spec.wish.min_context or 0, spec.wish.soft_min_context or 0)
         if not spec.wish.names("context") and alone.settings.context > roomy:
             modest = await self._model.plan(replace(spec.wish, context=roomy), budget, Lessons())
         drivers = {device.name: device.driver for device in hardware.devices}

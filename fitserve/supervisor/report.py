@@ -68,6 +68,8 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         id=model.spec.id,
         state=NAMES[snapshot.state],
         error=snapshot.error,
+        sees_pictures=info is not None and info.shape.has_projector,
+        trained_context=info.shape.trained_context if info else None,
         stalled=model.stalled,
         engine=snapshot.worker.engine,
         embedding=embeds,

@@ -14,8 +14,15 @@ from fitserve.supervisor.status import RequestStatus
 
 MOST_UNREAD = 4096  # tokens and their alternatives; a slower reader gives up its slot until it has caught up
 ROOM_FOR_AN_OPEN_ANSWER = 1024
+LONGEST_MEANT_ANSWER = 4096  # agents send far higher limits with every request, whatever the context
+ROOM_TO_GO_ON = 64
 
 Ending = Literal["stop", "length"] | ServeError
+
+
+def room_for_answer(max_tokens: int | None) -> int:
+    """The tokens that a refit should leave for an answer."""
+    return max_tokens if max_tokens and max_tokens <= LONGEST_MEANT_ANSWER else ROOM_FOR_AN_OPEN_ANSWER
 
 
 class Request:
@@ -32,7 +39,7 @@ class Request:
         """`on_change` is called when it ends, and when its reader has caught up."""
         self.id, self.prompt, self.sampling, self._on_change = id, prompt, sampling, on_change
         self.stamps = stamps  # of the files whose tokens these are
-        self.open_ended = max_tokens is None
+        self._room = room_for_answer(max_tokens)
         self.max_tokens = min(max_tokens or context, context - len(prompt.ids))
         self.answer = array("i")
         self.cached_tokens = self.prompt_read = 0
@@ -67,9 +74,7 @@ class Request:
     def floors(self) -> tuple[int, int]:
         """The contexts that would let it finish, and at least go on."""
         left = self.max_tokens - len(self.answer)
-        return self.length + (min(left, ROOM_FOR_AN_OPEN_ANSWER) if self.open_ended else left), self.length + min(
-            left, 64
-        )
+        return self.length + min(left, self._room), self.length + min(left, ROOM_TO_GO_ON)
 
     async def read(self) -> list[Token]:
         while not self._unread and self._ending is None:

@@ -189,7 +189,5 @@ def _ending(request: Request, progress: m.Progress, snapshot: Snapshot) -> Endin
 
 
 def _outgrown(request: Request, snapshot: Snapshot) -> ContextExceededError:
-    return ContextExceededError(
-        f"This request has reached {request.length} tokens, but the model's context is now {snapshot.context} tokens."
-        f"{snapshot.why_context_is_short}"
-    )
+    why = snapshot.why_context_is_short
+    return ContextExceededError(snapshot.context, request.length, why, reached="this request has reached")

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fitserve.fit.budget import Limits
@@ -29,6 +30,11 @@ class ModelSpec:
     sampling: dict[str, float] = field(default_factory=dict)
 
 
+class DiskQuota(NamedTuple):
+    folder: Path
+    capacity: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     limits: Limits = field(default_factory=Limits)
@@ -40,4 +46,5 @@ class Policy:
     comeback: bool = True
     comeback_seconds: float = 30
     grow_context: bool = True
+    disk_cache: DiskQuota | None = None
     worker_command: tuple[str, ...] = ENGINE_COMMAND

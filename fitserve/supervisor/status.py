@@ -43,6 +43,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     stalled: bool = False  # its worker has got nowhere for half of the time that it is allowed
     engine: str
     embedding: bool = False
+    sees_pictures: bool = False
+    trained_context: int | None = None
     degraded: bool
     pages_from_disk: bool
     warnings: tuple[str, ...] = ()  # of slow paths: a GPU that is not used, attention on the CPU

@@ -35,6 +35,7 @@ GENERATING_ROUTES = {
     "/v1/completions": {"prompt": "Hi", "max_tokens": None},
     "/v1/chat/completions": {"messages": user("Hi")},
     "/v1/responses": {"input": "Hi"},
+    "/v1/messages": {"messages": user("Hi")},
 }
 
 

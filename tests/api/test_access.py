@@ -7,7 +7,7 @@ from tests.api.asking import GENERATING_ROUTES
 from tests.api.scripted import ScriptedModels, serving
 
 OPEN = ["/health", "/readyz", "/metrics", "/docs", "/openapi.json"]
-GUARDED_POSTS = [*GENERATING_ROUTES, "/v1/embeddings", "/tokenize", "/detokenize"]
+GUARDED_POSTS = [*GENERATING_ROUTES, "/v1/messages/count_tokens", "/v1/embeddings", "/tokenize", "/detokenize"]
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
 
 
@@ -21,9 +21,9 @@ def test_only_probes_metrics_and_the_reference_are_open(stranger):
     assert {stranger.get(path).status_code for path in OPEN} == {200}
     refusals = [stranger.get(path) for path in ("/status", "/v1/models", "/v1/models/smollm2-135m")]
     refusals += [stranger.post(path, json={}) for path in GUARDED_POSTS]
-    assert {(refusal.status_code, refusal.json()["error"]["code"]) for refusal in refusals} == {
-        (401, "invalid_api_key")
-    }
+    assert {refusal.status_code for refusal in refusals} == {401}
+    errors = [refusal.json()["error"] for refusal in refusals]
+    assert {error.get("code", error["type"]) for error in errors} == {"invalid_api_key", "authentication_error"}
 
 
 def test_head_is_answered_as_get_is(stranger):

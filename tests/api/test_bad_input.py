@@ -11,7 +11,7 @@ from fitserve.api.body import decoded_size
 from fitserve.api.errors import ApiError
 from tests.api.asking import CHAT_TOOL, GENERATING_ROUTES, user
 
-COMPLETIONS, CHAT, RESPONSES = GENERATING_ROUTES
+COMPLETIONS, CHAT, RESPONSES, MESSAGES = GENERATING_ROUTES
 ALLOWED_TOOLS = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CHAT_TOOL]}}
 HUGE_SCHEMA = {"type": "object", "description": "x" * limits.SCHEMA_BYTES}
 
@@ -65,8 +65,10 @@ def error_of(response, status=400):
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"mirostat": 2}, "mirostat"),
         (RESPONSES, {"input": [{"type": "function_call"}]}, "input"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input"),
+        (RESPONSES, {"tools": [{"type": "funtion", "name": "f"}]}, "tools"),
+        (RESPONSES, {"tools": [CHAT_TOOL]}, "tools"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"n": 2}, "n"),
         ("/v1/embeddings", {"input": "a"}, "model"),

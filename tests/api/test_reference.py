@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 from fitserve.api import limits
+from fitserve.api.dialects.chat import wire as chat
+from fitserve.api.dialects.messages import wire as messages
+from fitserve.api.dialects.responses import wire as responses
 from fitserve.api.wire import unsupported
 from fitserve.intake.pool import new_lanes
 
@@ -28,7 +31,7 @@ def test_page_has_every_route_and_loads_nothing(stage):
 
 def test_manual_names_every_route_refused_field_and_limit(stage):
     manual = MANUAL.read_text()
-    refused = unsupported.CHAT | unsupported.COMPLETIONS | unsupported.RESPONSES
+    refused = unsupported.COMPLETIONS | chat.UNSUPPORTED | responses.UNSUPPORTED | messages.UNSUPPORTED
     assert [path for path in stage.http.get("/openapi.json").json()["paths"] if f" {path}`" not in manual] == []
     assert [name for name in refused if f"`{name}`" not in manual] == []
 

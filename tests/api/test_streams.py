@@ -1,11 +1,12 @@
 """What happens to an answer when clients leave, wait or crowd, and when the model fails."""
 
 import contextlib
+import itertools
 
 import openai
 import pytest
 
-from fitserve.api import events
+from fitserve.api import events, exchange
 from fitserve.errors import ContextExceededError, QueueFullError, UnavailableError
 from tests.api.asking import ALPHABET, CAPITAL, GENERATING_ROUTES, data_events, unread_request, user
 from tests.api.scripted import FOREVER
@@ -87,6 +88,15 @@ def test_silence_is_filled_with_comments(stage, path, monkeypatch):
         assert ": keep-alive" in response.iter_lines()
 
 
+def test_a_wait_for_the_model_opens_the_stream_and_sends_events_that_codex_counts(stage, monkeypatch):
+    monkeypatch.setattr(events, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(exchange, "HEADERS_WAIT_SECONDS", 0.01)
+    stage.models.before_lease = FOREVER
+    with stage.client.responses.create(model="talker", input="Hi", stream=True) as stream:
+        first = [(each.sequence_number, each.type) for each in itertools.islice(stream, 3)]
+    assert first == [(0, "response.created"), (1, "response.in_progress"), (2, "response.in_progress")]
+
+
 @pytest.mark.parametrize(
     "open_stream",
     [
@@ -97,9 +107,10 @@ def test_silence_is_filled_with_comments(stage, path, monkeypatch):
     ids=["chat", "two-choices", "responses"],
 )
 def test_failure_in_mid_stream_makes_the_client_raise(stage, open_stream):
-    stage.models.steps = ["a", ContextExceededError("It no longer fits.")]
-    stream = open_stream(stage.client)
-    with pytest.raises(openai.APIError, match="no longer fits") as failure:
+    stage.models.steps = ["a", ContextExceededError(100, 120, " It no longer fits.")]
+    # The client's strict types lack the code that OpenAI itself sends in `response.failed`.
+    stream = open_stream(stage.client.with_options(_extra_kwargs={"_strict_response_validation": False}))
+    with pytest.raises(openai.APIError, match=r"maximum context length is 100 tokens.*no longer fits") as failure:
         list(stream)
     assert failure.value.code == "context_length_exceeded"
     assert all(answer.closed.is_set() for answer in stage.models.answers)
@@ -110,7 +121,13 @@ def test_failure_in_mid_stream_does_not_look_like_an_end(stage, path):
     stage.models.steps = ["a", UnavailableError("Gone.")]
     text = stage.http.post(path, json=body_for(path, stream=True)).text
     assert data_events(text)[-1]["error"]["message"] == "Gone."
-    assert not any(ending in text for ending in ("[DONE]", '"finish_reason":"', "response.completed"))
+    assert not any(ending in text for ending in ("[DONE]", '"finish_reason":"', "response.completed", "message_stop"))
+
+
+def test_overflow_in_mid_response_has_the_code_that_codex_matches(stage):
+    stage.models.steps = ["a", ContextExceededError(100, 120, "")]
+    *_, failed, _ = data_events(stage.http.post("/v1/responses", json=body_for("/v1/responses", stream=True)).text)
+    assert (failed["type"], failed["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
 
 
 @pytest.mark.parametrize(("error", "status"), [(QueueFullError("Full."), 429), (UnavailableError("Gone."), 503)])

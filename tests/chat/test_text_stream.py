@@ -30,7 +30,7 @@ def test_text_ends_before_the_first_stop_and_only_possible_stops_are_held():
             sent += token.piece
             text = sent.decode(errors="ignore")
             found = [text.index(stop) for stop in stops if stop in text]
-            assert stream.stopped == bool(found)
+            assert bool(stream.stopped) == bool(found)
             if found:
                 assert released + stream.push(Token(0, b"more")) + stream.flush() == text[: min(found)]
                 break

@@ -1,76 +1,13 @@
 """Batching, reuse and speculation must not change any logit, on every kind of cache."""
 
-import math
 import random
-from array import array
 
-import numpy as np
 import pytest
-from msgspec.structs import replace
 
-from fitserve.engine import shared_cache
-from fitserve.engine.model import Model
-from fitserve.fit.settings import Settings
+from fitserve.engine.reuse import shared_cache
 from fitserve.fit.sizes import MiB
-from fitserve.messages import Generate, ModelFiles
-from fitserve.request_parts import Prompt, Sampling, Text
-from tests import rig
-
-# Unquantized caches and plain attention keep rounding far below the effect of one wrong cell.
-SETTINGS = Settings(
-    context=1024, ubatch=64, batch=64, parallel=4, prompt_cache=256 * MiB, kv_type="f32", flash_attn="off"
-)
-ROUNDING = {"tiny-sliding": 2e-3, "tiny-recurrent": 2e-3, "smollm2-135m": 0.35}  # the last has 8-bit activations
-
-
-class Driver:
-    def __init__(self, name, devices):
-        self.model, self.rounding = Model(ModelFiles(str(rig.model(name))), devices, threads=1), ROUNDING[name]
-        self.name, self.numbers = name, iter(range(10**6))
-
-    def load(self, **changes):
-        self.model.load(replace(SETTINGS, **changes))
-        self.scheduler, self.decoded = self.model.scheduler, []
-        decode = self.model.context.decode
-        self.model.context.decode = lambda pieces: (
-            self.decoded.append(sum(len(p.tokens) for p in pieces)) or decode(pieces)
-        )
-
-    def add(self, prompt, count, answer=(), **sampling):
-        prompt, answer = Prompt(array("i", prompt)), array("i", answer)
-        order = Generate(next(self.numbers), prompt, answer, Sampling(ignore_eos=True, **sampling), count)
-        sequence = self.model.sequence(order)
-        sequence.rows, extend = [], sequence.extend
-        sequence.extend = lambda logits: sequence.rows.append(logits.copy()) or extend(logits)
-        self.scheduler.requests.waiting.append(sequence)
-        return sequence
-
-    def run(self):
-        for _ in range(5000):
-            if not self.scheduler.busy:
-                return
-            self.scheduler.step()
-            assert self.scheduler.cache.store.used <= self.model.context.settings.prompt_cache
-        raise AssertionError("the requests never finished")
-
-    def ask(self, prompt, count, **sampling):
-        sequence = self.add(prompt, count, **sampling)
-        self.run()
-        return sequence
-
-    def check(self, *sequences):
-        """Compare each one's last logits with those of a fresh cache."""
-        for sequence in sequences:
-            self.load(prompt_cache=0)
-            fresh = self.ask(sequence.tokens[:-1].tolist(), 1)
-            assert sequence.finish == "length"
-            assert np.abs(sequence.rows[-1] - fresh.rows[0]).mean() < self.rounding
-
-
-@pytest.fixture(autouse=True)
-def saving_always_pays(monkeypatch):
-    """So that the paths taken do not depend on this machine's speed."""
-    monkeypatch.setattr(shared_cache, "SAVED_BYTES_A_SECOND", math.inf)
+from fitserve.request_parts import Text
+from tests.engine.driver import ROUNDING, Driver, text
 
 
 @pytest.fixture(scope="module", params=ROUNDING)
@@ -83,10 +20,6 @@ def driver(request, devices):
 @pytest.fixture(scope="module")
 def real(devices):
     return Driver("smollm2-135m", devices)
-
-
-def text(seed, length):
-    return random.Random(seed).choices(range(20, 256), k=length)
 
 
 def test_the_comparison_notices_a_wrong_cache(driver):

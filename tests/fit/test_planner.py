@@ -39,6 +39,15 @@ def test_a_cut_to_a_named_context_says_how_to_move_layers_instead():
     assert 0 < settings.gpu_layers < 33
 
 
+def test_a_soft_least_context_moves_layers_but_never_refuses():
+    assert DENSE.plan(machine(5.5)).settings.context < 32768
+    settings = DENSE.plan(machine(5.5), soft_min_context=32768).settings
+    assert settings.context >= 32768 and settings.gpu_layers < 33
+    small = machine(ram=5.5)
+    assert DENSE.plan(small, soft_min_context=32768).settings == DENSE.plan(small).settings
+    assert DENSE.plan(machine(16), soft_min_context=32768, context=4096).settings.context == 4096
+
+
 def test_experts_move_before_layers_and_only_as_many_as_needed():
     plan = MOE.plan(machine(12))
     assert (plan.settings.gpu_layers, plan.settings.context >= 32768) == (49, True)

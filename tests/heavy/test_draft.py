@@ -3,8 +3,8 @@ from array import array
 import pytest
 
 from fitserve import messages as m
+from fitserve.engine.backends import start_backends
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import start_backends
 from fitserve.engine.model import Model
 from fitserve.fit.settings import Settings
 from fitserve.request_parts import Prompt, Sampling, Text

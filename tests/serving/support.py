@@ -1,5 +1,7 @@
 """What the tests of a running server share."""
 
+import os
+
 from tests import rig
 from tests.rig.server import serve
 
@@ -58,4 +60,4 @@ def in_workers(folder, code):
     (folder / "sitecustomize.py").write_text(
         f"import sys\nif 'fitserve.engine' in sys.orig_argv:\n    exec({code!r})\n"
     )
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}

@@ -40,6 +40,15 @@ async def test_one_fault_while_growing_does_not_refuse_the_prompt(tmp_path, mome
 
 
 @on_a_loop
+async def test_a_large_token_limit_is_only_a_ceiling(tmp_path):
+    async with Stage(tmp_path) as stage:
+        first = await stage.ready()
+        async with stage.answer([1] * (first.context - 20), 32_000) as answer:
+            assert (len(await read_all(answer)), answer.finish) == (20, "length")
+        assert (stage.status().effective, stage.status().refits["longer_prompt"]) == (first, 0)
+
+
+@on_a_loop
 async def test_a_longer_context_goes_once_only_short_requests_come(tmp_path):
     async with Stage(tmp_path, comeback_seconds=0.02) as stage:
         first = await stage.ready()

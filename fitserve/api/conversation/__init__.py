@@ -1,1 +1,1 @@
-"""From either API's messages to a prompt."""
+"""The core under every dialect: from one neutral conversation to one stream of events."""

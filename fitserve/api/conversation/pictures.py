@@ -8,6 +8,7 @@ from fitserve.chat import Conversation
 from fitserve.request_parts import Picture
 
 LONGEST_MEDIA_TYPE = 200
+UNSEEN = "[The result has an image, which this model cannot see.]"
 
 
 def picture_from_url(url: str) -> Picture:
@@ -15,13 +16,26 @@ def picture_from_url(url: str) -> Picture:
     header = url[: comma + 1].lower()
     if not header.startswith("data:") or not header.endswith(";base64,"):
         raise ApiError("This server fetches no URLs and opens no files. Send the image as `data:image/png;base64,...`.")
+    return picture_from_base64(url[comma + 1 :])
+
+
+def picture_from_base64(text: str) -> Picture:
     try:
-        data = base64.b64decode(url[comma + 1 :].replace("\n", "").replace("\r", ""), validate=True)
+        data = base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
     except ValueError:
-        raise ApiError("An image's data URL is not valid base64. Encode the file again, with padding.") from None
+        raise ApiError("An image's data is not valid base64. Encode the file again, with padding.") from None
     if len(data) > limits.PICTURE_BYTES:
         raise ApiError(f"An image is over the limit of {limits.PICTURE_BYTES // limits.MIB} MiB. Scale it down.")
     return Picture(data)
+
+
+def hide_pictures_in_results(conversation: Conversation) -> bool:
+    """An agent sends a result again with every turn, so a refusal would end its session. True if there were any."""
+    found = False
+    for content in (each.content for each in conversation.messages if each.role == "tool"):
+        if isinstance(content, list) and any(isinstance(part, Picture) for part in content):
+            content[:], found = [UNSEEN if isinstance(part, Picture) else part for part in content], True
+    return found
 
 
 def check_pictures(conversation: Conversation, sees_pictures: bool) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from fitserve.api import limits
-from fitserve.api.conversation.pictures import check_pictures
+from fitserve.api.conversation.pictures import check_pictures, hide_pictures_in_results
 from fitserve.api.errors import ApiError
 from fitserve.api.exchange import Exchange
 from fitserve.api.generation import check_generates
@@ -21,6 +21,8 @@ async def prepare_turn(
     def read_and_check() -> Conversation:
         conversation = read()
         check_schema_size([conversation.tools, conversation.schema])
+        if not model.info.shape.has_projector and hide_pictures_in_results(conversation):
+            exchange.service.say_once(f"{model.id} cannot see images, so those in tool results become a note")
         check_pictures(conversation, model.info.shape.has_projector)
         return conversation
 

@@ -9,7 +9,6 @@ from litestar.handlers import HTTPRouteHandler
 
 from fitserve.api.access import NO_KEY_NEEDED
 from fitserve.api.endpoint import CONTRACT, Contract
-from fitserve.api.errors import ErrorBody
 from fitserve.api.service import fitserve_version
 
 Json = dict[str, Any]
@@ -24,7 +23,7 @@ ANSWER_HEADERS = {
 
 def openapi_document(routes: Iterable[HTTPRouteHandler]) -> Json:
     contracts: list[tuple[HTTPRouteHandler, Contract]] = [(route, route.opt[CONTRACT]) for route in routes]
-    kinds = [ErrorBody, *(kind for _, one in contracts for kind in (one.request, one.response, one.events) if kind)]
+    kinds = [kind for _, one in contracts for kind in (one.error, one.request, one.response, one.events) if kind]
     schemas, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     schema_of = dict(zip(kinds, schemas, strict=True))
     paths = {}
@@ -50,7 +49,7 @@ def _operation(contract: Contract, schema_of: dict[type, Json]) -> Json:
         return {"text/plain" if kind is str else media_type: {"schema": schema_of[kind]}}
 
     success: Json = {"description": "The answer.", "content": content(contract.response)}
-    responses = {"200": success, "default": {"description": "An error.", "content": content(ErrorBody)}}
+    responses = {"200": success, "default": {"description": "An error.", "content": content(contract.error)}}
     operation: Json = {"operationId": contract.name, "summary": contract.summary, "responses": responses}
     if contract.request:
         operation["requestBody"] = {"required": True, "content": content(contract.request)}

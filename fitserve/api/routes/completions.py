@@ -12,9 +12,9 @@ from fitserve.api.generation import Choice, Order, check_generates, generate
 from fitserve.api.inputs import Input, split_inputs, to_prompt, to_text
 from fitserve.api.sampling import sampling_for, token_limit
 from fitserve.api.wire import unsupported
-from fitserve.api.wire.chat import schema_of
 from fitserve.api.wire.common import TokenUsage, finite_logprob, piece_text
 from fitserve.api.wire.completions import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest
+from fitserve.api.wire.formats import schema_of
 from fitserve.chat import Content, Delta, json_grammar
 from fitserve.request_parts import Token
 from fitserve.supervisor.interface import Model

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from fitserve.api.wire.chat import ResponseFormat
 from fitserve.api.wire.common import ChoicesRequest, Inputs, TokenCount, TokenUsage, TopCount
+from fitserve.api.wire.formats import ResponseFormat
 
 
 class CompletionRequest(ChoicesRequest, kw_only=True):

@@ -16,7 +16,6 @@ class Unsupported(Struct, frozen=True):
 
 _OTHER_SAMPLER = "Use `temperature`, `top_k`, `top_p`, `min_p` and the penalties."
 _USE_SCHEMA = Unsupported("Use a JSON schema as the chat's `response_format`.")
-_STATELESS = Unsupported("Nothing is stored here: send the whole conversation as `input`.")
 
 # Those of llama-server and vLLM.
 GENERATION = {
@@ -44,28 +43,5 @@ GENERATION = {
 }
 
 COMPLETIONS = GENERATION | {"suffix": Unsupported("Put the model's own fill-in-the-middle tokens in `prompt`.")}
-
-CHAT = GENERATION | {
-    "add_generation_prompt": Unsupported("Use /v1/completions for a prompt of your own making.", (True,)),
-    "continue_final_message": Unsupported("Use /v1/completions for a prompt of your own making.", (False,)),
-    "audio": Unsupported("Answers are text."),
-    "modalities": Unsupported("Answers are text.", (["text"],)),
-    "function_call": Unsupported("Use `tool_choice`.", ("none", "auto")),
-    "functions": Unsupported("Use `tools`."),
-    "moderation": Unsupported(),
-    "verbosity": Unsupported("Ask for it in the prompt.", ("medium",)),
-    "web_search_options": Unsupported("Offer search as a function in `tools`."),
-}
-
-RESPONSES = GENERATION | {
-    "background": Unsupported("Use `stream`.", (False,)),
-    "context_management": Unsupported("Shorten `input` yourself."),
-    "conversation": _STATELESS,
-    "n": Unsupported("Use /v1/chat/completions for several choices.", (1,)),
-    "previous_response_id": _STATELESS,
-    "prompt": _STATELESS,
-    "moderation": Unsupported(),
-    "truncation": Unsupported("Shorten `input` yourself.", ("disabled",)),
-}
 
 EMBEDDINGS = {"truncate_prompt_tokens": Unsupported("Shorten the input.")}

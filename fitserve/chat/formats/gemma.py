@@ -80,7 +80,7 @@ def _branch_rule(grammar: Grammar, shape: Shape) -> str:
     if not shape.constraints:
         return _value_rule(grammar, shape)
     if shape.is_text:
-        return f"{grammar.literal(QUOTE)} {grammar.text_through(QUOTE, keywords.min_length, keywords.max_length)}"
+        return f"{grammar.literal(QUOTE)} {shape.text_rule(grammar, QUOTE)}"
     if shape.choices:
         spelled = [QUOTE + choice + QUOTE if isinstance(choice, str) else to_json(choice) for choice in shape.choices]
         return grammar.either(*map(grammar.literal, spelled))

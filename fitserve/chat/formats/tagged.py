@@ -89,8 +89,7 @@ class Tags(Struct, frozen=True, kw_only=True):
         options = []
         for branch in shape.branches() or [shape]:
             if branch.is_text or not branch.constraints:
-                limits = branch.keywords.min_length, branch.keywords.max_length
-                options.append(f"{as_text} {grammar.text_through(closer, *limits)}")
+                options.append(f"{as_text} {branch.text_rule(grammar, closer)}")
             elif _is_bare(branch):
                 options += [f"{as_text} {grammar.literal(choice + closer)}" for choice in branch.choices]
             if not _is_bare(branch):

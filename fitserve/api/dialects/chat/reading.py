@@ -3,9 +3,10 @@
 import msgspec
 
 from fitserve.api.conversation.pictures import picture_from_url
-from fitserve.api.conversation.tools import Mode, offered_tools
-from fitserve.api.wire import chat as wire
-from fitserve.chat import Conversation, Message, NamedTool, ToolCall
+from fitserve.api.conversation.tools import Mode, allowed_tools
+from fitserve.api.dialects.chat import wire
+from fitserve.api.wire.formats import schema_of
+from fitserve.chat import Conversation, Message, NamedTool, Tool, ToolCall
 from fitserve.request_parts import Picture
 
 
@@ -13,13 +14,17 @@ def from_chat(request: wire.ChatRequest) -> Conversation:
     mode, allowed = _tool_choice(request)
     return Conversation(
         messages=list(map(_message, request.messages)),
-        tools=offered_tools([tool.function for tool in request.tools or ()], allowed),
+        tools=allowed_tools([_tool(tool.function) for tool in request.tools or ()], allowed),
         tool_choice=mode,
         parallel_tool_calls=request.parallel_tool_calls is not False,
-        schema=wire.schema_of(request.response_format),
+        schema=schema_of(request.response_format),
         reasoning_effort=request.reasoning_effort,
         template_kwargs=request.chat_template_kwargs or {},
     )
+
+
+def _tool(function: wire.Function) -> Tool:
+    return Tool(function.name, function.description or "", function.parameters or {}, bool(function.strict))
 
 
 def _message(message: wire.ChatMessage) -> Message:

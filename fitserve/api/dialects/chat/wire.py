@@ -1,16 +1,26 @@
 """/v1/chat/completions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from fitserve.api import limits
 from fitserve.api.wire.common import ChoicesRequest, TokenCount, TokenLogprob, TokenUsage, TopCount
+from fitserve.api.wire.formats import Effort, JsonObject, ResponseFormat, ToolName
+from fitserve.api.wire.unsupported import GENERATION, Unsupported
 
-JsonObject = dict[str, Any]
-ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
-Effort = Annotated[str, Meta(max_length=32, description="Passed to the chat template.")]
 FinishReason = Literal["stop", "length", "tool_calls"]
+UNSUPPORTED = GENERATION | {
+    "add_generation_prompt": Unsupported("Use /v1/completions for a prompt of your own making.", (True,)),
+    "continue_final_message": Unsupported("Use /v1/completions for a prompt of your own making.", (False,)),
+    "audio": Unsupported("Answers are text."),
+    "modalities": Unsupported("Answers are text.", (["text"],)),
+    "function_call": Unsupported("Use `tool_choice`.", ("none", "auto")),
+    "functions": Unsupported("Use `tools`."),
+    "moderation": Unsupported(),
+    "verbosity": Unsupported("Ask for it in the prompt.", ("medium",)),
+    "web_search_options": Unsupported("Offer search as a function in `tools`."),
+}
 
 
 class TextPart(Struct, tag="text"):
@@ -74,34 +84,6 @@ class AllowedTools(Struct):
 
 class AllowedChatTools(Struct, tag="allowed_tools"):
     allowed_tools: AllowedTools
-
-
-class TextFormat(Struct, tag="text"):
-    pass
-
-
-class JsonObjectFormat(Struct, tag="json_object"):
-    schema: JsonObject | None = None
-
-
-class NamedSchema(Struct):
-    schema: JsonObject | None = None
-
-
-class JsonSchemaFormat(Struct, tag="json_schema"):
-    json_schema: NamedSchema
-
-
-ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat
-
-
-def schema_of(response_format: ResponseFormat | None) -> JsonObject | None:
-    match response_format:
-        case JsonObjectFormat(schema):
-            return schema or {"type": "object"}
-        case JsonSchemaFormat(NamedSchema(schema)):
-            return {"type": "object"} if schema is None else schema
-    return None
 
 
 class ChatRequest(ChoicesRequest, kw_only=True):

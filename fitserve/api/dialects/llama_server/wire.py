@@ -5,8 +5,9 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from fitserve.api import limits
-from fitserve.api.wire.chat import ChatMessage, ChatTool, JsonObject
+from fitserve.api.dialects.chat.wire import ChatMessage, ChatTool
 from fitserve.api.wire.common import ModelRequest, TokenId
+from fitserve.api.wire.formats import JsonObject
 
 
 class TokenizeRequest(ModelRequest, kw_only=True):

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from fitserve.api import limits
 from fitserve.api.errors import ErrorDetail
-from fitserve.api.wire.chat import Effort, Function, JsonObject, JsonObjectFormat, TextFormat, ToolName
 from fitserve.api.wire.common import CompletionDetails, GenerationRequest, TokenCount, TokenLogprob, TopCount
+from fitserve.api.wire.formats import Effort, JsonObject, JsonObjectFormat, TextFormat, ToolName, ToolType
+from fitserve.api.wire.unsupported import GENERATION, Unsupported
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 LOGPROBS = "message.output_text.logprobs"
@@ -15,6 +16,21 @@ NEEDED_FIELDS = {
     "message": "`role` and `content`",
     "function_call": "`call_id` and `name`",
     "function_call_output": "`call_id` and `output`",
+    "custom_tool_call": "`call_id` and `name`",
+    "custom_tool_call_output": "`call_id` and `output`",
+    "tool_search_call": "`call_id`",
+    "tool_search_output": "`call_id` and `tools`",
+}
+_STATELESS = Unsupported("Nothing is stored here: send the whole conversation as `input`.")
+UNSUPPORTED = GENERATION | {
+    "background": Unsupported("Use `stream`.", (False,)),
+    "context_management": Unsupported("Shorten `input` yourself."),
+    "conversation": _STATELESS,
+    "n": Unsupported("Use /v1/chat/completions for several choices.", (1,)),
+    "previous_response_id": _STATELESS,
+    "prompt": _STATELESS,
+    "moderation": Unsupported(),
+    "truncation": Unsupported("Shorten `input` yourself.", ("disabled",)),
 }
 
 
@@ -25,32 +41,49 @@ class InputPart(Struct):
     image_url: Annotated[str | None, Meta(description="A base64 data: URL. The server fetches nothing.")] = None
 
 
-# One struct and not a tagged union, because a message may leave out its `type`.
+class CustomFormat(Struct, omit_defaults=True):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+# These are single structs and not tagged unions, because `type` may be left out, or be one that only OpenAI knows.
+class ResponseTool(Struct):
+    type: Annotated[ToolType, Meta(description="function, custom, namespace or tool_search.")] = "function"
+    name: ToolName | None = None
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+    format: CustomFormat | None = None
+    tools: Annotated[list["ResponseTool"], Meta(max_length=limits.TOOLS, description="Of a namespace.")] = []
+    execution: Annotated[str | None, Meta(description="Of tool_search: only `client` is offered.")] = None
+    defer_loading: bool | None = None
+
+
 class InputItem(Struct):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    type: ToolType = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[InputPart] | None = None
     summary: list[InputPart] | None = None
     call_id: str | None = None
+    namespace: str | None = None
     name: str | None = None
-    arguments: str | None = None
-    output: str | list[InputPart] | None = None
+    arguments: str | JsonObject | None = None
+    input: str | None = None
+    output: str | list[InputPart] | JsonObject | None = None
+    tools: Annotated[list[ResponseTool], Meta(max_length=limits.TOOLS)] | None = None
+    execution: str | None = None
 
 
-class FunctionTool(Function, tag="function"):
-    strict: bool | None = None
+class ChosenTool(Struct, omit_defaults=True):
+    type: Annotated[ToolType, Meta(description="That of a tool, or allowed_tools.")]
+    name: ToolName | None = None
+    namespace: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: list["ChosenTool"] | None = None
 
 
-class NamedFunction(Struct, tag="function"):
-    name: ToolName
-
-
-class AllowedFunctions(Struct, tag="allowed_tools"):
-    mode: Literal["auto", "required"]
-    tools: list[NamedFunction]
-
-
-ToolChoice = Literal["auto", "none", "required"] | NamedFunction | AllowedFunctions
+ToolChoice = Literal["auto", "none", "required"] | ChosenTool
 
 
 class SchemaFormat(Struct, tag="json_schema"):
@@ -61,7 +94,9 @@ class SchemaFormat(Struct, tag="json_schema"):
 
 class TextOptions(Struct):
     format: TextFormat | JsonObjectFormat | SchemaFormat | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Annotated[Literal["low", "medium", "high"], Meta(description="Passed to the chat template.")] | None = (
+        None
+    )
 
 
 class ReasoningOptions(Struct):
@@ -72,7 +107,7 @@ class ResponseRequest(GenerationRequest, kw_only=True):
     input: str | Annotated[list[InputItem], Meta(min_length=1)]
     instructions: str | None = None
     max_output_tokens: Annotated[TokenCount, Meta(description="By default, all that fit.")] | None = None
-    tools: Annotated[list[FunctionTool], Meta(max_length=limits.TOOLS)] | None = None
+    tools: Annotated[list[ResponseTool], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
@@ -111,11 +146,29 @@ class CallItem(Struct, tag="function_call"):
     id: str
     call_id: str
     name: str
+    namespace: str | UnsetType = UNSET
     arguments: str = ""
     status: ItemStatus = "in_progress"
 
 
-OutputItem = MessageItem | ReasoningItem | CallItem
+class CustomCallItem(Struct, tag="custom_tool_call"):
+    id: str
+    call_id: str
+    name: str
+    namespace: str | UnsetType = UNSET
+    input: str = ""
+    status: ItemStatus = "in_progress"
+
+
+class SearchCallItem(Struct, tag="tool_search_call"):
+    id: str
+    call_id: str
+    arguments: JsonObject = {}
+    execution: Literal["client"] = "client"
+    status: ItemStatus = "in_progress"
+
+
+OutputItem = MessageItem | ReasoningItem | CallItem | CustomCallItem | SearchCallItem
 
 
 class InputDetails(Struct):
@@ -136,7 +189,7 @@ class IncompleteDetails(Struct):
 
 
 class ResponseError(Struct):
-    code: Literal["server_error", "invalid_prompt"]
+    code: Literal["server_error", "invalid_prompt", "context_length_exceeded"]
     message: str
 
 
@@ -151,9 +204,9 @@ class Response(Struct, tag_field="object", tag="response", kw_only=True):
     incomplete_details: IncompleteDetails | None = None
     instructions: str | None
     max_output_tokens: int | None
-    temperature: float
-    top_p: float
-    tools: list[FunctionTool]
+    temperature: float | None
+    top_p: float | None
+    tools: Annotated[list[JsonObject], Meta(description="Those that the model was offered.")]
     tool_choice: ToolChoice
     parallel_tool_calls: bool
     text: TextOptions
@@ -177,6 +230,7 @@ class ResponseEvent(Struct, omit_defaults=True, kw_only=True):
     logprobs: list[TokenLogprob] | None = None
     name: str | None = None
     arguments: str | None = None
+    input: str | None = None
     code: str | None = None
     message: str | None = None
     error: ErrorDetail | None = None

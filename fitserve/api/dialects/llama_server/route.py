@@ -1,14 +1,14 @@
 """Text to token ids, and back."""
 
 from fitserve.api import limits
-from fitserve.api.conversation.from_chat import from_chat
 from fitserve.api.conversation.turn import prepare_turn
+from fitserve.api.dialects.chat.reading import from_chat
+from fitserve.api.dialects.chat.wire import ChatRequest
+from fitserve.api.dialects.llama_server.wire import Detokenized, DetokenizeRequest, TokenizeRequest, TokenPiece, Tokens
 from fitserve.api.endpoint import model_route
 from fitserve.api.errors import ApiError
 from fitserve.api.exchange import Exchange
 from fitserve.api.inputs import check_token_ids, to_text
-from fitserve.api.wire.chat import ChatRequest
-from fitserve.api.wire.tokens import Detokenized, DetokenizeRequest, TokenizeRequest, TokenPiece, Tokens
 from fitserve.request_parts import Prompt, Text, TokenIds
 from fitserve.supervisor.interface import Model
 

@@ -1,0 +1,42 @@
+"""Answer a conversation, in any dialect."""
+
+from fitserve.api.conversation.dialect import Inquiry, Writer
+from fitserve.api.conversation.turn import prepare_turn
+from fitserve.api.exchange import Exchange
+from fitserve.api.generation import Choice, Order, generate
+from fitserve.api.sampling import sampling_for
+from fitserve.chat import Delta
+from fitserve.request_parts import Token
+
+
+async def answer(exchange: Exchange, inquiry: Inquiry, writer: Writer) -> object | None:
+    """The JSON to send, or None once it has been streamed."""
+    fields = inquiry.fields
+    for kind in inquiry.left_out:
+        exchange.service.say_once(f"left the tool {kind} out of the prompt: only its provider can run it")
+    if fields.stream:
+        exchange.open_stream_if_kept_waiting(writer)
+    async with exchange.lease(fields.model) as model:
+        turn = await prepare_turn(exchange, model, inquiry.conversation)
+        order = Order(
+            prompts=[turn.prompt],
+            sampling=sampling_for(fields, model.info, inquiry.logprobs, turn.grammar),
+            max_tokens=inquiry.max_tokens,
+            stops=fields.stops,
+            n=inquiry.n,
+            new_parser=turn.reply.parser,
+        )
+        async with generate(exchange, model, order) as generation:
+            stream = await exchange.open_stream(model, writer) if fields.stream else None
+
+            async def send(events: bytes) -> None:
+                if stream and events:
+                    await stream.write(events)
+
+            async def write(choice: Choice, deltas: list[Delta], tokens: list[Token]) -> None:
+                await send(writer.add(choice, deltas, tokens))
+
+            await send(writer.begin(generation))
+            await generation.run(write, keeps_all=writer.keeps_streams or not stream)
+            await send(writer.end(generation))
+            return None if stream else writer.whole(generation)

@@ -1,0 +1,1 @@
+"""Routes that only llama-server and vLLM have."""

@@ -1,0 +1,1 @@
+"""Keep what has been computed, in the slots, on the host and on disk, so that no prompt is read twice."""

@@ -1,0 +1,1 @@
+"""Start a coding agent on a model."""

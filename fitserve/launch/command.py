@@ -1,0 +1,47 @@
+"""An agent's command line and environment: run it, or show it."""
+
+import shlex
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from urllib.parse import urlsplit
+
+from fitserve.launch.agents import AGENTS, Endpoint
+from fitserve.launch.errors import LaunchError
+from fitserve.process.child import STOP_SIGNALS
+
+NO_KEY = "unused"  # agents insist on one
+PROXIES = ("http_proxy", "https_proxy", "all_proxy")
+
+
+class AgentCommand:
+    def __init__(
+        self, name: str, endpoint: Endpoint, key: str | None, arguments: Sequence[str], environ: Mapping[str, str]
+    ) -> None:
+        flags, variables = AGENTS[name].invoke(endpoint, environ)
+        self._words, self._environ = [name, *flags, *arguments], environ
+        self._key_variable, self._has_key = AGENTS[name].key_variable, key is not None
+        self._variables = {**variables, self._key_variable: key or NO_KEY}
+        if any(each.lower() in PROXIES for each in environ):  # prompts for a local model must not go through one
+            direct = environ.get("no_proxy") or environ.get("NO_PROXY")
+            hosts = direct if direct == "*" else ",".join(filter(None, [direct, urlsplit(endpoint.url).hostname]))
+            self._variables |= {"no_proxy": hosts, "NO_PROXY": hosts}
+
+    def as_script(self) -> str:
+        values = {name: None if value is None else shlex.quote(value) for name, value in self._variables.items()}
+        if self._has_key:
+            values[self._key_variable] = '"$FITSERVE_API_KEY"'
+        lines = [f"unset {name}" if value is None else f"export {name}={value}" for name, value in values.items()]
+        return "\n".join([*lines, shlex.join(self._words)])
+
+    def run(self) -> int:
+        """Its exit status. The terminal sends it Ctrl-C itself, and other stop signals are passed on."""
+        env = {name: value for name, value in {**self._environ, **self._variables}.items() if value is not None}
+        try:
+            agent = subprocess.Popen(self._words, env=env)
+        except OSError as error:
+            raise LaunchError(f"{self._words[0]} could not be started: {error.strerror}; install it again") from None
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda got, _: None if got == signal.SIGINT else agent.send_signal(got))
+        status = agent.wait()
+        return status if status >= 0 else 128 - status

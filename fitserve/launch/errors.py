@@ -1,0 +1,2 @@
+class LaunchError(Exception):
+    """Names the cause and the fix."""

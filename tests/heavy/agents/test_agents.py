@@ -1,0 +1,88 @@
+"""Each real agent, through `fitserve launch`."""
+
+import json
+import random
+
+import pytest
+
+from tests.rig.server import free_port
+
+pytestmark = pytest.mark.timeout(900)  # the first test on a machine installs the agents
+
+TASK = "Look at the notes."
+UNATTENDED = {
+    "claude": ("-p", TASK),
+    "codex": ("exec", "--skip-git-repo-check", TASK),
+    "opencode": ("run", "--pure", TASK),
+    "pi": ("-p", TASK),
+}
+READS = {"claude": ("Read", "file_path"), "opencode": ("read", "filePath"), "pi": ("read", "path")}
+FINISHED = "All is done."
+
+
+def call(name, **arguments):
+    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def reading(agent, path):
+    if agent == "codex":  # its shell needs namespaces, which a container may lack
+        return call("view_image", path=str(path))
+    name, parameter = READS[agent]
+    return call(name, **{parameter: str(path)})
+
+
+def requests_in(log):
+    events = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
+    return [each for each in events if each["event"] == "request" and each["route"].startswith("/v1")]
+
+
+@pytest.mark.parametrize("agent", UNATTENDED)
+def test_it_calls_a_tool_sends_the_result_and_finishes_on_a_server_of_its_own(desk, agent):
+    notes = desk.project / "notes.txt"
+    notes.write_text("The key is under the mat.\n")
+    desk.script(reading(agent, notes), FINISHED)
+    own = desk.home / ".codex/config.toml"
+    before = own.read_text()
+
+    flags = f"--port={free_port()}", "--log-format=json", f"--state-dir={desk.folder}"
+    result = desk.launch(agent, *desk.model, *flags, "--", *UNATTENDED[agent])
+
+    assert FINISHED in result.stdout
+    first, second = desk.prompts("turn")
+    result_shown = second.rpartition("<tool_response>")[2]
+    assert ("image" if agent == "codex" else "under the mat") in result_shown
+    assert "x-anthropic-billing-header" not in first
+    last = requests_in((desk.folder / f"launch-{agent}.log").read_text())[-1]
+    assert last["prompt_tokens"] - last["cached_tokens"] < 400
+    assert own.read_text() == before
+
+
+@pytest.mark.parametrize("agent", READS)
+def test_it_compacts_after_an_overflow_and_goes_on(desk, agent):
+    """Prose fills its history. Then come rare letters of three tokens each, which its own estimate misses."""
+    files, rng = [desk.project / f"{index}.txt" for index in range(5)], random.Random(0)
+    for path in files[:3]:
+        path.write_text(("Something important happened yesterday, and it is in the notes. " * 14 + "\n") * 48)
+    for path in files[3:]:
+        path.write_text("\n".join("".join(map(chr, rng.choices(range(0xA000, 0xA400), k=200))) for _ in range(40)))
+    reads = [reading(agent, path) for path in files]
+    desk.script(*reads[:3], "\n".join(reads[3:]), FINISHED)
+    with desk.server("--context=72704") as server:
+        result = desk.launch(agent, f"--port={server.port}", "--", *UNATTENDED[agent])
+        errors = [each["error"] for each in requests_in(server.log())]
+    assert "context_length_exceeded" in errors
+    assert desk.prompts("summary")
+    assert FINISHED in result.stdout
+
+
+def test_codex_takes_a_patch_through_its_custom_tool(desk):
+    patch = '*** Begin Patch\n*** Add File: a.txt\n+say "hi"\n*** End Patch\n'
+    desk.script(call("apply_patch", input=patch), FINISHED)
+    with desk.server("--id=gpt-5.5") as server:  # it offers that tool only to a model that it knows
+        assert FINISHED in desk.launch("codex", f"--port={server.port}", "--", *UNATTENDED["codex"]).stdout
+    first, second = desk.prompts("turn")
+    assert "It must match this lark grammar" in first
+    assert f"<parameter=input>\n{patch}\n</parameter>" in second.partition(TASK)[2]
+    assert not (desk.project / "a.txt").exists(), "its sandbox is still read-only"
