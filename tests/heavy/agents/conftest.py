@@ -68,7 +68,9 @@ class Desk:
             yield server
 
     def launch(self, *words):
-        command = [sys.executable, "-m", "fitserve", "launch", *map(str, words)]
+        return self.run(sys.executable, "-m", "fitserve", "launch", *map(str, words))
+
+    def run(self, *command):
         options = {"cwd": self.project, "env": self._env | self._for_server, "stdin": subprocess.DEVNULL}
         result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
         # opencode's status is 1 after any error, even one that it got over.

@@ -12,7 +12,9 @@ from fitserve.engine.model import Model
 from fitserve.request_parts import Text
 
 FOLDER = Path(os.environ["SCRIPT"])
-ASKS_FOR_A_SUMMARY = re.compile(r"(?i)summar(?:y|ize) (?:of )?(?:the|this|our)|context checkpoint|anchored summary")
+ASKS_FOR_A_SUMMARY = re.compile(
+    r"(?i)summar(?:y|ize) (?:of )?(?:the|this|our)|context checkpoint|anchored summary|only summarize"
+)
 SUMMARY = "<summary>The notes were read, and what is left is to finish.</summary>"
 make_sequence = Model.sequence
 

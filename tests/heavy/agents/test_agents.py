@@ -1,7 +1,6 @@
 """Each real agent, through `fitserve launch`."""
 
 import json
-import random
 
 import pytest
 
@@ -61,16 +60,15 @@ def test_it_calls_a_tool_sends_the_result_and_finishes_on_a_server_of_its_own(de
 
 @pytest.mark.parametrize("agent", READS)
 def test_it_compacts_after_an_overflow_and_goes_on(desk, agent):
-    """Prose fills its history. Then come rare letters of three tokens each, which its own estimate misses."""
-    files, rng = [desk.project / f"{index}.txt" for index in range(5)], random.Random(0)
-    for path in files[:3]:
+    """It was told of a longer context than the server now has, as after a fallback."""
+    files = [desk.project / f"{index}.txt" for index in range(5)]
+    for path in files:
         path.write_text(("Something important happened yesterday, and it is in the notes. " * 14 + "\n") * 48)
-    for path in files[3:]:
-        path.write_text("\n".join("".join(map(chr, rng.choices(range(0xA000, 0xA400), k=200))) for _ in range(40)))
-    reads = [reading(agent, path) for path in files]
-    desk.script(*reads[:3], "\n".join(reads[3:]), FINISHED)
-    with desk.server("--context=72704") as server:
-        result = desk.launch(agent, f"--port={server.port}", "--", *UNATTENDED[agent])
+    desk.script(*(reading(agent, path) for path in files), FINISHED)
+    flags = f"--port={(port := free_port())}", "--context=262144", "--print"
+    script = desk.launch(agent, *desk.model, *flags, "--", *UNATTENDED[agent]).stdout
+    with desk.server("--context=40960") as server:
+        result = desk.run("/bin/sh", "-c", script.replace(f":{port}", f":{server.port}"))
         errors = [each["error"] for each in requests_in(server.log())]
     assert "context_length_exceeded" in errors
     assert desk.prompts("summary")
