@@ -5,11 +5,12 @@ import sys
 from benchmarks.agents import agents
 from benchmarks.fitting import fitting
 from benchmarks.load import fairness, scale, startup
+from benchmarks.predictions import predictions
 from benchmarks.soak import soak
-from benchmarks.speed import draft, speculation, speed
+from benchmarks.speed import binding, draft, speed
 from benchmarks.traffic import traffic
 
-IN_ORDER = speed, speculation, draft, agents, fairness, startup, scale, traffic, fitting, soak
+IN_ORDER = speed, binding, draft, predictions, agents, fairness, startup, scale, traffic, fitting, soak
 BENCHMARKS = {each.__name__: each for each in IN_ORDER}
 
 if unknown := [name for name in sys.argv[1:] if name not in BENCHMARKS]:

@@ -18,6 +18,7 @@ from tests import rig
 from tests.rig.server import free_port, wait_until
 
 END_TOKENS = {"smollm2-135m": (0, 2), "smollm2-360m": (0, 2), "llama3-8b": (128001, 128008, 128009)}
+END_TOKENS["guessable-hybrid"] = (2,)
 PLUGIN_THEN_SERVER = (
     "import os, runpy, llama_cpp; path = os.environ.get('GGML_BACKEND_PATH');"
     "path and llama_cpp.llama_cpp._lib.ggml_backend_load(path.encode());"
@@ -28,9 +29,11 @@ PLUGIN_THEN_SERVER = (
 @dataclass(frozen=True)
 class Setup:
     model: str
-    gpu_mib: int = 0  # of a hollow GPU, which takes no time to compute
+    gpu_mib: int = 0  # of a simulated GPU, by default a hollow one that takes no time
     context: int = 0
     parallel: int = 0
+    gbps: int = 0  # with this, the GPU takes the time to read what a step needs
+    computes: bool = False
 
     @property
     def flags(self) -> list[str]:
@@ -43,8 +46,10 @@ def command(server: str, setup: Setup, port: int) -> tuple[list[str], str]:
     (name, *extra), model, threads = server.split(), str(rig.model(setup.model)), str(usable_cores())
     if name == "fitserve":
         return [sys.executable, "-m", "fitserve", "serve", model, f"--port={port}", *setup.flags, *extra], "/readyz"
-    if name == "llama-server":
-        flags = "-m", model, "--port", str(port), "--kv-unified", "-t", threads
+    if name in ("llama-server", "tuned"):
+        flags = ["-m", model, "--port", str(port), "--kv-unified", "-t", threads]
+        if name == "tuned":  # the speculation that someone who knows the model would turn on
+            flags += ["--spec-type", "draft-mtp" if "guessable" in setup.model else "ngram-simple"]
         return [str(rig.llama_server()), *flags, *setup.flags, *extra], "/health"
     options = {"model": model, "host": "127.0.0.1", "port": port, "n_ctx": setup.context, "n_gpu_layers": -1}
     options |= {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
@@ -67,7 +72,7 @@ class Running:
     def open(self, prompt: str | list[int], tokens: int, temperature: float = 0.8):
         body = {"model": self.setup.model, "prompt": prompt, "max_tokens": tokens, "stream": True, "seed": 1}
         body |= {"temperature": temperature, "top_k": 40, "top_p": 0.95}
-        body["logit_bias"] = dict.fromkeys(END_TOKENS[self.setup.model], -100)
+        body["logit_bias"] = dict.fromkeys(END_TOKENS.get(self.setup.model, ()), -100)
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{self.url}/v1/completions", json.dumps(body).encode(), headers)
         return urllib.request.urlopen(request, timeout=900)
@@ -90,7 +95,8 @@ def running(server: str, setup: Setup) -> Iterator[Running]:
     with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "log").open("w") as log:
         env = os.environ | {"FITSERVE_STATE_DIR": scratch}
         if setup.gpu_mib:  # llama-server loads a plugin only when a device is named
-            env |= rig.gpu_environment(str(setup.gpu_mib), Path(scratch), hollow=True) | {"LLAMA_ARG_DEVICE": "SIM0"}
+            env |= rig.gpu_environment(str(setup.gpu_mib), Path(scratch), hollow=not setup.computes, gbps=setup.gbps)
+            env["LLAMA_ARG_DEVICE"] = "SIM0"
         started = time.perf_counter()
         process = subprocess.Popen(words, env=env, stdout=log, stderr=log)
         try:

@@ -10,7 +10,7 @@ import time
 from importlib.util import find_spec
 
 from benchmarks.servers import Setup, heading, row, running
-from benchmarks.workloads import REAL, SUITES, copy_code, story
+from benchmarks.workloads import INSTANT, REAL, SUITES, story
 from tests import rig
 
 ROUNDS = 7
@@ -44,14 +44,17 @@ def compare(servers: list[str], suites: dict) -> None:
 
 
 def speed() -> None:
+    heading("Workload", "fitserve", "llama-server", "tuned", "Against the better")
+    for setup, workloads in SUITES.items():
+        for name, (ours, *others) in medians(["fitserve", "llama-server", "tuned"], setup, workloads):
+            row(f"`{name}`", *(f"{each:.3f} s" for each in (ours, *others)), f"{min(others) / ours:.2f}x")
+
+
+def binding() -> None:
     if not find_spec("sse_starlette"):
         print("Installing what llama-cpp-python's own server needs", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "pip", "install", "-q", "llama-cpp-python[server]"], check=True)
-    compare(["fitserve", "llama-server", "llama-cpp-python"], SUITES)
-
-
-def speculation() -> None:
-    compare(["fitserve", "llama-server --spec-type ngram-simple"], {REAL: [copy_code]})
+    compare(["fitserve", "llama-cpp-python"], {setup: SUITES[setup] for setup in (REAL, INSTANT)})
 
 
 def draft() -> None:

@@ -10,6 +10,9 @@ WORDS = [
 ]
 REAL = Setup("smollm2-135m", context=8192, parallel=8)
 INSTANT = Setup("llama3-8b", gpu_mib=24564, context=8192, parallel=8)
+HYBRID = Setup("guessable-hybrid", context=8192, parallel=4)
+# So slow a GPU that reading the weights outweighs the CPU's arithmetic, as it does on a real one.
+TIMED = Setup("guessable-hybrid", gpu_mib=4096, context=8192, parallel=4, gbps=4, computes=True)
 
 
 def words(rng: random.Random, count: int) -> str:
@@ -52,6 +55,18 @@ def copy_code(server: Running, rng: random.Random):
     return lambda: server.complete(prompt, 128, temperature=0)
 
 
+def hybrid_stream(server: Running, rng: random.Random):
+    return lambda: server.complete(f"{story(rng)} {words(rng, 1)}", 128, temperature=0)
+
+
+def hybrid_prompt(server: Running, rng: random.Random):
+    return lambda: server.complete(words(rng, 500), 1)
+
+
+def hybrid_on_gpu(server: Running, rng: random.Random):
+    return lambda: server.complete(words(rng, 4), 64, temperature=0)
+
+
 def overhead_one(server: Running, rng: random.Random):
     return lambda: server.complete(story(rng), 1000)
 
@@ -62,5 +77,7 @@ def overhead_eight(server: Running, rng: random.Random):
 
 SUITES = {
     REAL: [one_stream, eight_streams, long_prompt, next_turn, shared_prefix, copy_code],
+    HYBRID: [hybrid_stream, hybrid_prompt],
+    TIMED: [hybrid_on_gpu],
     INSTANT: [overhead_one, overhead_eight],
 }

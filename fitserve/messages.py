@@ -12,7 +12,8 @@ from fitserve.fit.eviction import Machine
 from fitserve.fit.lessons import Ceilings
 from fitserve.fit.memory import Device, Memory
 from fitserve.fit.plan import Plan
-from fitserve.fit.settings import ModelShape, Settings
+from fitserve.fit.settings import Settings
+from fitserve.fit.shape import ModelShape
 from fitserve.fit.wish import Wish
 from fitserve.request_parts import Prompt, Sampling, Token, TokenIds
 
@@ -41,6 +42,7 @@ class ModelFiles(Struct, frozen=True):
     projector: str | None = None
     draft: str | None = None
     stamps: dict[str, Stamp | None] = {}  # of all of them and their shards, from before they were first read
+    head: str | None = None
 
 
 class DiskCache(Struct, frozen=True):
@@ -74,6 +76,17 @@ class Open(Call):
     threads: int
     chat_template: str | None = None  # replaces the file's
     intake: int | None = None  # the descriptor on which the front will ask for intake processes
+
+
+class TryHead(Call):
+    """Dry-run it, apart from `Open`, so that an abort is known to be its doing."""
+
+    problem: str = ""  # already known, so that it is only noted
+
+
+class MeasureBandwidth(Call):
+    device: str
+    size: int  # the most to allocate
 
 
 class Survey(Call):
@@ -123,8 +136,12 @@ class CatchUp(Call):
     seconds: float
 
 
+class StartHead(Call):
+    """Like the next, apart from `Load`, so that an abort is known to be its doing."""
+
+
 class ProveGuesses(Call):
-    """Apart from `Load`, so that an abort is known to be their doing."""
+    pass
 
 
 class Unload(Call):
@@ -220,6 +237,14 @@ class Probed(Reply):
     given: bool
 
 
+class Tried(Reply):
+    problem: str
+
+
+class Timed(Reply):
+    bytes_a_second: float | None
+
+
 class Split(Reply):
     ids: TokenIds
 
@@ -237,6 +262,19 @@ class Progress(Struct, array_like=True):
     error: str = ""
 
 
+class Tally(Struct, kw_only=True):
+    """Since the last one."""
+
+    guessed: dict[str, int]  # by source
+    accepted: dict[str, int]
+    # Of steps that wrote one answer alone:
+    tokens: int = 0
+    seconds: float = 0.0
+    depth: int = 0
+    step_seconds: float | None = None  # without guesses
+    head_gain: float | None = None
+
+
 class Step(Struct, tag=True):
     """Everything that advanced since the last one. Quick decodes share a message."""
 
@@ -244,6 +282,7 @@ class Step(Struct, tag=True):
     running: list[int]
     cells: int  # of the shared cache, held by running requests
     settled: int | None = None  # once it has nothing left to do: how many orders it has had
+    tally: Tally | None = None
 
 
 class Notice(Struct, tag=True):
@@ -253,11 +292,11 @@ class Notice(Struct, tag=True):
 
 
 AboutDevices = Start | Touch | Survey | Probe | Fill | OfferDevices
-AboutTheModel = Open | MakePlan | ChooseVictims | DryRun | Load | ProveGuesses | CatchUp | Unload | SplitPicture | Embed
-Replies = (
-    Done | Refused | Failed | Started | Opened | Surveyed | Planned | Chosen | Probed | Measured | Split | Embedded
-)
-ToWorker = AboutDevices | AboutTheModel | Generate | Cancel
+AboutPlans = Open | TryHead | MeasureBandwidth | MakePlan | ChooseVictims | DryRun
+AboutLoads = Load | StartHead | ProveGuesses | CatchUp | Unload | SplitPicture | Embed
+Findings = Started | Opened | Tried | Surveyed | Planned | Chosen | Probed | Measured | Timed | Split | Embedded
+Replies = Done | Refused | Failed | Findings
+ToWorker = AboutDevices | AboutPlans | AboutLoads | Generate | Cancel
 ToFront = Replies | Step | Notice
 CLIENTS_CALLS = (SplitPicture, Embed)  # like orders, these carry what a client sent
 

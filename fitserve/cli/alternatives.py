@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from fitserve.fit.budget import Budget
 from fitserve.fit.lessons import Lessons
 from fitserve.fit.plan import NoFitError, Plan
-from fitserve.fit.reasons import losses, shown
+from fitserve.fit.reasons import differences, losses, shown, transition
 from fitserve.fit.settings import CONTEXT_STEP, NAMEABLE, PINNABLE, Settings
+from fitserve.fit.speed import rate, with_cost
 from fitserve.fit.start import longest_context
 from fitserve.fit.wish import Wish
 from fitserve.supervisor.model_worker import ModelWorker
@@ -40,22 +41,44 @@ async def largest_context(model: ModelWorker, budget: Budget, settings: Settings
 
 
 async def alternatives(model: ModelWorker, plan: Plan) -> list[str]:
-    wish, settings = model.spec.wish, plan.settings
-    lines = []
-    if not model.shape.embedding and not plan.pages_from_disk:
-        contexts = [await largest_context(model, plan.budget, settings, kv_type=kind) for kind in CACHE_TYPES]
-        found = (f"{kind} {f'{size:,}' if size else 'none'}" for kind, size in zip(CACHE_TYPES, contexts, strict=True))
-        lines.append(f"largest context with this placement: {', '.join(found)}")
-    if wish.context and settings.context < wish.context:
-        try:
-            kept = await model.plan(replace(wish, pin=(*wish.pin, "context")), plan.budget, Lessons())
-            costs = losses(settings, kept.settings)
-            lines.append(f"keeping context {wish.context:,} (--pin context) costs: {costs}")
-        except NoFitError as error:
-            lines.append(f"context {wish.context:,} cannot be kept: {error}")
+    wish, settings, meter = model.spec.wish, plan.settings, await model.speedometer(plan)
+    if model.shape.embedding or plan.pages_from_disk:
+        return await _kept_context(model, plan)
+    contexts = {kind: await largest_context(model, plan.budget, settings, kv_type=kind) for kind in CACHE_TYPES}
+    found = ", ".join(f"{kind} {f'{size:,}' if size else 'none'}" for kind, size in contexts.items())
+    speeds = [meter.of(replace(settings, kv_type=kind, context=size)) for kind, size in contexts.items() if size]
+    when_full = ", ".join(rate(each.full_context) for each in speeds if each)
+    lines = [
+        with_cost(
+            f"largest context with this placement: {found}", when_full and f"{when_full} tokens a second when full"
+        )
+    ]
+    lines += await _kept_context(model, plan)
+    for goal in (each for each in (None, "speed", "context") if each != wish.prefer):
+        other = await model.plan(replace(wish, prefer=goal), plan.budget, Lessons())
+        changes = ", ".join(transition(*each) for each in differences(settings, other.settings))
+        line = f"{f'--prefer {goal}' if goal else 'without --prefer'} gives {changes or 'the same'}"
+        lines.append(await _with_cost(model, line, plan, other))
     if settings.cpu_moe_layers and settings.devices:
         lines += await _expert_trade(model, plan)
     return lines
+
+
+async def _kept_context(model: ModelWorker, plan: Plan) -> list[str]:
+    wish = model.spec.wish
+    if not wish.context or plan.settings.context >= wish.context:
+        return []
+    try:
+        kept = await model.plan(replace(wish, pin=(*wish.pin, "context")), plan.budget, Lessons())
+    except NoFitError as error:
+        return [f"context {wish.context:,} cannot be kept: {error}"]
+    line = f"keeping context {wish.context:,} (--pin context) costs: {losses(plan.settings, kept.settings)}"
+    return [await _with_cost(model, line, plan, kept)]
+
+
+async def _with_cost(model: ModelWorker, line: str, plan: Plan, other: Plan) -> str:
+    meter = await model.speedometer(other)
+    return with_cost(line, "" if other.pages_from_disk else meter.cost_between(plan.settings, other.settings))
 
 
 async def _expert_trade(model: ModelWorker, plan: Plan) -> list[str]:
@@ -65,7 +88,11 @@ async def _expert_trade(model: ModelWorker, plan: Plan) -> list[str]:
         pin = ("context", "ubatch", "gpu_layers", "cpu_moe_layers", "kv_type")
         wish = wish_for(plan.settings, ubatch=ubatch, batch=None, cpu_moe_layers=blocks, moe_cache=None, pin=pin)
         with suppress(NoFitError):
-            cache = (await model.plan(wish, plan.budget, Lessons())).settings.moe_cache
-            trades.append(f"  --ubatch {ubatch} leaves an expert cache of {shown('moe_cache', cache)}")
+            other = await model.plan(wish, plan.budget, Lessons())
+            line = f"  --ubatch {ubatch} leaves an expert cache of {shown('moe_cache', other.settings.moe_cache)}"
+            speed = (await model.speedometer(other)).of(other.settings)
+            trades.append(
+                with_cost(line, f"{rate(speed.generation)} tokens a second if it never hits" if speed else "")
+            )
     heading = f"with --cpu-moe-layers {blocks}, ubatch (faster prompts) trades against expert cache (faster answers):"
     return [heading, *trades] if trades else []

@@ -43,7 +43,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _check(config: Config, name: str, report: Report, arguments: argparse.Namespace) -> None:
     model = replace(config.model_config(name), load="start", idle_unload=None)
-    spec, policy = spec_of(model), dataclasses.replace(policy_of(config), nodes=(), comeback=False, grow_context=False)
+    spec, policy = (
+        spec_of(model),
+        dataclasses.replace(policy_of(config), nodes=(), speeds_folder=None, comeback=False, grow_context=False),
+    )
     private = [name, spec.id, model.draft or "", model.projector or "", Path.home().name]
     async with aclosing(findings(spec, policy, report, fill=arguments.fill)) as found:
         async for finding in found:

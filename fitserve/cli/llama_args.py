@@ -19,7 +19,7 @@ def llama_args(files: ModelFiles, settings: Settings, *, embedding: bool) -> lis
         "--embeddings": embedding,
         "--mmproj": files.projector,
         "--no-mmproj-offload": bool(files.projector) and not settings.projector_on_gpu,
-        "-md": files.draft if settings.draft else None,
+        "-md": files.draft if settings.draft else files.head if settings.mtp else None,
     }
     given = ((flag, value) for flag, value in flags.items() if value is not None and value is not False)
     return [word for flag, value in given for word in ((flag,) if value is True else (flag, str(value)))]

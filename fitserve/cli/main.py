@@ -56,7 +56,9 @@ def build_parser() -> argparse.ArgumentParser:
     devices = command("devices", "show what the engine and NVML see, and the host's limit", json=True)
     for sub in (plan, compare):
         sub.add_argument("models", nargs=1, metavar="MODEL", help=MODEL_HELP)
-        sub.add_argument("--assume-gpu", metavar="SIZE,...", help="pretend to have these GPUs, such as 24GiB")
+        sub.add_argument(
+            "--assume-gpu", metavar="SIZE[@GB/s],...", help="pretend to have these GPUs, such as 24GiB or 24GiB@936GB/s"
+        )
         add_flags(sub, server=False)
     for sub in (plan, compare, devices):
         key(sub, "rpc", "HOST:PORT,...", "nodes whose devices may be used", "append")

@@ -6,6 +6,8 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from msgspec import UNSET
+
 from fitserve.cli.alternatives import alternatives
 from fitserve.cli.llama_args import llama_args
 from fitserve.cli.plan_document import DeviceMemory, PlanDocument, device_memory
@@ -16,12 +18,13 @@ from fitserve.fit.lessons import Lessons
 from fitserve.fit.memory import Hardware
 from fitserve.fit.plan import Plan
 from fitserve.fit.reasons import shown, transition
-from fitserve.fit.settings import ModelShape
 from fitserve.fit.sizes import mib
 from fitserve.fit.slow_paths import slow_paths
+from fitserve.fit.speed import Speed, Speedometer, rate, with_cost
 
 BAR_WIDTH = 30
 APPROXIMATION = "This is an approximation, for an NVIDIA card that nothing else uses."
+NO_BANDWIDTH = " For its speed, add its bandwidth, as in 24GiB@936GB/s."
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -34,21 +37,25 @@ async def _plan(config: Config, arguments: argparse.Namespace) -> None:
         hardware = await model.survey()
         plan = await model.plan(model.spec.wish, model.budget(hardware, Lessons()), Lessons())
         assumed, warnings = bool(arguments.assume_gpu), (*model.facts.warnings, *slow_paths(plan, hardware))
+        meter = await model.speedometer(plan)
         if arguments.json:
             about = model.spec.id, model.facts.engine, plan.pages_from_disk, assumed, warnings
-            print_json(PlanDocument(plan.settings, device_memory(plan, hardware), plan.changes, *about))
+            speed = _speed(plan, meter) or UNSET
+            print_json(PlanDocument(plan.settings, device_memory(plan, hardware), plan.changes, *about, speed))
         elif arguments.llama_args:
             print(shlex.join(llama_args(await model.locate(), plan.settings, embedding=model.shape.embedding)))
-            sys.stderr.writelines(f"{line}\n" for line in (*_given_up(plan), *warnings))
+            sys.stderr.writelines(f"{line}\n" for line in (*_given_up(plan, meter), *warnings))
         else:
-            print(report(plan, hardware, model.shape, warnings), flush=True)
+            print(report(plan, hardware, meter, warnings), flush=True)
             if nearby := await alternatives(model, plan):
                 print("\nNearby", *(f"  {line}" for line in nearby), sep="\n")
         if assumed:
-            print(f"\n{APPROXIMATION}", file=sys.stderr if arguments.json or arguments.llama_args else sys.stdout)
+            hint = "" if "@" in arguments.assume_gpu else NO_BANDWIDTH
+            print(f"\n{APPROXIMATION}{hint}", file=sys.stderr if arguments.json or arguments.llama_args else sys.stdout)
 
 
-def report(plan: Plan, hardware: Hardware, shape: ModelShape, warnings: Sequence[str]) -> str:
+def report(plan: Plan, hardware: Hardware, meter: Speedometer, warnings: Sequence[str]) -> str:
+    shape = meter.shape
     rows = [["device", "budget", "weights", "cache", "workspace", "# weights  = cache  + workspace"]]
     memory = device_memory(plan, hardware)
     for each in memory:
@@ -56,7 +63,7 @@ def report(plan: Plan, hardware: Hardware, shape: ModelShape, warnings: Sequence
     settings = plan.settings
     names = ["context", "ubatch", "gpu_layers", "kv_type", "parallel", "speculation", "prompt_cache"]
     names += ["cpu_moe_layers", "moe_cache"] * bool(shape.experts) + ["swa_full"] * shape.sliding
-    names += ["projector_on_gpu"] * shape.has_projector + ["draft"] * shape.has_draft
+    names += ["projector_on_gpu"] * shape.has_projector + ["draft"] * shape.has_draft + ["mtp"] * shape.has_head
     values = {name: shown(name, getattr(settings, name)) for name in names}
     values["gpu_layers"] += f" of {shape.layers}"
     if len(settings.devices) > 1:
@@ -64,10 +71,19 @@ def report(plan: Plan, hardware: Hardware, shape: ModelShape, warnings: Sequence
         values["gpu_layers"] += f" ({', '.join(f'{count} on {device}' for device, count in shares)})"
     lines = [table(rows)]
     lines += [f"{each.device} also gives {mib(each.driver)} to the driver's context." for each in memory if each.driver]
-    lines += [f"{each.device} also gives up to {mib(each.scratch)} to attention." for each in memory if each.scratch]
+    lines += [
+        f"{each.device} also gives up to {mib(each.scratch)} to attention." for each in memory[:-1] if each.scratch
+    ]
     lines += ["", "Settings", table([["", name, value] for name, value in values.items()])]
+    if speed := _speed(plan, meter):
+        lines += [
+            "",
+            "Speed",
+            f"  {rate(speed.generation)} tokens a second, and {rate(speed.full_context)} at a full context",
+        ]
+        lines += [f"  {rate(speed.without_guesses)} without the head"] * (speed.without_guesses < speed.generation)
     if plan.changes:
-        lines += ["", "Given up", *(f"  {line}" for line in _given_up(plan))]
+        lines += ["", "Given up", *(f"  {line}" for line in _given_up(plan, meter))]
     if plan.pages_from_disk:
         lines += ["", "The weights do not fit in RAM. They would be read from disk, which is slow."]
     if warnings:
@@ -75,8 +91,18 @@ def report(plan: Plan, hardware: Hardware, shape: ModelShape, warnings: Sequence
     return "\n".join(lines)
 
 
-def _given_up(plan: Plan) -> list[str]:
-    return [f"{transition(each.setting, each.requested, each.effective)}: {each.reason}" for each in plan.changes]
+def _speed(plan: Plan, meter: Speedometer) -> Speed | None:
+    return None if plan.pages_from_disk else meter.of(plan.settings)
+
+
+def _given_up(plan: Plan, meter: Speedometer) -> list[str]:
+    return [
+        with_cost(
+            f"{transition(each.setting, each.requested, each.effective)}: {each.reason}",
+            meter.cost_of(each, plan.settings),
+        )
+        for each in plan.changes
+    ]
 
 
 def _bar(memory: DeviceMemory) -> str:

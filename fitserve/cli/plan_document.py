@@ -1,11 +1,12 @@
 """What `plan --json` prints and `compare` reads."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from fitserve.fit.attempt import Change
 from fitserve.fit.memory import HOST, Hardware, Usage, usage_on
 from fitserve.fit.plan import Plan
 from fitserve.fit.settings import Settings
+from fitserve.fit.speed import Speed
 
 
 class DeviceMemory(Struct):
@@ -31,6 +32,7 @@ class PlanDocument(Struct):
     pages_from_disk: bool = False
     approximate: bool = False  # made with --assume-gpu
     warnings: tuple[str, ...] = ()
+    speed: Speed | UnsetType = UNSET
 
 
 def device_memory(plan: Plan, hardware: Hardware) -> list[DeviceMemory]:

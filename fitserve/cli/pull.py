@@ -8,5 +8,5 @@ from fitserve.models.resolve import resolve
 
 def run(arguments: argparse.Namespace) -> int:
     model = configure(arguments).models[0]
-    print(resolve(model.model, revision=model.revision, projector=model.projector).path)
+    print(resolve(model.model, revision=model.revision, projector=model.projector, with_head=model.wants_head).path)
     return 0

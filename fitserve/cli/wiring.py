@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ from fitserve.config import Config, ModelConfig, load
 from fitserve.errors import CannotServeError
 from fitserve.file_stamps import stamps_of
 from fitserve.fit.plan import NoFitError
-from fitserve.fit.sizes import parse_bytes
+from fitserve.fit.sizes import parse_bandwidth, parse_bytes
 from fitserve.messages import ModelFiles
 from fitserve.models import stores
 from fitserve.models.errors import ModelError
@@ -29,7 +30,7 @@ from fitserve.process.worker import RefusedError, WorkerFailedError
 from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.source import Source
-from fitserve.supervisor.spec import DiskQuota, Located, ModelSpec, Policy
+from fitserve.supervisor.spec import AssumedCard, DiskQuota, Located, ModelSpec, Policy
 
 logger = logging.getLogger("fitserve")
 
@@ -45,7 +46,7 @@ def configure(arguments: argparse.Namespace) -> Config:
     return config
 
 
-def policy_of(config: Config, assumed_gpus: tuple[int, ...] = ()) -> Policy:
+def policy_of(config: Config, assumed_gpus: tuple[AssumedCard, ...] = ()) -> Policy:
     return Policy(
         limits=config.limits,
         nodes=config.rpc,
@@ -57,6 +58,7 @@ def policy_of(config: Config, assumed_gpus: tuple[int, ...] = ()) -> Policy:
         comeback_seconds=config.comeback_seconds,
         grow_context=config.grow_context,
         disk_cache=DiskQuota(config.state_dir / "conversations", config.disk_cache) if config.disk_cache else None,
+        speeds_folder=config.state_dir / "speeds",
     )
 
 
@@ -95,19 +97,21 @@ def spec_of(model: ModelConfig) -> ModelSpec:
                 model, model=known.model, projector=known.projector or NO_PROJECTOR, draft=known.draft, revision=None
             )
         try:
-            main = resolve(named.model, revision=named.revision, projector=named.projector)
+            main = resolve(named.model, revision=named.revision, projector=named.projector, with_head=model.wants_head)
             draft = resolve(named.draft, projector=NO_PROJECTOR) if named.draft else None
         except ModelError as error:
             raise CannotServeError(str(error)) from error
-        paths = [*shards(main.path), *filter(None, [main.projector]), *(shards(draft.path) if draft else ())]
+        head = main.head or (Path(known.head) if known and known.head and downloads else None)
+        paths = [*shards(main.path), *filter(None, [main.projector, head]), *(shards(draft.path) if draft else ())]
         files = ModelFiles(
             str(main.path),
             str(main.projector) if main.projector else None,
             str(draft.path) if draft else None,
             stamps_of(map(str, paths)),
+            str(head) if head else None,
         )
         extras = [str(main.projector.stat().st_size) if main.projector else "", draft.fingerprint if draft else ""]
-        return Located(files, "+".join([main.fingerprint, *extras]))
+        return Located(files, "+".join([main.fingerprint, *extras, *([head.name] if head else [])]))
 
     return ModelSpec(
         id=model.id or model_id(model.model),
@@ -137,17 +141,24 @@ async def in_background(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
+def _assumed_cards(text: str) -> tuple[AssumedCard, ...]:
+    try:
+        cards = tuple(
+            AssumedCard(f"GPU{index}", parse_bytes(size), parse_bandwidth(bandwidth) if at else None)
+            for index, (size, at, bandwidth) in enumerate(each.partition("@") for each in text.split(","))
+        )
+    except ValueError as error:
+        raise CommandError(f"--assume-gpu: {error}") from error
+    if len(cards) > MOST_ASSUMED_GPUS or not all(card.size for card in cards):
+        raise CommandError(f"--assume-gpu takes up to {MOST_ASSUMED_GPUS} sizes above zero")
+    return cards
+
+
 @asynccontextmanager
 async def opened_model(config: Config, assume_gpu: str | None) -> AsyncIterator[ModelWorker]:
     """A short-lived worker for dry runs of the one model that a command names."""
-    try:
-        sizes = tuple(map(parse_bytes, assume_gpu.split(","))) if assume_gpu is not None else ()
-    except ValueError as error:
-        raise CommandError(f"--assume-gpu: {error}") from error
-    if len(sizes) > MOST_ASSUMED_GPUS or 0 in sizes:
-        raise CommandError(f"--assume-gpu takes up to {MOST_ASSUMED_GPUS} sizes above zero")
-    spec = spec_of(config.models[0])
-    model = ModelWorker(spec, policy_of(config, sizes), Source(spec), Neighbours())
+    spec, cards = spec_of(config.models[0]), _assumed_cards(assume_gpu) if assume_gpu is not None else ()
+    model = ModelWorker(spec, policy_of(config, cards), Source(spec), Neighbours())
     try:
         await model.open()
         yield model

@@ -93,6 +93,7 @@ SETTINGS = (
     _setting("threads", count(1, 4096, also={"-1": None, "0": None}), "N", "CPU threads", "-t"),
     Key("min_context", automatic(count(1)), "N", "2048", "the context is never lowered below this"),
     Key("soft_min_context", automatic(count(1)), "N", "none", "as min_context, but only while some settings hold it"),
+    _setting("prefer", choice("speed", "context"), "GOAL", "speed or context: what automatic settings favour"),
     _list("pin", values.pins, "NAME", "none", "settings that must never be lowered"),
     _switch("strict", "false", "pin every setting that is named"),
 )

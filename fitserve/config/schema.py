@@ -33,6 +33,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     sampling: dict[str, float] = {}
     wish: Wish = Wish()
 
+    @property
+    def wants_head(self) -> bool:
+        return self.wish.mtp is not False and self.wish.speculation != 0
+
 
 class Config(Struct, frozen=True, kw_only=True):
     host: str = "127.0.0.1"

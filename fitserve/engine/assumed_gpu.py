@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
-from fitserve.engine.library import CPU, GPU, DeviceProperties, ggml
+from fitserve.engine.library import CPU, GPU, DeviceProperties, Tensor, ggml
 from fitserve.errors import BadInputError
 
 # Words of `ggml_backend_device`, then of `ggml_backend_buffer_type`.
@@ -18,10 +18,6 @@ ALLOC_SIZE, IS_HOST, OWNER, BUFFER_TYPE_WORDS = 5, 7, 8, 10
 BACKEND_WORDS_AT_MOST = 32
 LEAST_OFFLOADED_BATCH = 32  # as CUDA's backend has it
 F16 = 1
-
-
-class _Tensor(ctypes.Structure):
-    _fields_ = (("type", c_int), ("shape_and_operation", c_size_t * 18), ("sources", c_void_p * 3))
 
 
 class AssumedGpu:
@@ -80,8 +76,8 @@ def _size_with_workspace(_: int, tensor: int) -> int:
     """Attention first converts a layer's K and V to f16, behind its result."""
     size: int = ggml.nbytes(tensor)
     if ggml.op_desc(tensor) == b"FLASH_ATTN_EXT":
-        caches = _Tensor.from_address(tensor).sources[1:]
-        size += sum(2 * ggml.nelements(each) for each in caches if _Tensor.from_address(each).type != F16)
+        caches = Tensor.from_address(tensor).sources[1:]
+        size += sum(2 * ggml.nelements(each) for each in caches if Tensor.from_address(each).type != F16)
     return size
 
 

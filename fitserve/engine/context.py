@@ -25,10 +25,12 @@ KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 ROPE_SCALING = {"linear": 1, "yarn": 2}
 MEAN_POOLING = 1
+HEAD_CONTEXT = 1
 NO_ROOM = 1
 PARTIAL_STATE = 1  # only what cannot be cut back: the sliding window or the recurrent state
 
 _logits_at = declare(native, "llama_get_logits_ith", c_void_p, c_void_p, ctypes.c_int32)
+_hidden_at = declare(native, "llama_get_embeddings_nextn_ith", c_void_p, c_void_p, ctypes.c_int32)
 _attach_threads = declare(native, "llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
 
 
@@ -42,7 +44,9 @@ class Piece(NamedTuple):
 
 
 class Context:
-    def __init__(self, file: ModelFile, weights: Weights, settings: Settings, threads: int) -> None:
+    def __init__(
+        self, file: ModelFile, weights: Weights, settings: Settings, threads: int, head_of: "Context | None" = None
+    ) -> None:
         self.file, self.settings = file, settings
         params = llama.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch = settings.context, settings.batch, settings.ubatch
@@ -51,7 +55,9 @@ class Context:
         params.type_k, params.type_v = (KV_TYPES[name] for name in kv_types(settings.kv_type))
         params.flash_attn_type = FLASH_ATTENTION[settings.flash_attn]
         params.swa_full, params.op_offload, params.no_perf = settings.swa_full, settings.op_offload, True
-        params.moe_cache_size = settings.moe_cache
+        params.moe_cache_size, params.n_rs_seq = settings.moe_cache, settings.rollback
+        if head_of:
+            params.ctx_type, params.ctx_other = HEAD_CONTEXT, head_of.handle
         if settings.rope_scaling:
             params.rope_scaling_type = ROPE_SCALING[settings.rope_scaling]
         if settings.rope_scale:
@@ -70,26 +76,38 @@ class Context:
     def free(self) -> None:
         llama.llama_free(self.handle)
 
-    def memory(self, devices: Devices) -> Memory:
+    def buffers(self, devices: Devices) -> list[Usage]:
         usages = []
         for kind, weights, cache_bytes, compute in context_breakdown(self.handle):
             on_host = ggml.backend_buft_is_host(kind)  # repacked weights are in RAM too, but are no file's pages
             device = HOST if on_host else devices.name_of(ggml.backend_buft_get_device(kind))
             mapped = weights if on_host and self.settings.load_mode == "mmap" else 0
             usages.append(Usage(device, weights, cache_bytes, compute, mapped))
-        mmap = self.settings.load_mode == "mmap"
+        return usages
+
+    def memory(self, devices: Devices) -> Memory:
+        usages, mmap = self.buffers(devices), self.settings.load_mode == "mmap"
         if usages and (mmap or not any(each.avoids_mmap for each in devices.about(self.settings.devices))):
             table = self.file.on_demand_bytes
             usages.append(Usage(HOST, weights=-table, mapped=-table if mmap else 0))
         return combined(usages)
 
-    def decode(self, pieces: Sequence[Piece]) -> bool:
-        """False, with nothing changed, if the cache has no room for the batch."""
+    @property
+    def rollback(self) -> int:
+        """As the engine granted it."""
+        return int(llama.llama_n_rs_seq(self.handle))
+
+    @property
+    def shares_cache(self) -> bool:
+        return bool(llama.llama_get_ctx_other(self.handle))
+
+    def decode(self, pieces: Sequence[Piece], hidden: Floats | None = None) -> bool:
+        """False, with nothing changed, if the cache has no room for the batch. A head takes a row for each token."""
         if self._batch is None:  # dry runs never get here
             self._batch = _Batch(self.settings.batch, self.settings.parallel)
-            _attach_threads(self.handle, _thread_pool(self._threads), None)
+            _attach_threads(self.handle, thread_pool(self._threads), None)
         engine_log.has_errors = False
-        status = llama.llama_decode(self.handle, self._batch.filled(pieces))
+        status = llama.llama_decode(self.handle, self._batch.filled(pieces, hidden))
         if status not in (0, NO_ROOM):
             raise engine_log.error(f"the engine failed to decode (status {status})")
         return bool(status == 0)
@@ -106,11 +124,20 @@ class Context:
         row = (ctypes.c_float * self.file.vocabulary.size).from_address(address)
         return np.frombuffer(memoryview(row), np.float32)
 
+    def keep_hidden(self, *, of_outputs_only: bool) -> None:
+        """A change makes the next decode allocate its workspace anew."""
+        llama.llama_set_embeddings_nextn(self.handle, True, of_outputs_only)
+
+    def hidden(self, start: int, count: int) -> Floats:
+        """A copy of the rows from which a head predicts, for neighbouring tokens of the last batch."""
+        if not (address := _hidden_at(self.handle, start)):
+            raise engine_log.error("the engine returned no hidden state")
+        return np.array((ctypes.c_float * self.file.hidden_size * count).from_address(address), np.float32)
+
     def embedding(self, slot: int) -> Floats:
-        size = llama.llama_model_n_embd_out(self.file.header.handle)
         vector = llama.llama_get_embeddings_seq(self.handle, slot)
         engine_log.raise_if_failed()
-        return np.ctypeslib.as_array(vector, (size,)).copy()
+        return np.ctypeslib.as_array(vector, (self.file.hidden_size,)).copy()
 
     def clear(self) -> None:
         if self._cache:  # an encoder has none
@@ -158,7 +185,9 @@ class _Batch:
         for field, array in zip(("token", "pos", "n_seq_id", "seq_id", "logits"), arrays, strict=True):
             c_void_p.from_buffer(self._struct, getattr(llama.llama_batch, field).offset).value = array.ctypes.data
 
-    def filled(self, pieces: Sequence[Piece]) -> object:
+    def filled(self, pieces: Sequence[Piece], hidden: Floats | None) -> object:
+        if hidden is not None:
+            self._struct.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         end = 0
         for slot, position, tokens, outputs in pieces:
             start, end = end, end + len(tokens)
@@ -176,7 +205,7 @@ def _bytes_pointer(state: State) -> object:
 
 
 @cache
-def _thread_pool(threads: int) -> int:
+def thread_pool(threads: int) -> int:
     """Without one, the engine sets up its threads anew for every decode."""
     params = ctypes.create_string_buffer(4096)  # far larger than `ggml_threadpool_params`
     ggml.threadpool_params_init(params, threads)

@@ -1,4 +1,4 @@
-"""Read the two `std::map`s in which the engine reports memory. Nothing else here depends on a C++ layout."""
+"""Read the C++ containers in which the engine reports memory and tensors. Nothing else here depends on a C++ layout."""
 
 import ctypes
 from collections.abc import Iterator
@@ -9,6 +9,11 @@ from fitserve.engine.library import declare, native
 
 BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
 PROJECTOR_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"
+# For each library's name of the function, the words in one pair of a string and a pointer.
+TENSOR_LISTS = {
+    "_Z29llama_internal_get_tensor_mapB5cxx11PK11llama_model": 5,
+    "_Z29llama_internal_get_tensor_mapPK11llama_model": 4,
+}
 OPERATOR_DELETE = "_ZdlPv"
 KEY_WORD = 4
 
@@ -56,6 +61,14 @@ def context_breakdown(context: int) -> list[list[int]]:
     if LAYOUT is None:
         return []
     return list(drain(native, LAYOUT, declare(native, BREAKDOWN, Returned, c_void_p)(context), values=3))
+
+
+def model_tensors(model: int) -> list[int]:
+    for symbol, words in TENSOR_LISTS.items():
+        if LAYOUT and hasattr(native, symbol):
+            start, end = (c_size_t * 2).from_address(declare(native, symbol, c_void_p, c_void_p)(model))
+            return list((c_size_t * ((end - start) // ctypes.sizeof(c_size_t))).from_address(start))[words - 1 :: words]
+    return []
 
 
 def projector_usage(library: Any, path: bytes, params: ctypes.Structure) -> tuple[list[list[int]], int]:

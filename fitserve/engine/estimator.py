@@ -1,5 +1,6 @@
 """Ask the installed engine what settings would take, without allocating any of it."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from fitserve.engine import dry_log
 from fitserve.engine.context import Context
 from fitserve.engine.cpp_maps import LAYOUT
 from fitserve.engine.devices import Devices
+from fitserve.engine.guessing.head_file import HeadFile
 from fitserve.engine.library import EngineError, llama
 from fitserve.engine.log import engine_log
 from fitserve.engine.model_file import ModelFile
@@ -21,14 +23,11 @@ NO_CUDA_KERNEL = "iq4_nl"  # which an assumed GPU would not show
 
 
 class Estimator:
-    def __init__(self, file: ModelFile, devices: Devices) -> None:
-        self._file, self._devices = file, devices
+    def __init__(self, file: ModelFile, devices: Devices, head: HeadFile | None = None) -> None:
+        self._file, self._devices, self._head = file, devices, head
         self._placed: dict[tuple[Any, ...], Weights] = {}
         self._known_splits: dict[Settings, int] = {}
-        # Reading the vocabulary is most of a dry load. Encoders need theirs for the shape of a tensor.
-        without_vocabulary: dict[str, int | str] = {"tokenizer.ggml.model": "none"}
-        without_vocabulary[f"{file.architecture}.vocab_size"] = file.vocabulary.size
-        self._overrides = {} if file.shape.embedding else without_vocabulary
+        self._overrides = file.without_vocabulary(file.architecture)
 
     def dry_run(self, settings: Settings) -> Memory:
         if LAYOUT is None:
@@ -67,14 +66,15 @@ class Estimator:
 
     def _run(self, settings: Settings) -> tuple[Memory, str]:
         """With what the engine said."""
-        with engine_log.quiet():
+        with engine_log.quiet(), ExitStack() as stack:
             try:
-                context = Context(self._file, self._weights(settings), settings, threads=1)
+                context = Context(self._file, weights := self._weights(settings), settings, threads=1)
+                stack.callback(context.free)
+                memory, log = context.memory(self._devices), engine_log.text()
+                head = self._head.start(context, weights, 1, stack, dry=True)[1] if self._head and settings.mtp else ()
             except EngineError as error:
                 raise EngineRefusesError(engine_log.errors() or str(error)) from error
-            found = context.memory(self._devices), engine_log.text()
-            context.free()
-        return found
+            return combined([*memory, *head]), log
 
     def _weights(self, settings: Settings) -> Weights:
         weights = self._placed.pop(settings.placement, None) or self._load(settings)

@@ -38,6 +38,20 @@ class DeviceProperties(ctypes.Structure):
     )
 
 
+class InitParams(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("type", c_int),
+        ("buffer", c_void_p),
+        ("shape", ctypes.c_int64 * 4),
+        ("strides_and_operation", c_size_t * 13),
+        ("sources", c_void_p * 3),
+    )
+
+
 def declare(library: Any, name: str, result: Any, *arguments: Any) -> Any:
     function = library[name]
     function.restype, function.argtypes = result, arguments
@@ -71,6 +85,19 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_buft_get_max_size": (c_size_t, c_void_p),
     "backend_buft_alloc_buffer": (c_void_p, c_void_p, c_size_t),
     "backend_buffer_free": (None, c_void_p),
+    "backend_buffer_clear": (None, c_void_p, ctypes.c_uint8),
+    "backend_alloc_ctx_tensors": (c_void_p, c_void_p, c_void_p),
+    "backend_supports_op": (c_bool, c_void_p, c_void_p),
+    "backend_graph_compute": (c_int, c_void_p, c_void_p),
+    "backend_free": (None, c_void_p),
+    "init": (c_void_p, InitParams),
+    "free": (None, c_void_p),
+    "new_tensor_2d": (c_void_p, c_void_p, c_int, ctypes.c_int64, ctypes.c_int64),
+    "row_size": (c_size_t, c_int, ctypes.c_int64),
+    "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "new_graph": (c_void_p, c_void_p),
+    "build_forward_expand": (None, c_void_p, c_void_p),
+    "get_name": (c_char_p, c_void_p),
     "op_desc": (c_char_p, c_void_p),
     "nbytes": (c_size_t, c_void_p),
     "nelements": (ctypes.c_int64, c_void_p),

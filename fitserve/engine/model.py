@@ -1,26 +1,32 @@
-"""A model with its draft and projector, through dry runs, loads and reloads."""
+"""A model with its head, draft and projector, through dry runs, loads and reloads."""
 
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
 
+from fitserve.engine import bandwidth
 from fitserve.engine.context import Context
 from fitserve.engine.devices import Devices
-from fitserve.engine.draft import DraftGuesser, check_draft
 from fitserve.engine.estimator import Estimator
+from fitserve.engine.guessing.draft import DraftGuesser, check_draft
+from fitserve.engine.guessing.head import HeadGuesser
+from fitserve.engine.guessing.head_file import HeadFile
 from fitserve.engine.model_file import ModelFile
-from fitserve.engine.proof import prove, prove_guesses
+from fitserve.engine.proof import prove, prove_guesses, prove_head
 from fitserve.engine.scheduler import Scheduler
 from fitserve.engine.sequence import Sequence
 from fitserve.engine.spill import SpillWatch
+from fitserve.engine.traits import SMALLEST, full_shape
 from fitserve.engine.weights import Weights
 from fitserve.errors import BadInputError
 from fitserve.fit.memory import Memory, Usage, combined, usage_on
+from fitserve.fit.plan import EngineRefusesError
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
 from fitserve.messages import DiskCache, Generate, ModelFiles
@@ -42,7 +48,8 @@ class Model:
     def __init__(self, files: ModelFiles, devices: Devices, threads: int) -> None:
         self._devices, self._threads, self.stamps = devices, threads, files.stamps
         self.file = ModelFile(files.model, devices)
-        self._estimator = Estimator(self.file, devices)
+        self._head_file = HeadFile(self.file, files.head, devices)
+        self._estimator = Estimator(self.file, devices, self._head_file)
         self._draft_file = ModelFile(files.draft, devices) if files.draft else None
         self._draft_estimator = self._draft_file and Estimator(self._draft_file, devices)
         if self._draft_file:
@@ -53,7 +60,7 @@ class Model:
 
             self._projector_file = pictures.ProjectorFile(files.projector, devices)
         self.shape = replace(
-            self.file.shape,
+            full_shape(self.file, self._head_file, devices),
             has_draft=self._draft_file is not None,
             has_projector=self._projector_file is not None,
             min_ubatch=self._projector_file.min_ubatch if self._projector_file else 1,
@@ -66,9 +73,21 @@ class Model:
         self.archive: Archive | None = None
         self._weights: Weights | None = None
         self._weights_memory: Memory = ()
-        self._extras: list[Context | Weights] = []  # the draft's
+        self._contexts = ExitStack()  # with the weights of a draft or a head
         self._projector: Projector | None = None
         self._projector_lock = threading.Lock()  # pictures are split off the decode thread
+
+    def try_head(self, known_problem: str) -> None:
+        try:
+            if not known_problem:
+                self._estimator.dry_run(replace(SMALLEST, mtp=True, speculation=1))
+        except EngineRefusesError as error:
+            known_problem = str(error)
+        self.shape = replace(self.shape, head_problem=known_problem)
+
+    def measure_bandwidth(self, device: str, size: int) -> float | None:
+        reads = self.shape.reads
+        return bandwidth.measure(self._devices.handle(device), reads.matrix, size, self._threads) if reads else None
 
     def dry_run(self, settings: Settings) -> Memory:
         parts = list(self._estimator.dry_run(settings))
@@ -103,6 +122,19 @@ class Model:
 
         if self.context and self.scheduler:
             self.archive = Archive(self.context, self.scheduler.cache, wanted, warn, wake)
+
+    def start_head(self) -> Memory:
+        context, weights, scheduler = self.context, self._weights, self.scheduler
+        if not (context and weights and scheduler):
+            raise NotLoadedError
+
+        def work() -> Memory:
+            head, memory = self._head_file.start(context, weights, self._threads, self._contexts)
+            prove_head(context, guesser := HeadGuesser(head, context))
+            scheduler.guesser.add(guesser)
+            return combined([*(replace(usage, scratch=0) for usage in self.held), *memory])
+
+        return self._measured(context.settings, work)
 
     def prove_guesses(self) -> Memory:
         if (context := self.context) is None:
@@ -150,15 +182,14 @@ class Model:
             if self._projector:
                 self._projector.free()
             self._projector = None
-        for part in (*reversed(self._extras), self.context):
-            if part:
-                part.free()
-        self._extras, self.context, self.scheduler, self.held = [], None, None, self._weights_memory
+        self._contexts.close()
+        self.context, self.scheduler, self.held = None, None, self._weights_memory
         self.spill_watch = self.archive = None
 
     def _start(self, weights: Weights, settings: Settings) -> Memory:
         context = self.context = Context(self.file, weights, settings, self._threads)
-        guesser, draft_memory = self._start_draft(settings)
+        self._contexts.callback(context.free)
+        draft, draft_memory = self._start_draft(settings)
         if self._projector_file:
             from fitserve.engine import pictures
 
@@ -167,12 +198,14 @@ class Model:
             context.clear()
         findings = prove(context)
         if not self.shape.embedding:
-            self.scheduler = Scheduler(context, findings, draft=guesser, projector=self._projector)
+            self.scheduler = Scheduler(context, findings, projector=self._projector)
+            if draft:
+                self.scheduler.guesser.add(draft)
         measured = context.memory(self._devices)
         return (
             combined([*measured, *draft_memory, *self._projector_memory(settings)])
             if measured
-            else self.dry_run(settings)
+            else self.dry_run(replace(settings, mtp=False))
         )
 
     def _start_draft(self, main: Settings) -> tuple[DraftGuesser | None, Memory]:
@@ -180,9 +213,9 @@ class Model:
             return None, ()
         settings = self._draft_file.as_draft(main)
         weights = Weights(self._draft_file.path, settings, self._devices, dry=False)
-        self._extras.append(weights)
+        self._contexts.callback(weights.free)
         context = Context(self._draft_file, weights, settings, self._threads)
-        self._extras.append(context)
+        self._contexts.callback(context.free)
         prove(context)
         return DraftGuesser(context, self.file.vocabulary.size), context.memory(self._devices)
 

@@ -1,16 +1,18 @@
 """A GGUF file's metadata and vocabulary, read once and kept through every load."""
 
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import llama
+from fitserve.engine.library import ggml, llama
 from fitserve.engine.log import engine_log
 from fitserve.engine.vocabulary import Vocabulary
 from fitserve.engine.weights import Weights
 from fitserve.errors import BadInputError
 from fitserve.fit.estimates import proportional
-from fitserve.fit.settings import ModelShape, Settings
+from fitserve.fit.settings import Settings
+from fitserve.fit.shape import ModelShape
 from fitserve.fit.sizes import GiB
 from fitserve.messages import ModelInfo
 
+ON_THE_HOST = Settings(context=0, repack=False)
 RANK_POOLING = 4
 READ_ON_DEMAND_OVER = 4 * GiB  # the engine leaves such a table on disk, so it needs no memory
 SAMPLING_KEYS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
@@ -21,24 +23,30 @@ class ModelFile:
     def __init__(self, path: str, devices: Devices) -> None:
         self.path = path
         with engine_log.quiet():
-            self.header = Weights(path, Settings(context=0, repack=False), devices, dry=True)
+            self.header = Weights(path, ON_THE_HOST, devices, dry=True)
         model = self.header.handle
         self.architecture = self.header.metadata("general.architecture") or ""
-        self.pooling = self._number("pooling_type")
+        self.pooling = self.number("pooling_type")
         if llama.llama_model_is_diffusion(model) or self.pooling == RANK_POOLING or _is_encoder_decoder(model):
             raise BadInputError(
                 f"{path} is a diffusion, reranking or encoder-decoder model, which fitserve cannot serve"
             )
         self.vocabulary = Vocabulary(llama.llama_model_get_vocab(model))
         self.window: int = llama.llama_model_n_swa(model)
-        size = self.header.tensor_bytes
+        self.hidden_size: int = llama.llama_model_n_embd_out(model)
+        self.head_blocks: int = llama.llama_model_n_layer_nextn(model)
+        self.tensors = dict(reversed(self.header.tensors()))
+
+        def size(name: str) -> int:
+            return ggml.nbytes(self.tensors[name]) if name in self.tensors else 0
+
         self.on_demand_bytes = table if (table := size("per_layer_token_embd.weight")) > READ_ON_DEMAND_OVER else 0
         self.shape = ModelShape(
             # A looped architecture has more than the file's block count.
-            blocks=llama.llama_model_n_layer(model) + llama.llama_model_n_layer_nextn(model),
+            blocks=llama.llama_model_n_layer(model) + self.head_blocks,
             trained_context=llama.llama_model_n_ctx_train(model),
             vocab_size=self.vocabulary.size,
-            experts=self._number("expert_count"),
+            experts=self.number("expert_count"),
             shared_table_bytes=0 if size("output.weight") else size("token_embd.weight"),
             sliding=self.window > 0,
             recurrent=llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model),
@@ -57,8 +65,13 @@ class ModelFile:
             eos=self.vocabulary.eos,
             control_tokens=self.vocabulary.control_tokens,
             sampling={name: float(value) for name, value in sampling.items() if value},
-            embedding_size=llama.llama_model_n_embd_out(self.header.handle),
+            embedding_size=self.hidden_size,
         )
+
+    def without_vocabulary(self, architecture: str) -> dict[str, int | str]:
+        """Overrides that spare a load its longest part. Encoders need theirs for the shape of a tensor."""
+        size = {f"{architecture}.vocab_size": self.vocabulary.size}
+        return {} if self.shape.embedding else {"tokenizer.ggml.model": "none", **size}
 
     def as_draft(self, main: Settings) -> Settings:
         """A draft is worth having only where it is fast: whole, on the devices of the model that it drafts for."""
@@ -77,7 +90,7 @@ class ModelFile:
             repack=main.repack,
         )
 
-    def _number(self, key: str) -> int:
+    def number(self, key: str) -> int:
         value = self.header.metadata(f"{self.architecture}.{key}") or ""
         return int(value) if value.isdigit() else 0
 

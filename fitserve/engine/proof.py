@@ -1,27 +1,25 @@
 """Compute every shape of step before calling a load good, since pools grow and kernels fail only on first use."""
 
 import time
+from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from fitserve.engine.batch_cost import SMALL_BATCH, BatchCost
 from fitserve.engine.context import Context, Piece
 from fitserve.engine.embedding import embed
+from fitserve.engine.findings import Findings
+from fitserve.engine.guessing.guesser import most_guesses
+from fitserve.engine.guessing.head import HeadGuesser
+from fitserve.engine.guessing.source import Ask
 from fitserve.engine.log import engine_log
 from fitserve.engine.sampling import log_normalizer
-from fitserve.engine.speculation import most_guesses
 
 TOKENS_ON_A_CPU = 4
 TRIAL_TOKENS = 512
 MOST_SECONDS = 30
 MAY_HAVE_COMPILED_AFTER = 1.0
-
-
-class Findings(NamedTuple):
-    rolls_back: bool  # whether the cache can take back its last token
-    batch_cost: BatchCost
 
 
 def prove(context: Context) -> Findings:
@@ -41,7 +39,7 @@ def prove(context: Context) -> Findings:
     # Single tokens run on other kernels than batches.
     for position, token in enumerate(_tokens(context, min(2, settings.context))):
         _decode(context, [Piece(0, position, [token], 1)])
-    rolls_back = not shape.recurrent and context.cut(0, 1)
+    rolls_back = not (shape.recurrent or settings.rollback) and context.cut(0, 1)
     context.clear()
     return Findings(rolls_back, cost)
 
@@ -49,7 +47,18 @@ def prove(context: Context) -> Findings:
 def prove_guesses(context: Context) -> None:
     """The step with the most outputs, for which some cards convert the whole output matrix."""
     settings = context.settings
-    _write(context, most_guesses(settings, settings.speculation, room=settings.batch, writing=1))
+    _write(context, most_guesses(settings, room=settings.batch, writing=1))
+    context.clear()
+
+
+def prove_head(context: Context, head: HeadGuesser) -> None:
+    """A prompt, and guesses after it. The model's workspace is new too, now that it keeps hidden rows."""
+    settings = context.settings
+    count = min(settings.ubatch, settings.context - 4, TRIAL_TOKENS if settings.devices else TOKENS_ON_A_CPU)
+    tokens = array("i", _tokens(context, max(1, count) + 1))
+    _decode(context, [piece := Piece(0, 0, tokens[:-1], 1)])
+    head.follow(piece, tokens, index=0, row=0, kept=len(piece.tokens))
+    head.guess([Ask(0, tokens, len(piece.tokens))], 2)
     context.clear()
 
 
@@ -77,12 +86,14 @@ def _read(context: Context, count: int) -> float:
 
 
 def _write(context: Context, guesses: int) -> None:
-    """A token for every slot, and guesses for the first."""
-    settings = context.settings
+    """A token for every slot, and guesses for the first; with a rollback, for as many as may have them."""
+    settings, pieces = context.settings, []
     context.clear()
-    first = _tokens(context, 1 + guesses)
-    others = range(1, min(settings.parallel, settings.outputs - guesses, settings.context - guesses))
-    _decode(context, [Piece(0, 0, first, len(first)), *(Piece(slot, 0, first[:1], 1) for slot in others)])
+    for slot in range(min(settings.parallel, settings.outputs - guesses, settings.context - guesses)):
+        own = min(guesses, settings.rollback or guesses)
+        pieces.append(Piece(slot, 0, _tokens(context, 1 + own), 1 + own))
+        guesses -= own
+    _decode(context, pieces)
 
 
 def _tokens(context: Context, count: int) -> list[int]:

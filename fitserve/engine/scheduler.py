@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from fitserve.engine.admission import Admission
 from fitserve.engine.batch_cost import SMALL_BATCH
 from fitserve.engine.context import Context, Piece
-from fitserve.engine.draft import DraftGuesser
+from fitserve.engine.findings import Findings
+from fitserve.engine.guessing.guesser import Guesser
 from fitserve.engine.log import engine_log
-from fitserve.engine.proof import Findings
 from fitserve.engine.reuse.prefixes import Slot
 from fitserve.engine.reuse.shared_cache import SharedCache
 from fitserve.engine.sequence import Sequence
-from fitserve.engine.speculation import TIMID_GUESS, most_guesses
 from fitserve.messages import Progress
 from fitserve.request_parts import Token
 
@@ -28,14 +27,12 @@ class Entry(NamedTuple):
 
 
 class Scheduler:
-    def __init__(
-        self, context: Context, findings: Findings, *, draft: DraftGuesser | None, projector: "Projector | None"
-    ) -> None:
-        self._context, self._draft, self._projector = context, draft, projector
+    def __init__(self, context: Context, findings: Findings, *, projector: "Projector | None") -> None:
+        self._context, self._projector = context, projector
         self.cache = SharedCache(context, findings)
         self.requests = Admission(self.cache)
         self._batch_size = min(context.settings.batch, context.settings.context)
-        self._speculation = context.settings.speculation if findings.rolls_back else 0
+        self.guesser = Guesser(context, enabled=findings.rolls_back or context.rollback > 0)
         self._narrowed = 0  # how often the batch was halved for lack of room
         self._tiles_turn = False
 
@@ -51,14 +48,21 @@ class Scheduler:
         return bool(running) and not joins and all(_unread(*entry) == 1 for entry in running.items())
 
     def step(self) -> list[Progress]:
-        batch = self._pick()
-        if not batch:
-            return self._read_tile()
-        return self._advance(batch) if self._decode(batch) else []
-
-    def _pick(self) -> list[Entry]:
         if self.requests.waiting:
             self.requests.admit()
+        started, batch = time.perf_counter(), self._pick()
+        if not batch:
+            return self._read_tile()
+        if not self._decode(batch):
+            return []
+        progress = self._advance(batch)
+        if all(len(piece.tokens) == piece.outputs for _, _, piece, _ in batch):
+            guessed, tokens = sum(len(each.guess) for each in batch), sum(len(each.tokens) for each in progress)
+            seconds = time.perf_counter() - started
+            self.guesser.note_step(guessed=guessed, tokens=tokens, depth=progress[0].read, seconds=seconds)
+        return progress
+
+    def _pick(self) -> list[Entry]:
         running = self.requests.running
         # A tile of a picture cannot share a decode with text, so the two take turns.
         self._tiles_turn = self._projector is not None and not self._tiles_turn
@@ -66,13 +70,11 @@ class Scheduler:
             return []
         writing = [entry for entry in running.items() if _unread(*entry) == 1]
         room = self._batch_size >> self._narrowed or 1
-        batch: list[Entry] = []
-        guesses = most_guesses(self._context.settings, self._speculation, room=room, writing=len(writing))
-        for index, (sequence, slot) in enumerate(writing[:room]):
-            guess = self._guess(sequence, slot, -(-guesses // (len(writing) - index))) if guesses > 0 else []
-            batch.append(_entry(sequence, slot, 1, guess))
-            guesses, room = guesses - len(guess), room - 1 - len(guess)
+        guesses = self.guesser.guess(writing[:room], room)
+        batch = [_entry(*entry, 1, guess) for entry, guess in zip(writing, guesses, strict=False)]
+        room -= sum(len(entry.piece.tokens) for entry in batch)
         if len(writing) < len(running):
+            self.guesser.before_a_prompt()
             reading = [entry for entry in running.items() if _unread(*entry) > 1]
             fair = self.cache.batch_cost.fair_tokens
             if writing and any(_unread(*entry) > fair for entry in reading):
@@ -89,17 +91,6 @@ class Scheduler:
                     batch.append(_entry(sequence, slot, count, []))
                     room -= count
         return sorted(batch, key=lambda entry: (_unread(entry.sequence, entry.slot) > 1, entry.slot.id))
-
-    def _guess(self, sequence: Sequence, slot: Slot, most: int) -> list[int]:
-        most = min(most, sequence.limit - len(sequence.tokens) - 1, self.cache.capacity - len(sequence.tokens))
-        if most <= 0 or not sequence.pace.may_guess():
-            return []
-        guess = sequence.ngrams.guess(sequence.tokens, sequence.pace.length(most))
-        if len(guess) > TIMID_GUESS:
-            return guess
-        if self._draft:
-            return self._draft.guess(slot.id, sequence.tokens, most)
-        return guess if len(self.requests.running) == 1 else []  # it would slow the others' step for little
 
     def _decode(self, batch: list[Entry]) -> bool:
         size = sum(len(entry.piece.tokens) for entry in batch)
@@ -126,11 +117,15 @@ class Scheduler:
     def _advance(self, batch: list[Entry]) -> list[Progress]:
         progress, end = [], 0
         for sequence, slot, piece, guess in batch:
-            end += len(piece.tokens)
+            index, row, end = len(slot.tokens), end, end + len(piece.tokens)
             slot.tokens.extend(piece.tokens)
             tokens = self._sample(sequence, range(end - piece.outputs, end), guess)
-            if guess:
-                self._settle(sequence, slot, guess, tokens)
+            wrong = len(guess) - self.guesser.settle(sequence, guess, [token.id for token in tokens])
+            if self.guesser.head:
+                self.guesser.head.follow(piece, sequence.tokens, index=index, row=row, kept=len(piece.tokens) - wrong)
+            if wrong:
+                length = len(slot.tokens) - wrong
+                self.guesser.enabled &= self.cache.cut(slot, length, sequence.position(length))
             progress.append(self._progress(sequence, slot, tokens))
         for sequence, slot, _, _ in batch:  # only now, as saving a state may disturb the logits
             if len(slot.tokens) in sequence.checkpoints_due:
@@ -148,15 +143,6 @@ class Scheduler:
             if token is None or sequence.finish or token.id != guessed:
                 break
         return tokens
-
-    def _settle(self, sequence: Sequence, slot: Slot, guess: list[int], tokens: list[Token]) -> None:
-        """Take the wrong guesses out of the cache."""
-        right = sum(token.id == guessed for token, guessed in zip(tokens, guess, strict=False))
-        sequence.pace.record(len(guess), right)
-        if right < len(guess):
-            length = len(slot.tokens) - len(guess) + right
-            if not self.cache.cut(slot, length, sequence.position(length)):
-                self._speculation = 0
 
     def _read_tile(self) -> list[Progress]:
         for sequence, slot in self.requests.running.items():

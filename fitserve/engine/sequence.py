@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Literal
 
 from fitserve.engine.reuse.prefixes import Fetched, Story
 from fitserve.engine.sampling import Floats, Sampler, best, log_normalizer
-from fitserve.engine.speculation import NgramGuesser, Pace
 from fitserve.engine.vocabulary import Vocabulary
 from fitserve.errors import BadInputError
 from fitserve.messages import Generate
@@ -31,7 +30,6 @@ class Sequence:
         self.fetched: Fetched | None = None
         self.finish: Literal["stop", "length", "error"] | None = None
         self.error = ""
-        self.pace, self.ngrams = Pace(), NgramGuesser()
 
         self.tiles: dict[int, Tile] = {}  # by the index of their first token
         start = 0

@@ -5,15 +5,15 @@ import os
 from ctypes import c_char_p, c_float, c_void_p
 from typing import Any
 
+from fitserve.engine.cpp_maps import model_tensors
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import declare, ggml, llama, native
+from fitserve.engine.library import ggml, llama
 from fitserve.engine.log import engine_log
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import Settings
 
 LOAD_MODES = {"none": 0, "mmap": 1, "mlock": 3, "direct-io": 4}
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
-GET_TENSOR = "_ZNK11llama_model10get_tensorEPKc"
 
 
 class _BufferOverride(ctypes.Structure):
@@ -36,7 +36,7 @@ class Weights:
         params.load_mode = LOAD_MODES["none" if dry else settings.load_mode]
         params.n_gpu_layers = settings.gpu_layers
         params.use_extra_bufts = settings.repacks
-        params.no_host = settings.no_host
+        params.no_host, params.load_mtp = settings.no_host, settings.mtp
 
         handles = (c_void_p * (len(settings.devices) + 1))(*map(devices.handle, settings.devices))
         split = (c_float * llama.llama_max_devices())(*settings.layer_split)
@@ -59,12 +59,9 @@ class Weights:
         found = llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer)) >= 0
         return buffer.value.decode(errors="replace") if found else None
 
-    def tensor_bytes(self, name: str) -> int:
-        """0 if there is none, or the engine does not tell."""
-        if not hasattr(native, GET_TENSOR):
-            return 0
-        tensor = declare(native, GET_TENSOR, c_void_p, c_void_p, c_char_p)(self.handle, name.encode())
-        return ggml.nbytes(tensor) if tensor else 0
+    def tensors(self) -> list[tuple[str, int]]:
+        """Each name with its tensor, in the order of loading. None if the engine does not tell."""
+        return [(ggml.get_name(each).decode(errors="replace"), each) for each in model_tensors(self.handle)]
 
     def free(self) -> None:
         llama.llama_model_free(self.handle)

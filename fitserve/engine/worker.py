@@ -9,13 +9,14 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn, TypeVar
 
 from msgspec.structs import replace
 
 from fitserve import messages as m
+from fitserve.engine import plan_calls
 from fitserve.engine.channel import Channel, Report
 from fitserve.engine.cpp_maps import LAYOUT
 from fitserve.engine.device_calls import DeviceCalls
@@ -29,13 +30,8 @@ from fitserve.engine.scheduler import Scheduler
 from fitserve.engine.sequence import Sequence
 from fitserve.errors import BadInputError
 from fitserve.file_stamps import overwritten
-from fitserve.fit.budget import Budget
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.eviction import choose_victims
-from fitserve.fit.memory import Memory
-from fitserve.fit.plan import EngineRefusesError, NoFitError, Plan
-from fitserve.fit.planner import make_plan
-from fitserve.fit.settings import Settings
+from fitserve.fit.plan import EngineRefusesError, NoFitError
 
 T = TypeVar("T")
 C = TypeVar("C", bound=m.Call)
@@ -43,6 +39,7 @@ C = TypeVar("C", bound=m.Call)
 BAD_OUTPUT = Failure(Cause.BAD_OUTPUT, words="the model's output is not finite (NaN or infinity)")
 OUT_OF_RAM = Failure(Cause.RUNTIME_OOM, "CPU", words="the worker could not allocate host memory")
 HEARTBEAT_SECONDS = 0.1
+TALLY_SECONDS = 1.0
 
 
 class Worker:
@@ -56,7 +53,7 @@ class Worker:
         self._device_calls: DeviceCalls | None = None
         self._opened: Model | None = None
         self._warn_once = cache(lambda text: channel.send(m.Notice(text)))
-        self._orders = 0
+        self._orders, self._tallied = 0, 0.0
         self._settled: int | None = 0  # as last reported
 
     def run(self) -> NoReturn:
@@ -168,7 +165,10 @@ class Worker:
         running = [sequence.request for sequence in scheduler.requests.running] if scheduler else []
         self._settled = None if self._preparing or (scheduler and scheduler.busy) else self._orders
         cells = scheduler.cache.cells(busy_only=True) if scheduler else 0
-        self._channel.send(m.Step(progress, running, cells, self._settled))
+        is_due = time.monotonic() - self._tallied > TALLY_SECONDS or any(each.finish for each in progress)
+        if tally := scheduler.guesser.take_tally() if scheduler and is_due else None:
+            self._tallied = time.monotonic()
+        self._channel.send(m.Step(progress, running, cells, self._settled, tally))
 
     def _check_files(self) -> None:
         """Mapped weights change with their file, so nothing that was computed since may reach a client."""
@@ -214,17 +214,6 @@ class Worker:
             self._send_report()
         return m.Done()
 
-    def _plan(self, call: m.MakePlan | m.ChooseVictims, budget: Budget) -> Plan:
-        model = self._model
-
-        def dry_run(settings: Settings) -> Memory:
-            if settings.kv_type != (call.wish.kv_type or "f16") and model.attention_on_cpu(settings):
-                raise EngineRefusesError(f"a {settings.kv_type} cache would put attention on the CPU")
-            return model.dry_run(settings)
-
-        plan = make_plan(call.wish, model.shape, budget, call.ceilings, dry_run)
-        return replace(plan, attention_on_cpu=model.attention_on_cpu(plan.settings))
-
     def _use_engine(self, call: m.Call) -> m.Reply:
         self._device_calls = self._device_calls or DeviceCalls()
         if isinstance(call, m.Touch) and self._opened:
@@ -234,13 +223,8 @@ class Worker:
         match call:
             case m.Open():
                 return self._open(call, self._device_calls.devices)
-            case m.MakePlan():
-                return m.Planned(plan=self._plan(call, call.budget))
-            case m.ChooseVictims():
-                plan = partial(self._plan, call)
-                return m.Chosen(victims=choose_victims(call.machine, call.candidates, call.wish, plan))
-            case m.DryRun():
-                return m.Measured(memory=self._model.dry_run(call.settings))
+            case m.TryHead() | m.MeasureBandwidth() | m.MakePlan() | m.ChooseVictims() | m.DryRun():
+                return plan_calls.answer(call, self._model)
             case m.Load() | m.Unload():
                 self._preparing.clear()
                 self._report.take()
@@ -248,6 +232,8 @@ class Worker:
                 return self._load(call) if isinstance(call, m.Load) else m.Done()
             case m.CatchUp():
                 return self._catch_up(time.monotonic() + call.seconds)
+            case m.StartHead():
+                return m.Measured(memory=self._model.start_head())
             case m.ProveGuesses():
                 return m.Measured(memory=self._model.prove_guesses())
             case m.Embed():

@@ -142,6 +142,14 @@ class Cause(StrEnum):
             "--spec-draft-n-max).",
         ),
     )
+    HEAD = (
+        "head",
+        Row(
+            remedies=((r.drop_head,),),
+            advice="The multi-token prediction head does not work with this model or engine. Pass --no-mtp "
+            "(llama.cpp: drop --spec-type draft-mtp), or get the head that belongs to the model.",
+        ),
+    )
     SPILL = (
         "spill",
         Row(

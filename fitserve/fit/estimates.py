@@ -10,7 +10,8 @@ from fitserve.fit.budget import Budget, with_host_share
 from fitserve.fit.lessons import Ceilings
 from fitserve.fit.memory import HOST, Memory, footprints, usage_on
 from fitserve.fit.plan import EngineRefusesError
-from fitserve.fit.settings import ModelShape, Settings
+from fitserve.fit.settings import Settings
+from fitserve.fit.shape import ModelShape
 
 DryRun = Callable[[Settings], Memory]
 

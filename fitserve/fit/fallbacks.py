@@ -9,6 +9,7 @@ from fitserve.fit.causes import Cause
 from fitserve.fit.plan import Plan
 from fitserve.fit.reasons import differences
 from fitserve.fit.settings import REPORTED, Settings, is_lower
+from fitserve.fit.start import BROKEN_HEAD
 from fitserve.fit.wish import Wish
 
 
@@ -18,11 +19,12 @@ def requested_settings(first: Plan, wish: Wish) -> Settings:
 
 
 def named_losses(plan: Plan, wish: Wish, now: float) -> tuple[Fallback, ...]:
-    """Of what a plan gives up, only a named setting is a fallback."""
+    """Of what a plan gives up, only a named setting is a fallback, and a head that cannot be used."""
+    causes = {each: Cause.HEAD if each.reason.startswith(BROKEN_HEAD) else Cause.ESTIMATE for each in plan.changes}
     return tuple(
-        Fallback(Cause.ESTIMATE, change.setting, change.requested, change.effective, now)
-        for change in plan.changes
-        if wish.names(change.setting) and is_lower(change.setting, change.effective, change.requested)
+        Fallback(cause, each.setting, each.requested, each.effective, now)
+        for each, cause in causes.items()
+        if (wish.names(each.setting) or cause is Cause.HEAD) and is_lower(each.setting, each.effective, each.requested)
     )
 
 

@@ -1,13 +1,21 @@
 """What is given up, and in which order."""
 
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from fitserve.fit.settings import ModelShape
+from fitserve.fit.shape import ModelShape
 from fitserve.fit.wish import DEFAULT_MIN_CONTEXT, Wish
 
 ROOMY_CONTEXT = 32768
 MODEST_CONTEXT = 8192
 LEAST_UBATCH = 32
+HEADS_GUESSES = 3  # more gain little
+
+
+class Strategy(Enum):
+    BALANCED = auto()
+    SPEED = auto()  # an automatic context goes before anything that answers would feel
+    CONTEXT = auto()  # and here after everything but the model's place
 
 
 class Step(NamedTuple):
@@ -19,22 +27,29 @@ class Step(NamedTuple):
 class Ladder:
     """Each list leaves out pinned settings and stays above the floors."""
 
-    def __init__(self, wish: Wish, shape: ModelShape) -> None:
-        self._wish, self._shape = wish, shape
+    def __init__(self, wish: Wish, shape: ModelShape, strategy: Strategy) -> None:
+        self._wish, self._shape, self._strategy = wish, shape, strategy
+        self._has_head = shape.has_head and not shape.head_problem and wish.mtp is not False
         self._floors = {"context": wish.min_context or DEFAULT_MIN_CONTEXT, "ubatch": shape.min_ubatch}
+        self._floors["speculation"] = int(self._has_head and wish.pins("mtp"))
 
     def to_keep_in_place(self) -> list[Step]:
         """To keep the whole model on the GPUs; with none, in RAM; with a named placement, where it was put."""
+        for_speed, for_context = (self._strategy is each for each in (Strategy.SPEED, Strategy.CONTEXT))
+        first_context = self._automatic(Step("context", MODEST_CONTEXT if for_speed else ROOMY_CONTEXT))
+        guessers = Step("mtp", False), Step("speculation", 0)
         return self._allowed(
-            Step("draft", False),
+            None if for_speed else Step("draft", False),
             Step("swa_full", False),
-            self._automatic(Step("context", ROOMY_CONTEXT)),
+            None if for_context else first_context,
             Step("moe_cache", 0),
             Step("prompt_cache", 0),
-            Step("speculation", 0),
+            Step("speculation", HEADS_GUESSES if self._has_head or for_speed else 0),
             Step("ubatch", 256),
             self._automatic(Step("kv_type", "q8_0")),
             self._automatic(Step("parallel", 1, must_save=0.05)),
+            Step("draft", False),
+            *guessers,
             Step("context", ROOMY_CONTEXT),
             None if self._shape.experts else Step("context", MODEST_CONTEXT),
             Step("projector_on_gpu", False),
@@ -42,11 +57,16 @@ class Ladder:
 
     def before_spilling(self, *, keep_ubatch: bool) -> list[Step]:
         """All taken at once, when part of the model must go to the host anyway."""
+        experts, strategy = self._shape.experts, self._strategy
+        roomy = strategy is Strategy.CONTEXT or (experts and strategy is Strategy.BALANCED)
+        keeps_head = self._has_head and experts  # it then displaces only experts, most of which no token reads
         return self._allowed(
             Step("draft", False),
             Step("swa_full", False),
-            self._automatic(Step("context", ROOMY_CONTEXT if self._shape.experts else MODEST_CONTEXT)),
+            self._automatic(Step("context", ROOMY_CONTEXT if roomy else MODEST_CONTEXT)),
             Step("projector_on_gpu", False),
+            None if keeps_head else Step("mtp", False),
+            None if keeps_head or not self._shape.takes_rollback else self._automatic(Step("speculation", 0)),
             self._automatic(Step("kv_type", "q8_0")),
             None if keep_ubatch else Step("ubatch", 512),
             Step("context", ROOMY_CONTEXT),
@@ -66,6 +86,7 @@ class Ladder:
     def when_host_is_short(self) -> list[Step]:
         return self._allowed(
             Step("prompt_cache", 0),
+            Step("mtp", False),
             Step("speculation", 0),
             Step("repack", False),
             Step("context", MODEST_CONTEXT),

@@ -16,6 +16,7 @@ class Ceilings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     no_partial_offload: bool = False
     no_risky_options: bool = False  # a quantized cache, no_host, remote devices
     projector_on_host: bool = False
+    no_head: bool = False
     dropped_devices: tuple[str, ...] = ()
 
 

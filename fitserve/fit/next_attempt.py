@@ -10,7 +10,7 @@ from fitserve.fit.lessons import Lessons
 from fitserve.fit.memory import HOST, Hardware, usage_on
 from fitserve.fit.reasons import in_words
 from fitserve.fit.remedies import Case
-from fitserve.fit.settings import ModelShape
+from fitserve.fit.shape import ModelShape
 from fitserve.fit.wish import Wish
 
 MOST_ATTEMPTS = 16

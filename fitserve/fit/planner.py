@@ -8,13 +8,15 @@ from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget
 from fitserve.fit.estimates import DryRun, Estimate, Estimates
-from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT, Ladder, Step
+from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT, Ladder, Step, Strategy
 from fitserve.fit.lessons import Ceilings
 from fitserve.fit.memory import HOST
 from fitserve.fit.plan import NoFitError, Plan
+from fitserve.fit.preference import preferred
 from fitserve.fit.reasons import changes_between, shortage
 from fitserve.fit.search import Room, last_that_fits, values_between
-from fitserve.fit.settings import ModelShape, Settings, is_lower, is_quantized
+from fitserve.fit.settings import Settings, is_lower, is_quantized
+from fitserve.fit.shape import ModelShape
 from fitserve.fit.sizes import MiB
 from fitserve.fit.start import (
     allowed_settings,
@@ -46,16 +48,25 @@ def make_plan(wish: Wish, shape: ModelShape, budget: Budget, ceilings: Ceilings,
 
 def _best_plan(wish: Wish, shape: ModelShape, budget: Budget, ceilings: Ceilings, dry_run: DryRun) -> Plan:
     estimates = Estimates(shape, budget, ceilings, dry_run)
+    candidates = [_candidate(Strategy.BALANCED, wish, shape, ceilings, estimates)]
+    if wish.prefer:
+        with suppress(NoFitError):
+            candidates.append(_candidate(Strategy[wish.prefer.upper()], wish, shape, ceilings, estimates))
+    return preferred(candidates, wish.prefer, shape)
+
+
+def _candidate(strategy: Strategy, wish: Wish, shape: ModelShape, ceilings: Ceilings, estimates: Estimates) -> Plan:
+    budget, estimates.paging = estimates.budget, False
     local, everywhere = (devices_to_use(wish, budget, remote=remote) for remote in (False, True))
     wanted = wanted_settings(wish, shape, budget, everywhere)
     if local != everywhere:  # the network is slow, so other machines come in only if they must
         try:
             nearby = wanted_settings(wish, shape, budget, local)
-            if plan := _Search(nearby, wish, shape, ceilings, estimates).run(may_spill=False):
+            if plan := _Search(strategy, nearby, wish, shape, ceilings, estimates).run(may_spill=False):
                 return plan
         except NoFitError:
             pass
-    search = _Search(wanted, wish, shape, ceilings, estimates)
+    search = _Search(strategy, wanted, wish, shape, ceilings, estimates)
     if plan := search.run(may_spill=True) or search.run_from_disk():
         return plan
     raise NoFitError(shortage(search.least, wish, budget))
@@ -63,16 +74,17 @@ def _best_plan(wish: Wish, shape: ModelShape, budget: Budget, ceilings: Ceilings
 
 class _Search:
     def __init__(
-        self, wanted: Settings, wish: Wish, shape: ModelShape, ceilings: Ceilings, estimates: Estimates
+        self,
+        strategy: Strategy,
+        wanted: Settings,
+        wish: Wish,
+        shape: ModelShape,
+        ceilings: Ceilings,
+        estimates: Estimates,
     ) -> None:
-        self._wanted, self._wish, self._shape, self._ceilings, self._estimates = (
-            wanted,
-            wish,
-            shape,
-            ceilings,
-            estimates,
-        )
-        self._ladder = Ladder(wish, shape)
+        self._wanted, self._wish, self._shape = wanted, wish, shape
+        self._ceilings, self._estimates = ceilings, estimates
+        self._ladder = Ladder(wish, shape, strategy)
         self._start, self._reasons = allowed_settings(wanted, wish, shape, estimates.budget, ceilings)
         estimate = estimates.of(self._start)
         if estimate is None:

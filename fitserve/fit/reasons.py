@@ -9,7 +9,8 @@ from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.estimates import GPUS, Estimate
 from fitserve.fit.memory import HOST
 from fitserve.fit.setting_row import Unit
-from fitserve.fit.settings import REPORTED, ROWS, ModelShape, Settings, is_lower
+from fitserve.fit.settings import REPORTED, ROWS, Settings, is_lower
+from fitserve.fit.shape import ModelShape
 from fitserve.fit.sizes import mib
 from fitserve.fit.wish import Wish
 

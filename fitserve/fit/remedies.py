@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from fitserve.fit.ladder import LEAST_UBATCH
 from fitserve.fit.lessons import Lessons
 from fitserve.fit.memory import HOST, Hardware, Memory, usage_on
-from fitserve.fit.settings import ModelShape, Settings, is_quantized
+from fitserve.fit.settings import Settings, is_quantized
+from fitserve.fit.shape import ModelShape
 from fitserve.fit.wish import Wish
 
 SHRINK = 0.75
@@ -101,6 +102,11 @@ def guess_less(case: Case) -> bool:
         return False
     case.limit(speculation=case.settings.speculation // (2 if case.lessons.ceilings.speculation is None else 4))
     return True
+
+
+def drop_head(case: Case) -> bool:
+    case.limit(no_head=True)
+    return case.settings.mtp and not case.wish.pins("mtp")
 
 
 def halve_ubatch(case: Case, floor: int = LEAST_UBATCH, times: int = 1) -> bool:

@@ -1,4 +1,4 @@
-"""Every setting, one row each, and what a model is like."""
+"""Every setting, one row each."""
 
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -197,12 +197,24 @@ class Settings(Struct, frozen=True, kw_only=True):
         int,
         Row(
             unit=Unit.COUNT,
-            help="tokens guessed ahead in one step, 0 to 64",
+            help="tokens guessed ahead in one step, 0 to 64; on a recurrent model, for each slot",
             bounds=(0, 64),
             pinnable=True,
             doubles_from=8,
         ),
     ] = 0
+    mtp: Annotated[
+        bool,
+        Row(
+            unit=Unit.SWITCH,
+            help="guess ahead with the model's multi-token prediction head",
+            pinnable=True,
+            moves_weights=True,
+            llama=lambda settings: {"--spec-type": "draft-mtp" if settings.mtp else None},
+        ),
+    ] = False
+    # The wrong guesses that each slot can take back, where each takes a copy of a recurrent state.
+    rollback: Annotated[int, Row(unit=Unit.COUNT, reported=False)] = 0
     prompt_cache: Annotated[
         int,
         Row(
@@ -256,7 +268,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def outputs(self) -> int:
         """The most rows of logits that one step asks for. Every slot needs one; guesses share the rest."""
-        return min(self.parallel + self.speculation, self.batch)
+        return min(self.parallel + self.guesses, self.batch)
+
+    @property
+    def guesses(self) -> int:
+        """In one step, by all slots together."""
+        return self.parallel * self.rollback or self.speculation
 
 
 _HINTS = get_type_hints(Settings, include_extras=True)
@@ -272,24 +289,3 @@ def is_lower(setting: str, value: Any, than: Any) -> bool:
     if rank := ROWS[setting].rank:
         return rank(value) < rank(than)
     return bool(value < than if isinstance(value, int) else value != than)
-
-
-class ModelShape(Struct, frozen=True, kw_only=True):
-    """The few facts about a model that the planner needs beyond its dry runs."""
-
-    blocks: int
-    trained_context: int
-    vocab_size: int = 0
-    experts: int = 0
-    shared_table_bytes: int = 0  # of the embedding table, if that is the output matrix too
-    sliding: bool = False
-    recurrent: bool = False
-    embedding: bool = False
-    has_projector: bool = False
-    has_draft: bool = False
-    min_ubatch: int = 1  # some projectors need a whole image in one ubatch
-
-    @property
-    def layers(self) -> int:
-        """As llama.cpp counts them: the output layer is one more."""
-        return self.blocks + 1

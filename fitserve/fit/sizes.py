@@ -46,6 +46,14 @@ def parse_bytes(text: str | int) -> int:
     return amount.bytes
 
 
+def parse_bandwidth(text: str) -> float:
+    """Bytes a second. A bare number is GB/s, as cards are sold."""
+    match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d+)?)\s*(?:([gt])(i?)b?(?:/s|ps)?)?\s*", text, re.IGNORECASE | re.ASCII)
+    if not match or not float(match[1]):
+        raise ValueError(f"{text!r} is not a bandwidth; write one like 936GB/s")
+    return float(match[1]) * float(1024 if match[3] else 1000) ** (4 if (match[2] or "").lower() == "t" else 3)
+
+
 def mib(size: int) -> str:
     """Rounded up, so that a shortfall is never shown as zero."""
     return f"{-(-size // MiB):,} MiB"

@@ -8,13 +8,16 @@ from fitserve.fit.budget import Budget
 from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT
 from fitserve.fit.lessons import Ceilings
 from fitserve.fit.plan import NoFitError
-from fitserve.fit.settings import ModelShape, Settings, is_quantized
+from fitserve.fit.settings import Settings, is_quantized
+from fitserve.fit.shape import ModelShape
 from fitserve.fit.sizes import GiB
 from fitserve.fit.wish import Wish
 
 DEFAULT_SPECULATION = 63
+DEFAULT_ROLLBACK, MOST_ROLLBACK = 3, 16
 PIPELINE_BATCH = 2048  # several GPUs overlap their work only within one batch
 FAILURE = "an earlier attempt failed"
+BROKEN_HEAD = "the head cannot be used"
 
 
 def longest_context(wish: Wish, shape: ModelShape) -> int:
@@ -49,7 +52,8 @@ def wanted_settings(wish: Wish, shape: ModelShape, budget: Budget, devices: tupl
         "ubatch": min(512, wish.batch or 512),
         "gpu_layers": shape.layers if devices else 0,
         "parallel": 4 if generates else 32,
-        "speculation": DEFAULT_SPECULATION if generates and not shape.recurrent else 0,
+        "speculation": _usual_speculation(shape),
+        "mtp": shape.has_head,
         "prompt_cache": _usual_prompt_cache(budget) if generates else 0,
         "load_mode": "none" if avoids_mmap else "mmap",
         "draft": shape.has_draft,
@@ -63,7 +67,9 @@ def wanted_settings(wish: Wish, shape: ModelShape, budget: Budget, devices: tupl
     if shape.embedding:
         context = min(context, wish.ubatch or context)
     wanted = with_derived(replace(settings, context=context), wish, shape)
-    return replace(wanted, gpu_layers=layers, moe_cache=settings.moe_cache)  # with no GPU these are losses to report
+    # Where these cannot be had, they are losses to report.
+    mtp = wanted.mtp or bool(wish.mtp)
+    return replace(wanted, gpu_layers=layers, moe_cache=settings.moe_cache, speculation=settings.speculation, mtp=mtp)
 
 
 def allowed_settings(
@@ -110,10 +116,17 @@ def allowed_settings(
         force("projector_on_gpu", False, FAILURE)
     if not (settings.devices and shape.experts):
         force("moe_cache", 0, "an expert cache needs a GPU and a model with experts")
-    if shape.recurrent or shape.embedding:
+    if not _usual_speculation(shape):
         force("speculation", 0, "this model's cache cannot be rolled back")
+    elif shape.takes_rollback:
+        force("speculation", min(settings.speculation, MOST_ROLLBACK), "each guess takes a copy of the model's state")
     if not settings.speculation:
-        force("draft", False, reasons.get("speculation", "speculation is off"))
+        for guesser in ("draft", "mtp"):
+            force(guesser, False, reasons.get("speculation", "speculation is off"))
+    if not shape.has_head:
+        force("mtp", False, "the model has no head, and there is no mtp-*.gguf beside it")
+    elif shape.head_problem or ceilings.no_head:
+        force("mtp", False, f"{BROKEN_HEAD}: {shape.head_problem}" if shape.head_problem else FAILURE)
     return with_derived(settings, wish, shape), reasons
 
 
@@ -123,8 +136,18 @@ def with_derived(settings: Settings, wish: Wish, shape: ModelShape) -> Settings:
         settings = replace(settings, gpu_layers=0, cpu_moe_layers=0, moe_cache=0, projector_on_gpu=False)
     if shape.embedding:
         return replace(settings, ubatch=settings.context, batch=settings.context)
+    if shape.takes_rollback:  # the engine needs a ubatch longer than a token and its guesses
+        depth = max(0, min(settings.speculation, settings.ubatch - 2, settings.context - 2))
+        settings = replace(settings, speculation=depth, rollback=depth)
+    settings = replace(settings, mtp=settings.mtp and settings.speculation > 0)
     batch = wish.batch or (PIPELINE_BATCH if len(settings.devices) > 1 else 0)
     return replace(settings, batch=max(batch, settings.ubatch, settings.parallel))
+
+
+def _usual_speculation(shape: ModelShape) -> int:
+    if shape.takes_rollback:
+        return DEFAULT_ROLLBACK
+    return 0 if shape.recurrent or shape.embedding else DEFAULT_SPECULATION
 
 
 def _usual_prompt_cache(budget: Budget) -> int:

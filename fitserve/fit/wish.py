@@ -1,6 +1,6 @@
 """What the user asked for: a field for each setting that can be named, and how firmly."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct, defstruct
 
@@ -13,6 +13,7 @@ class _Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     threads: int | None = None
     min_context: int | None = None
     soft_min_context: int | None = None
+    prefer: Literal["speed", "context"] | None = None
     pin: tuple[str, ...] = ()
     strict: bool = False
 

@@ -14,11 +14,13 @@ class Request(msgspec.Struct, frozen=True):
     revision: str | None
     projector: str | None  # a file of the repository
     find_projector: bool
+    find_head: bool = False
 
 
 class Fetched(msgspec.Struct, frozen=True):
     model: str
     projector: str | None = None
+    head: str | None = None
 
 
 def fetch(request: Request) -> Fetched:

@@ -14,6 +14,7 @@ _QUANT = re.compile(
 _COMPANION = re.compile(r"mmproj|^(?:mtp|eagle3|dflash)-|(?:^|\.)imatrix(?:_[a-z]+)?$", re.IGNORECASE)
 _FILLER = {"mmproj", "model", "ggml", "gguf"}
 _PROJECTOR_QUANTS = ("F16", "BF16", "Q8_0", "F32")
+_HEAD_QUANTS = ("Q8_0", "Q4_K_M", "Q4_0", "F16", "BF16")
 
 
 def stem(path: PurePath) -> str:
@@ -56,19 +57,27 @@ def models_among(paths: Iterable[P]) -> list[P]:
 
 def projectors_among(paths: Iterable[P]) -> list[P]:
     """Best first."""
-
-    def rank(path: P) -> tuple[int, int, P]:
-        return -len(family(path)), (*_PROJECTOR_QUANTS, quant(path)).index(quant(path)), path
-
-    return sorted((path for path in paths if is_gguf(path) and "mmproj" in path.name.lower()), key=rank)
+    projectors = (path for path in paths if is_gguf(path) and "mmproj" in path.name.lower())
+    return sorted(projectors, key=lambda path: _rank(path, _PROJECTOR_QUANTS))
 
 
 def projectors_for(model: P, neighbours: list[P]) -> list[P]:
-    """The projectors whose names fit the model. One that names no model fits only a model that is alone."""
-    own = family(model)
-    alone = all(family(other) == own for other in models_among(neighbours))
+    return [path for path in projectors_among(neighbours) if _belongs_to(model, family(path), neighbours)]
 
-    def fits(named: tuple[str, ...]) -> bool:
-        return own[: len(named)] == named if named and own else alone
 
-    return [path for path in projectors_among(neighbours) if fits(family(path))]
+def head_for(model: P, neighbours: list[P]) -> P | None:
+    """The `mtp-` file whose name fits best. Its guesses are checked, so a small quantization will do."""
+    heads = (path for path in neighbours if is_gguf(path) and path.name.lower().startswith("mtp-"))
+    fitting = [path for path in heads if _belongs_to(model, family(path)[1:], neighbours)]
+    return min(fitting, key=lambda path: _rank(path, _HEAD_QUANTS), default=None)
+
+
+def _belongs_to(model: P, named: tuple[str, ...], neighbours: list[P]) -> bool:
+    """A companion that names no model fits only a model that is alone."""
+    if named and (own := family(model)):
+        return own[: len(named)] == named
+    return all(family(other) == family(model) for other in models_among(neighbours))
+
+
+def _rank(path: P, quants: tuple[str, ...]) -> tuple[int, int, P]:
+    return -len(family(path)), (*quants, quant(path)).index(quant(path)), path

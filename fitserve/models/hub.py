@@ -74,9 +74,10 @@ def _take(request: Request, snapshot: Snapshot) -> Fetched:
         model, *_ = [snapshot.file(shard) for shard in filenames.shards(chosen)]
         if request.find_projector:
             projector = choose_projector(chosen, snapshot.files)
+        head = filenames.head_for(chosen, snapshot.files) if request.find_head else None
     else:
-        model = _imported(snapshot, request.quant)
-    return Fetched(str(model), str(snapshot.file(projector)) if projector else None)
+        model, head = _imported(snapshot, request.quant), None
+    return Fetched(str(model), *(str(snapshot.file(each)) if each else None for each in (projector, head)))
 
 
 def _imported(snapshot: Snapshot, quant: str | None) -> Path:

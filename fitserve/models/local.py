@@ -21,6 +21,7 @@ class LocalModel:
     projector: Path | None
     fingerprint: str  # the same wherever the files are
     size: int  # of all shards, without the projector
+    head: Path | None = None  # for multi-token prediction
 
 
 def open_model(path: Path, projector: Path | None = None) -> LocalModel:

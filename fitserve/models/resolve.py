@@ -35,7 +35,9 @@ def check_local(name: str) -> None:
         resolve(name, projector=NO_PROJECTOR)
 
 
-def resolve(name: str, *, revision: str | None = None, projector: str | None = None) -> LocalModel:
+def resolve(
+    name: str, *, revision: str | None = None, projector: str | None = None, with_head: bool = False
+) -> LocalModel:
     """Blocks while it downloads or imports. `projector` is a path, a file of the repository, or "none"."""
     path = _as_path(name)
     hub = None if path else _as_repository(name)
@@ -47,8 +49,9 @@ def resolve(name: str, *, revision: str | None = None, projector: str | None = N
         from fitserve.models.fetch import Request, fetch  # a local model should not pay for these imports
 
         in_repository = projector if named and not _exists(named) else None
-        fetched = fetch(Request(hub[1], hub[2], revision, in_repository, find_projector=not projector))
+        fetched = fetch(Request(hub[1], hub[2], revision, in_repository, not projector, with_head))
         path, offered = Path(fetched.model), [Path(fetched.projector)] if fetched.projector else []
+        head = Path(fetched.head) if fetched.head else None
         named = offered[0] if in_repository else named
     elif path:
         path, offered = _model_at(path), None
@@ -56,7 +59,9 @@ def resolve(name: str, *, revision: str | None = None, projector: str | None = N
         found = _in_stores(name)
         path, offered = found.path, [found.projector] if found.projector else None
 
-    model = open_model(path, named)
+    if not hub:
+        head = filenames.head_for(path, entries(path.parent)) if with_head else None
+    model = replace(open_model(path, named), head=head)
     if projector:
         return model
     return replace(model, projector=first_fitting(model.path, projectors_beside(path) if offered is None else offered))

@@ -73,7 +73,9 @@ class Journal:
             degraded=bool(kept) or self._falls_short(plan),
             warnings=tuple(slow_paths(plan, hardware)) if (hardware := self._model.facts.hardware) else (),
             usual_context=proposal.usual_context,
+            speed=None if plan.pages_from_disk else self._model.speeds.meter(self._model.facts).of(plan.settings),
         )
+        self._model.speeds.loaded()
         attempt = replace(self.snapshot.attempts[-1], outcome="loaded", actual=actual, seconds=seconds)
         totals = replace(totals, load_seconds=(*totals.load_seconds, seconds)[-KEPT_LOAD_TIMES:])
         self.update(fit=fit, attempts=(*self.snapshot.attempts[:-1], attempt), totals=totals)

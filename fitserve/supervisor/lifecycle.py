@@ -44,8 +44,9 @@ class Lifecycle:
         lanes: tuple[Lane, ...],
     ) -> None:
         self.spec, self._neighbours, self._inbox = spec, neighbours, neighbours.inboxes[spec.id]
-        self.leases, self.requests = Leases(self._inbox.ring), InFlight(self._inbox.ring)
         self._model = ModelWorker(spec, policy, source, neighbours, lanes)
+        self.speeds = self._model.speeds
+        self.leases, self.requests = Leases(self._inbox.ring), InFlight(self._inbox.ring, self.speeds)
         self._journal = Journal(self._model, neighbours, ledger)
         self._planning = Planning(self._model, self._journal, ledger, policy.limits)
         self._loader = Loader(self._model, self._journal, self._planning, neighbours)

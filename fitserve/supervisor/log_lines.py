@@ -11,6 +11,7 @@ from fitserve.fit.reasons import differences, in_words, losses, shown, transitio
 from fitserve.fit.regressions import describe
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import mib
+from fitserve.fit.speed import Speedometer, with_cost
 
 logger = logging.getLogger("fitserve")
 
@@ -19,11 +20,12 @@ class LogLines:
     def __init__(self, model: str) -> None:
         self._model = model
 
-    def planned(self, plan: Plan, fallbacks: tuple[Fallback, ...]) -> None:
+    def planned(self, plan: Plan, fallbacks: tuple[Fallback, ...], meter: Speedometer) -> None:
         for change in plan.changes:
             text = f"{transition(change.setting, change.requested, change.effective)} ({change.reason})"
             if named := [each for each in fallbacks if each.setting == change.setting]:
-                self._warn("fallback", f"fallback (estimate): {text}", **_fields(Cause.ESTIMATE, named))
+                cause, cost = named[0].cause, meter.cost_of(change, plan.settings)
+                self._warn("fallback", with_cost(f"fallback ({cause}): {text}", cost), **_fields(cause, named))
             else:
                 self._say(logging.INFO, "planned", text, setting=change.setting)
 
@@ -34,13 +36,16 @@ class LogLines:
     def lessons_dropped(self) -> None:
         self._warn("inherited", "nothing fits under what earlier failures taught; trying afresh")
 
-    def fell_back(self, failure: Failure, before: Settings, after: Settings, fallbacks: tuple[Fallback, ...]) -> None:
+    def fell_back(
+        self, failure: Failure, before: Settings, after: Settings, fallbacks: tuple[Fallback, ...], meter: Speedometer
+    ) -> None:
         changes = [transition(each.setting, each.before, each.after) for each in fallbacks]
         if before.layer_split != after.layer_split and len(after.devices) > 1:
             changes.append(f"layers on each GPU {before.layer_split} -> {after.layer_split}")
         text = (
             f"fallback ({failure.cause}): {in_words(failure)}; {', '.join(changes) or 'trying the same settings again'}"
         )
+        text = with_cost(text, meter.cost_between(before, after))
         self._warn("fallback", text, **_fields(failure.cause, fallbacks), device=failure.device, bytes=failure.bytes)
 
     def restart(self, failure: Failure) -> None:
@@ -56,6 +61,7 @@ class LogLines:
     def loaded(self, attempt: Attempt) -> None:
         names = ["context", "ubatch", "gpu_layers", "kv_type", "parallel"]
         names += ["cpu_moe_layers", "moe_cache"] if attempt.settings.cpu_moe_layers else []
+        names += ["mtp"] if attempt.settings.mtp else []
         settings = ", ".join(f"{name} {shown(name, getattr(attempt.settings, name))}" for name in names)
         memory = ", ".join(f"{mib(u.total)} on {u.device}" for u in attempt.actual if u.total or u.device != HOST)
         self._say(logging.INFO, "loaded", f"loaded in {attempt.seconds:.1f} s: {settings}; {memory}")

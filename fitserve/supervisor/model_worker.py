@@ -13,12 +13,15 @@ from fitserve import messages as m
 from fitserve.errors import CannotServeError
 from fitserve.file_stamps import overwritten
 from fitserve.fit.budget import Budget
-from fitserve.fit.causes import Blame, Cause, Failure
+from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.eviction import Machine, candidates
 from fitserve.fit.lessons import Lessons
 from fitserve.fit.memory import Hardware, Memory
 from fitserve.fit.plan import NoFitError, Plan, Proposal
-from fitserve.fit.settings import ModelShape, Settings
+from fitserve.fit.reasons import in_words
+from fitserve.fit.settings import Settings
+from fitserve.fit.shape import ModelShape
+from fitserve.fit.speed import Speedometer
 from fitserve.fit.wish import Wish
 from fitserve.hardware.cores import usable_cores
 from fitserve.hardware.unused_gpus import unused_gpu_advice
@@ -26,10 +29,12 @@ from fitserve.intake.pool import Intake, Lane
 from fitserve.process.card_view import CardView
 from fitserve.process.cards import Cards
 from fitserve.process.worker import RefusedError, Worker, WorkerFailedError
+from fitserve.supervisor.load_steps import load_in_steps
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.snapshot import WorkerFacts
 from fitserve.supervisor.source import Source, changed_files
 from fitserve.supervisor.spec import Located, ModelSpec, Policy
+from fitserve.supervisor.speeds import Speeds
 from fitserve.supervisor.surveyor import Surveyor
 
 R = TypeVar("R", bound=m.Reply)
@@ -57,7 +62,9 @@ class ModelWorker:
         )
         named = () if policy.assumed_gpus else spec.wish.devices
         self._cards = Cards(self._start_worker, named, neighbours.driver_costs, lambda: neighbours.held_beside(spec.id))
-        self._surveyor = Surveyor(policy)
+        self._surveyor, self._threads = Surveyor(policy), spec.wish.threads or usable_cores()
+        self.speeds = Speeds(policy, self._threads)
+        self._head_crashed: tuple[str, str] = "", ""  # under which fingerprint, and with which words
         self._located = Located(m.ModelFiles(""), "")
         self._can_estimate = True
         self._loaded: Memory = ()
@@ -151,9 +158,18 @@ class ModelWorker:
         if intake:
             intake.workers_end.close()
         self.facts = replace(self.facts, pid=worker.pid, stamps=files.stamps)
-        threads = self.spec.wish.threads or usable_cores()
-        opened = await worker.call(m.Open(files, threads, self.spec.chat_template, descriptor), m.Opened)
-        info = replace(opened.info, sampling=opened.info.sampling | self.spec.sampling)
+        opened = await worker.call(m.Open(files, self._threads, self.spec.chat_template, descriptor), m.Opened)
+        shape = opened.info.shape
+        if shape.has_head and not shape.head_problem and self.spec.wish.mtp is not False:
+            known = self._head_crashed[1] if self._head_crashed[0] == fingerprint else ""
+            try:
+                shape = replace(shape, head_problem=(await worker.call(m.TryHead(known), m.Tried)).problem)
+            except WorkerFailedError as error:
+                if known or error.outside:
+                    raise
+                self._head_crashed = fingerprint, in_words(error.failure) or "it crashes the engine"
+                return await self._start(view)
+        info = replace(opened.info, shape=shape, sampling=opened.info.sampling | self.spec.sampling)
         self.facts, self._can_estimate = replace(self.facts, info=info, fingerprint=fingerprint), opened.can_estimate
         return worker
 
@@ -224,6 +240,11 @@ class ModelWorker:
         call = m.ChooseVictims(self._possible(wish, machine.budget()), machine, lessons.ceilings, order)
         return (await self.call(call, m.Chosen)).victims
 
+    async def speedometer(self, plan: Plan) -> Speedometer:
+        """One that knows the devices of this plan, and of earlier ones."""
+        await self.speeds.prepare(plan, self.facts, lambda call: self.call(call, m.Timed))
+        return self.speeds.meter(self.facts)
+
     async def dry_run(self, settings: Settings) -> Memory:
         """Raises `RefusedError` for settings that the engine will not take."""
         return (await self.call(m.DryRun(settings), m.Measured)).memory
@@ -235,9 +256,7 @@ class ModelWorker:
         worker.expect(serving=False, uses_nodes=uses_nodes)
         self._loaded = ()
         try:
-            actual = (await self.call(m.Load(settings, self._disk_cache()), m.Measured)).memory
-            if settings.speculation and settings.devices:
-                actual = await self._prove_guesses()
+            actual = await load_in_steps(worker, m.Load(settings, self._disk_cache()))
         except RefusedError as error:
             raise WorkerFailedError(Failure(Cause.NOT_MEMORY, words=str(error))) from error
         if paths := await self.changed_files():
@@ -259,14 +278,6 @@ class ModelWorker:
             with suppress(WorkerFailedError, TimeoutError):
                 async with asyncio.timeout(CATCH_UP_SECONDS + 1):
                     await self.call(m.CatchUp(CATCH_UP_SECONDS), m.Done)
-
-    async def _prove_guesses(self) -> Memory:
-        try:
-            return (await self.call(m.ProveGuesses(), m.Measured)).memory
-        except WorkerFailedError as error:
-            if error.failure.out_of_memory and error.failure.can_blame(Blame.DEVICE):
-                raise WorkerFailedError(replace(error.failure, cause=Cause.GUESSES)) from error
-            raise
 
     def _machine(self, hardware: Hardware, lessons: Lessons) -> Machine:
         return Machine(hardware, self._policy.limits, lessons.corrections, self._neighbours.of(self.spec.id))

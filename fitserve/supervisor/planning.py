@@ -59,6 +59,7 @@ class Planning:
         if job.next:
             await self._model.survey()  # a new worker has yet to meet the nodes
             if await self._model.prepare_for(job.next.plan.settings):
+                await self._model.speedometer(job.next.plan)
                 return Choice(job.next)
         await self._model.unload()
         if job.from_ledger and not job.inherited:
@@ -73,6 +74,7 @@ class Planning:
             found = await self._plan_or_evict(job, hardware)
         if isinstance(found, list):
             return found
+        await self._model.speedometer(found.plan)
         if job.from_ledger:
             return await self._announce_first(job, found, hardware)
         failure: Failure | None
@@ -142,7 +144,7 @@ class Planning:
         job.from_ledger, job.fallbacks = False, in_force(earlier, requested, settings)
         journal.update(requested=requested)
         journal.count_fallbacks(named + job.fallbacks)
-        journal.log.planned(first, named)
+        journal.log.planned(first, named, await self._model.speedometer(first))
         journal.log.inherited(job.fallbacks)
         if job.failed and job.failed.failure:
             named += self._fall_back(job, job.failed.failure, job.failed.settings, settings, hardware)
@@ -156,7 +158,7 @@ class Planning:
         fallbacks = caused_by(failure.cause, before, after, time.time())
         job.fallbacks += fallbacks
         self._journal.count_fallbacks(fallbacks)
-        self._journal.log.fell_back(failure, before, after, fallbacks)
+        self._journal.log.fell_back(failure, before, after, fallbacks, self._model.speeds.meter(self._model.facts))
         return fallbacks
 
     async def _look_for_regressions(self, plan: Plan) -> None:

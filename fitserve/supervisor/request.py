@@ -39,8 +39,9 @@ class Request:
         """`on_change` is called when it ends, and when its reader has caught up."""
         self.id, self.prompt, self.sampling, self._on_change = id, prompt, sampling, on_change
         self.stamps = stamps  # of the files whose tokens these are
-        self._room = room_for_answer(max_tokens)
         self.max_tokens = min(max_tokens or context, context - len(prompt.ids))
+        # A limit that the context held when the request came is still held after a crash.
+        self._room = self.max_tokens if self.max_tokens == max_tokens else room_for_answer(max_tokens)
         self.answer = array("i")
         self.cached_tokens = self.prompt_read = 0
         self.queue_seconds: float | None = None

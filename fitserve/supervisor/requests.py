@@ -18,6 +18,7 @@ from fitserve.errors import (
 from fitserve.process.worker import Worker
 from fitserve.supervisor.request import Ending, Request
 from fitserve.supervisor.snapshot import Snapshot
+from fitserve.supervisor.speeds import Speeds
 from fitserve.supervisor.status import RequestStatus
 
 CRASHES_ALONE = 2
@@ -34,11 +35,11 @@ class _Attached(NamedTuple):
 
 
 class InFlight:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, on_change: Callable[[], None], speeds: Speeds) -> None:
         self.replays = self.cells = 0
         self.progressed = False  # since the worker was attached
         self.engine_call = asyncio.Lock()  # one at a time, so that a crash points at its cause
-        self._on_change = on_change
+        self._on_change, self._speeds = on_change, speeds
         self._requests: dict[Request, None] = {}  # in order of arrival
         self._unread: set[Request] = set()  # ended, with tokens that their readers have yet to take
         self._submitted: dict[int, Request] = {}
@@ -165,6 +166,8 @@ class InFlight:
         if not (attached := self._attached):
             return
         self._running, self.cells = step.running, step.cells
+        if step.tally and (fit := attached.snapshot.fit):
+            self._speeds.note(step.tally, fit.plan.settings, attached.snapshot.worker)
         for progress in step.progress:
             if not (request := self._submitted.get(progress.request)):
                 continue

@@ -12,6 +12,7 @@ from fitserve.fit.memory import Hardware, Memory
 from fitserve.fit.plan import Plan
 from fitserve.fit.settings import Settings
 from fitserve.fit.sharing import Claim
+from fitserve.fit.speed import Speed
 from fitserve.messages import ModelInfo, Stamp
 from fitserve.supervisor.states import LOADED, State
 
@@ -40,6 +41,7 @@ class Fit(Struct, frozen=True, kw_only=True):
     degraded: bool
     warnings: tuple[str, ...] = ()  # about what makes it slow
     usual_context: int | None = None  # set while the context is longer than that for some request's sake
+    speed: Speed | None = None  # as predicted
 
 
 class Totals(Struct, frozen=True, kw_only=True):

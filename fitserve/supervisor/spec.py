@@ -30,6 +30,12 @@ class ModelSpec:
     sampling: dict[str, float] = field(default_factory=dict)
 
 
+class AssumedCard(NamedTuple):
+    name: str
+    size: int
+    bandwidth: float | None  # bytes a second
+
+
 class DiskQuota(NamedTuple):
     folder: Path
     capacity: int
@@ -39,7 +45,7 @@ class DiskQuota(NamedTuple):
 class Policy:
     limits: Limits = field(default_factory=Limits)
     nodes: tuple[str, ...] = ()
-    assumed_gpus: tuple[int, ...] = ()
+    assumed_gpus: tuple[AssumedCard, ...] = ()
     verbose: bool = False
     hang_seconds: float = 30
     max_queue: int = 256
@@ -47,4 +53,5 @@ class Policy:
     comeback_seconds: float = 30
     grow_context: bool = True
     disk_cache: DiskQuota | None = None
+    speeds_folder: Path | None = None
     worker_command: tuple[str, ...] = ENGINE_COMMAND

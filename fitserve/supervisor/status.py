@@ -7,6 +7,7 @@ from msgspec import Struct
 from fitserve.fit.attempt import Attempt, Change, Regression
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import Settings
+from fitserve.fit.speed import Speed
 
 StateName = Literal["unloaded", "loading", "ready", "recovering", "failed"]
 
@@ -58,6 +59,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     requests_running: int
     requests_waiting: int
     kv_cache_usage: float
+    predicted_speed: Speed | None = None  # when it was loaded
+    measured_speed: float | None = None  # tokens a second lately, of an answer that was written alone
     # Totals since this process started. Fallbacks include those inherited from the ledger.
     load_attempts: dict[str, int]  # "loaded" and "failed"
     load_seconds: tuple[float, ...]  # of the latest 1,000 successful loads; `load_attempts` counts them all
@@ -67,3 +70,5 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     worker_restarts: int
     replays: int
     evictions: int
+    drafted_tokens: dict[str, int] = {}  # by source: "ngram", "mtp" or "draft"
+    accepted_tokens: dict[str, int] = {}

@@ -45,8 +45,8 @@ class Surveyor:
     ) -> Hardware:
         """`others` is what our other models hold."""
         self._connected |= nodes.keys()
-        if sizes := self._policy.assumed_gpus:
-            found = [*(_assumed(index, size) for index, size in enumerate(sizes)), *(d for d in found if d.endpoint)]
+        if cards := self._policy.assumed_gpus:
+            found = [*(_assumed(card.name, card.size) for card in cards), *(d for d in found if d.endpoint)]
         devices = cross_check([_within_offer(_beside(device, others), nodes) for device in found])
         held = held_on_host(anonymous_bytes(self._pid) - self._idle_bytes, usage_on(loaded, HOST).anonymous, devices)
         own = anonymous_bytes(os.getpid()) + self._idle_bytes + others[HOST]
@@ -59,8 +59,7 @@ def held_on_host(resident: int, reported: int, devices: Sequence[Device]) -> int
     return max(0, resident, shared and shared + reported)
 
 
-def _assumed(index: int, size: int) -> Device:
-    name = f"GPU{index}"
+def _assumed(name: str, size: int) -> Device:
     return Device(name=name, description="assumed", total=size, free=size, driver=USUAL_DRIVER_BYTES, untouched=True)
 
 

@@ -15,7 +15,8 @@ from fitserve.api.app import create_app
 from fitserve.api.options import ApiOptions
 from fitserve.chat import ChatTemplate
 from fitserve.errors import UnknownModelError
-from fitserve.fit.settings import ModelShape, Settings
+from fitserve.fit.settings import Settings
+from fitserve.fit.shape import ModelShape
 from fitserve.messages import ModelInfo
 from fitserve.request_parts import Picture, Prompt, Token
 from fitserve.supervisor.interface import Rendered

@@ -9,7 +9,7 @@ from functools import cache
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from fitserve.chat import CallArguments, CallStart, ChatTemplate, Content, Reasoning, Turn
-from fitserve.fit.settings import ModelShape
+from fitserve.fit.shape import ModelShape
 from fitserve.messages import ModelInfo
 from fitserve.request_parts import Text
 from tests.rig import engine_source

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from fitserve.config import Config, ModelConfig, add_flags
-from fitserve.config.keys import GENERAL, KEYS, LIMITS, MODEL, SERVER, SETTINGS
+from fitserve.config.keys import GENERAL, KEYS, LIMITS, MODEL, SERVER, SETTINGS, Kind
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Cause
 from fitserve.fit.wish import Wish
@@ -50,4 +50,5 @@ def test_help_shows_every_flag():
 
 def test_advice_names_flags_that_exist():
     ours = re.sub(r"\([^)]*\)", "", " ".join(cause.row.advice for cause in Cause))
-    assert set(re.findall(r"--[a-z-]+", ours)) <= {key.flag for key in KEYS.values()}
+    negations = {f"--no-{key.flag[2:]}" for key in KEYS.values() if key.kind is Kind.SWITCH}
+    assert set(re.findall(r"--[a-z-]+", ours)) <= {key.flag for key in KEYS.values()} | negations

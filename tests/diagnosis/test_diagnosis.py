@@ -39,7 +39,7 @@ def test_cause_device_and_size_survive_any_wrapping(log, expected):
 
 
 def test_every_cause_that_a_log_can_show_is_covered():
-    assert set(LOGS) == set(Cause) - {Cause.ESTIMATE, Cause.GUESSES, Cause.SPILL}
+    assert set(LOGS) == set(Cause) - {Cause.ESTIMATE, Cause.GUESSES, Cause.HEAD, Cause.SPILL}
 
 
 def test_rules_start_with_text_to_search_for():

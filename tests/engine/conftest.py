@@ -4,17 +4,22 @@ import math
 
 import pytest
 
+from fitserve.engine import scheduler
 from fitserve.engine.backends import start_backends
 from fitserve.engine.devices import Devices
+from fitserve.engine.guessing import guesser
 from fitserve.engine.library import llama
 from fitserve.engine.log import engine_log
 from fitserve.engine.reuse import shared_cache
+from tests.engine.driver import Clock
 
 
 @pytest.fixture(autouse=True)
-def saving_always_pays(monkeypatch):
+def made_up_times(monkeypatch):
     """So that the paths taken do not depend on this machine's speed."""
     monkeypatch.setattr(shared_cache, "SAVED_BYTES_A_SECOND", math.inf)
+    for module in (scheduler, guesser):
+        monkeypatch.setattr(module, "time", Clock)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Steps a real model's scheduler by hand, and checks its logits against a fresh cache."""
 
 import random
+import time
 from array import array
 
 import numpy as np
@@ -9,6 +10,8 @@ from msgspec.structs import replace
 from fitserve.engine.model import Model
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
+from fitserve.fit.start import with_derived
+from fitserve.fit.wish import Wish
 from fitserve.messages import Generate, ModelFiles
 from fitserve.request_parts import Mark, Place, Prompt, Sampling
 from tests import rig
@@ -20,18 +23,42 @@ SETTINGS = Settings(
 ROUNDING = {"tiny-sliding": 2e-3, "tiny-recurrent": 2e-3, "smollm2-135m": 0.35}  # the last has 8-bit activations
 
 
+class Clock:
+    """Made-up times, so that what is guessed does not depend on this machine. By default a GPU's."""
+
+    now, step, token, head = 0.0, 1.0, 0.0, 0.1
+
+    @classmethod
+    def perf_counter(cls):
+        return cls.now
+
+    monotonic = staticmethod(time.monotonic)
+
+
 class Driver:
     def __init__(self, name, devices):
-        self.model, self.rounding = Model(ModelFiles(str(rig.model(name))), devices, threads=1), ROUNDING[name]
-        self.name, self.numbers = name, iter(range(10**6))
+        head = str(rig.model(f"mtp-{name}")) if name in ("tiny-sliding", "tiny-headless") else None
+        self.model = Model(ModelFiles(str(rig.model(name)), head=head), devices, threads=1)
+        self.name, self.numbers, self.rounding = name, iter(range(10**6)), ROUNDING.get(name, 2e-3)
 
     def load(self, **changes):
-        self.model.load(replace(SETTINGS, **changes))
-        self.scheduler, self.decoded = self.model.scheduler, []
-        decode = self.model.context.decode
-        self.model.context.decode = lambda pieces: (
-            self.decoded.append(sum(len(p.tokens) for p in pieces)) or decode(pieces)
-        )
+        settings = with_derived(replace(SETTINGS, **changes), Wish(), self.model.shape)
+        self.model.load(settings)
+        if settings.mtp:
+            self.model.start_head()
+        self.scheduler, self.decoded, self.head_decoded = self.model.scheduler, [], []
+        self._watch(self.model.context, self.decoded, lambda count: Clock.step + count * Clock.token)
+        if settings.mtp:
+            self._watch(self.scheduler.guesser.head._head, self.head_decoded, lambda _: Clock.head)
+
+    @staticmethod
+    def _watch(context, counts, seconds):
+        def decode(pieces, *hidden, real=context.decode):
+            counts.append(sum(len(piece.tokens) for piece in pieces))
+            Clock.now += seconds(counts[-1])
+            return real(pieces, *hidden)
+
+        context.decode = decode
 
     def add(self, prompt, count, answer=(), **sampling):
         prompt, answer = prompt if isinstance(prompt, Prompt) else Prompt(array("i", prompt)), array("i", answer)

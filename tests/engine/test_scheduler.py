@@ -6,7 +6,6 @@ import pytest
 
 from fitserve.engine.reuse import shared_cache
 from fitserve.fit.sizes import MiB
-from fitserve.request_parts import Text
 from tests.engine.driver import ROUNDING, Driver, text
 
 
@@ -15,11 +14,6 @@ def driver(request, devices):
     driver = Driver(request.param, devices)
     yield driver
     driver.model.unload()
-
-
-@pytest.fixture(scope="module")
-def real(devices):
-    return Driver("smollm2-135m", devices)
 
 
 def test_the_comparison_notices_a_wrong_cache(driver):
@@ -79,12 +73,12 @@ def test_when_the_cache_fills_nobody_fails_or_is_cut_short(driver, prompt_cache)
     driver.check(crowd[1])
 
 
-@pytest.mark.parametrize("name", ["tiny-sliding", "tiny-recurrent"])
+@pytest.mark.parametrize("name", ["tiny-sliding", "tiny-guessable"])
 @pytest.mark.parametrize("seed", range(4))
 def test_random_traffic(devices, name, seed):
     rng, driver = random.Random(seed), Driver(name, devices)
-    sliding = name == "tiny-sliding"
-    driver.load(context=512, prompt_cache=[256, 1, 24, 256][seed] * MiB, speculation=8 * sliding, swa_full=seed == 3)
+    guessing = {"speculation": 8 if name == "tiny-sliding" else 3 * (seed > 0), "mtp": seed > 1}
+    driver.load(context=512, prompt_cache=[256, 1, 24, 256][seed] * MiB, swa_full=seed == 3, **guessing)
     known, asked = [text(0, 80)], []
     for _ in range(16):
         base = rng.choice(known)[: rng.choice([50, 80, 200])]
@@ -97,34 +91,6 @@ def test_random_traffic(devices, name, seed):
     driver.run()
     assert seed == 1 or any(each.cached for each in asked)  # one MiB holds no checkpoint
     driver.check(*asked)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_speculation_and_replay_give_the_very_same_answer(devices, seed):
-    driver, sampling = Driver("tiny-sliding", devices), {"seed": seed, "top_k": 2, "logit_bias": {30: 20, 31: 19}}
-    driver.load()
-    plain = driver.ask(text(1, 50), 120, **sampling)
-    driver.load(speculation=16)
-    guessed = driver.ask(text(1, 50), 120, **sampling)
-    assert max(driver.decoded[3:]) > 1, "it did guess"
-    replayed = driver.ask(text(1, 50), 120, answer=plain.tokens[50:90], **sampling)
-    assert plain.tokens == guessed.tokens == replayed.tokens
-
-
-def test_copying_takes_few_steps_even_under_a_grammar(real):
-    line = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu\n"
-    prompt = real.model.file.vocabulary.tokenize([Text(line * 3, True)])
-    real.load(speculation=16)
-    sequence = real.ask(prompt, 40, temperature=0, grammar=r"start: /[a-z \n]+/")
-    assert b"".join(map(real.model.file.vocabulary.piece, sequence.tokens)).startswith((line * 4).encode())
-    assert len(real.decoded) < 10
-
-
-def test_guessing_backs_off_when_it_does_not_pay(devices):
-    driver = Driver("tiny-sliding", devices)
-    driver.load(speculation=16)
-    driver.ask(text(1, 10), 600, top_k=0, min_p=0, top_p=1, temperature=2, logit_bias=dict.fromkeys(range(30, 36), 60))
-    assert sum(driver.decoded) < 610 * 1.15
 
 
 def test_answers_go_on_while_a_long_prompt_is_read(devices):

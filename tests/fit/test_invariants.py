@@ -15,7 +15,7 @@ from fitserve.fit.planner import make_plan
 from fitserve.fit.sizes import GiB, MiB
 from fitserve.fit.start import with_derived
 from fitserve.fit.wish import Wish
-from tests.fit.toy import DENSE, MOE, RECURRENT, SLIDING, fits, machine
+from tests.fit.toy import DENSE, HEADED, MOE, RECURRENT, SLIDING, fits, machine
 
 NAMED = ("context", "ubatch", "gpu_layers", "kv_type", "parallel")
 STEP_UP = {
@@ -23,11 +23,12 @@ STEP_UP = {
     "ubatch": lambda now, wanted: min(wanted, now * 2),
     "gpu_layers": lambda now, _: now + 1,
     "parallel": lambda now, _: now + 1,
+    "speculation": lambda now, wanted: min(wanted, max(8, now * 2)),
     "cpu_moe_layers": lambda now, _: now - 1,
 }
 seeded = settings(derandomize=True, max_examples=200, phases=[Phase.generate], deadline=None, database=None)
 
-toys = st.sampled_from([DENSE, MOE, SLIDING, RECURRENT])
+toys = st.sampled_from([DENSE, MOE, SLIDING, RECURRENT, HEADED])
 sizes = st.integers(0, 480).map(lambda tenths: tenths / 10)
 budgets = st.builds(
     lambda gpus, ram, limited: machine(*gpus, ram=ram, limited=limited),
@@ -52,6 +53,7 @@ wishes = st.builds(
     parallel=st.none() | st.integers(1, 8),
     min_context=st.sampled_from([None, 512, 16384]),
     pin=st.lists(st.sampled_from(NAMED), max_size=2).map(tuple),
+    prefer=st.sampled_from([None, None, "speed", "context"]),
     strict=st.sampled_from([False, False, False, True]),
 )
 
@@ -109,7 +111,8 @@ def test_no_setting_is_lower_than_it_needs_to_be(toy, wish, gpu, ram):
         now, wanted = change.effective, change.requested
         one_step_up = STEP_UP[change.setting](now, wanted) if change.setting in STEP_UP else wanted
         better = with_derived(replace(plan.settings, **{change.setting: one_step_up}), wish, toy.shape)
-        assert not estimates.of(better).fits, change
+        follows_another = change.setting == "mtp" and not plan.settings.speculation
+        assert follows_another or not estimates.of(better).fits, change
 
 
 def hardware_with(gpus, hidden):

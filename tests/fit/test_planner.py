@@ -7,7 +7,7 @@ from fitserve.fit.budget import Budget, DeviceBudget
 from fitserve.fit.lessons import Ceilings
 from fitserve.fit.memory import usage_on
 from fitserve.fit.plan import NoFitError
-from fitserve.fit.settings import ModelShape
+from fitserve.fit.shape import ModelShape
 from fitserve.fit.sizes import GiB, MiB
 from tests.fit.toy import DENSE, MOE, RECURRENT, SLIDING, Toy, machine
 

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from fitserve.fit.budget import Budget, DeviceBudget
 from fitserve.fit.lessons import Ceilings
 from fitserve.fit.memory import HOST, Usage, combined, usage_on
 from fitserve.fit.plan import EngineRefusesError
 from fitserve.fit.planner import make_plan
-from fitserve.fit.settings import ModelShape, is_quantized, kv_bits
+from fitserve.fit.settings import is_quantized, kv_bits
+from fitserve.fit.shape import ModelShape, Reads
 from fitserve.fit.sizes import GiB, MiB
 from fitserve.fit.wish import Wish
 
@@ -21,6 +24,17 @@ class Toy:
     projector: int = 0
     draft: int = 0
 
+    def __post_init__(self):
+        shape = self.shape
+        reads = Reads(
+            layers=(self.layer,) * shape.layers,
+            experts=(self.experts // 16,) * shape.blocks + (0,),
+            head=2 * self.layer * shape.has_head,
+            cache_a_token=self.cache_per_token * shape.blocks,
+            matrix=(0, 0, 0),
+        )
+        object.__setattr__(self, "shape", replace(shape, reads=reads))
+
     def dry_run(self, s):
         if s.flash_attn == "off" and is_quantized(s.kv_type):
             raise EngineRefusesError("a quantized V cache needs flash attention")
@@ -28,7 +42,8 @@ class Toy:
         homes = [HOST] * (shape.layers - s.gpu_layers)
         homes += [name for name, count in zip(s.devices, s.layer_split, strict=True) for _ in range(count)]
         cells = min(s.context, 1024 * s.parallel) if shape.sliding and not s.swa_full else s.context
-        cache = int(cells * self.cache_per_token * kv_bits(s.kv_type) / 16) + shape.recurrent * s.parallel * 8 * MiB
+        states = shape.recurrent * s.parallel * (1 + s.rollback) * 8 * MiB
+        cache = int(cells * self.cache_per_token * kv_bits(s.kv_type) / 16) + states
         weights, parts = [(HOST, 200 * MiB)], []
         for index, home in enumerate(homes):
             weights.append((home, self.layer))
@@ -41,7 +56,7 @@ class Toy:
         parts += [Usage(name, compute=workspace) for name in computing]
         parts.append(Usage(HOST, compute=workspace // 2))
         last = s.devices[-1] if s.devices else HOST
-        parts.append(Usage(last, weights=self.draft * s.draft, cache=s.moe_cache))
+        parts.append(Usage(last, weights=self.draft * s.draft + self.layer * s.mtp, cache=s.moe_cache))
         parts.append(Usage(last if s.projector_on_gpu else HOST, weights=self.projector))
         return combined(parts)
 
@@ -53,6 +68,7 @@ DENSE = Toy(ModelShape(blocks=32, trained_context=131072))
 MOE = Toy(ModelShape(blocks=48, trained_context=262144, experts=128), 12 * MiB, 324 * MiB, 2048)
 SLIDING = Toy(ModelShape(blocks=48, trained_context=262144, sliding=True))
 RECURRENT = Toy(ModelShape(blocks=32, trained_context=1048576, recurrent=True), cache_per_token=1024)
+HEADED = Toy(replace(RECURRENT.shape, has_head=True, takes_rollback=True), cache_per_token=1024)
 
 
 def machine(*gpus, ram=64, limited=False):

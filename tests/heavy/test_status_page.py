@@ -12,6 +12,7 @@ from fitserve.fit.attempt import Attempt, Regression
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import Usage
 from fitserve.fit.settings import Settings
+from fitserve.fit.speed import Speed
 from fitserve.supervisor.status import DeviceStatus, RequestStatus
 from tests.api.scripted import FOREVER, ScriptedModels, model_status, serving
 from tests.rig import gpu_environment, model, set_hidden, set_tenant
@@ -238,6 +239,14 @@ def test_many_models_are_folded_and_filtered_and_share_a_device(page, scripted):
     expect(page.locator(".legend li:visible")).to_have_text(["Other models 7.0 GiB", "Free 9.0 GiB"])
     page.get_by_role("searchbox").fill("no such name")
     expect(page.get_by_text("No models to show.")).to_be_visible()
+
+
+def test_shows_predicted_beside_measured_speed(page, scripted):
+    guesses = {"drafted_tokens": {"mtp": 1200, "ngram": 0}, "accepted_tokens": {"mtp": 900}}
+    scripted.statuses = [model_status("talker", predicted_speed=Speed(96, 5.8, 50), measured_speed=91.2, **guesses)]
+    expect(page.locator(".speed p")).to_contain_text(
+        ["Predicted: 96 tokens a second, 5.8 at a full", "Measured: 91 tokens", "900 of 1,200 mtp guesses were right"]
+    )
 
 
 def test_embedding_model_has_no_prompt_box(page, scripted):

@@ -36,6 +36,15 @@ def test_only_the_chosen_files_are_downloaded_and_they_serve_offline(hub, monkey
         resolve("org/m:Q4_K_M")
 
 
+def test_a_head_comes_with_the_model_that_it_is_named_for_if_it_is_wanted(hub):
+    folder = hub.commit("org/m")
+    for name in ("big-Q4_K_M", "small-Q4_K_M", "mtp-big-F16", "mtp-big-Q8_0"):
+        write_gguf(folder / f"{name}.gguf", keys={"general.name": name})
+    assert resolve("org/m:big-Q4_K_M.gguf").head is resolve("org/m:small-Q4_K_M.gguf", with_head=True).head is None
+    assert resolve("org/m:big-Q4_K_M.gguf", with_head=True).head.name == "mtp-big-Q8_0.gguf"
+    assert len(hub.downloads) == 3
+
+
 def test_a_revision_is_kept_to_online_and_offline(hub):
     old = write_gguf(hub.commit("org/m", "v1") / "m.gguf", "phi3").read_bytes()
     new = write_gguf(hub.commit("org/m") / "m.gguf").read_bytes()

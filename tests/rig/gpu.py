@@ -1,6 +1,6 @@
 """A ggml plugin with devices SIM0, SIM1, ... that compute on the CPU and fail with CUDA's messages.
 
-It says nothing about a real GPU's speed, and NVML does not see it.
+Its timing is at best a model of a real GPU's, and NVML does not see it.
 """
 
 from pathlib import Path
@@ -14,6 +14,7 @@ KNOBS = {
     "expand_kib": "extra attention workspace a token, which a dry run sees",
     "pool_kib": "scratch memory a token, which no dry run sees; its lack is an abort",
     "fault": "'split' aborts on partial offload, 'nan' returns NaN logits, 'late' heeds `fail_a_step_late`",
+    "gbps": "a step takes at least the time to read its weights and cache at so many GB/s",
     "overcommit": "1 refuses no allocation, as on Windows and WSL",
     "integrated": "1 calls itself an integrated GPU",
 }

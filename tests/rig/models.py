@@ -2,6 +2,8 @@
 
 smollm2-135m, smollm2-360m    real, and they talk
 tiny-sliding, tiny-recurrent  random weights, token ids below 256; they really compute
+guessable-hybrid, tiny-guessable  compute too, and have a head that mostly guesses right
+mtp-*                         a head for the model of that name
 the rest                      hollow: sparse files (do not copy them) for a hollow GPU
 """
 
@@ -11,7 +13,7 @@ from pathlib import Path
 from fitserve.models.cache import IMPORT_FORMAT
 from tests.rig.engine import engine_source
 from tests.rig.files import built
-from tests.rig.shapes import HOLLOW, TINY
+from tests.rig.shapes import GUESSABLE, HOLLOW, TINY
 
 REAL = {
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -23,8 +25,8 @@ def model(name: str) -> Path:
     """`<name>.gguf`, alone in a folder."""
     if name in REAL:
         return built(f"{name}.gguf", lambda path: _import(path, REAL[name]), IMPORT_FORMAT)
-    if name not in HOLLOW and name not in TINY:
-        raise ValueError(f"no model {name!r}; there are {', '.join([*REAL, *HOLLOW, *TINY])}")
+    if name not in (written := [*HOLLOW, *TINY, *GUESSABLE]):
+        raise ValueError(f"no model {name!r}; there are {', '.join([*REAL, *written])}")
     sources = (Path(__file__).with_name(source) for source in ("shapes.py", "writer.py"))
     return built(f"{name}.gguf", lambda path: _write(path, name), *sources)
 
@@ -36,9 +38,11 @@ def _import(path: Path, repository: str) -> None:
 
 
 def _write(path: Path, name: str) -> None:
-    from tests.rig.writer import write_hollow, write_tiny  # gguf is slow to import
+    from tests.rig.writer import write_guessable, write_hollow, write_tiny  # gguf is slow to import
 
     if name in TINY:
         write_tiny(path, *TINY[name])
+    elif name in GUESSABLE:
+        write_guessable(path, engine_source(), *GUESSABLE[name])
     else:
         write_hollow(path, engine_source(), *HOLLOW[name])

@@ -132,11 +132,49 @@ def gemma4_with_table(per_layer: int):
     return *with_keys(shape, "gemma4", embedding_length_per_layer_input=per_layer)[:3], layer
 
 
+def with_head(shape, *, alone: bool = False):
+    """A Qwen 3.5 with one more block, which predicts the token after the next; or only that, for an `mtp-` file."""
+    arch, vocab, keys, layer = shape
+    blocks, embd = keys["block_count"], keys["embedding_length"]
+
+    def any_layer(index: int) -> Tensors:
+        if index == blocks:
+            yield from (*layer(3), ("nextn.eh_proj.weight", (2 * embd, embd)))
+            yield from norms(embd, "nextn.enorm", "nextn.hnorm")
+        elif not alone:
+            yield from layer(index)
+
+    return arch, vocab, keys | {"block_count": blocks + 1, "nextn_predict_layers": 1}, any_layer
+
+
+def gemma4_head(shape):
+    """Two narrow layers that attend to the model's own cache."""
+    _, vocab, keys, _ = shape
+    outer, embd, sliding = keys["embedding_length"], 32, [True, False]
+
+    def layer(index: int) -> Tensors:
+        dim = 256 if sliding[index] else 512
+        heads = keys["attention.head_count"]
+        yield from norms(embd, "attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
+        yield from (("attn_q.weight", (embd, heads * dim)), ("attn_output.weight", (heads * dim, embd)))
+        yield from (*norms(dim, "attn_q_norm"), *norms(1, "layer_output_scale"), *feed_forward(embd, 64))
+
+    own = {"block_count": 2, "nextn_predict_layers": 2, "embedding_length": embd, "embedding_length_out": outer}
+    own |= {"feed_forward_length": 64, "attention.sliding_window_pattern": sliding}
+    return (
+        "gemma4-assistant",
+        vocab,
+        keys | own | {"attention.head_count_kv": keys["attention.head_count_kv"][-2:]},
+        layer,
+    )
+
+
 HOLLOW = {
     "gemma4-12b": gemma4(48, 3840, 15360, 16, 8, 1),
     "llama3-8b": llama(32, 4096, 14336, 32),
     "qwen3-30b-a3b": qwen3_moe(48, 2048, 768, 32),
     "qwen35-9b-1m": qwen35(32, 1048576, 4096, 12288, 16, 32),
+    "qwen35-9b-head": with_head(qwen35(32, 262144, 4096, 12288, 16, 32)),
     "looped": with_keys(llama(4, 1024, 2048, 8), "nanbeige", num_loops=2),
     "wide-heads": llama(16, 1280, 2048, 8, dim=160),  # a size for which CUDA has no attention kernel
     "large-table": gemma4_with_table(4096),
@@ -146,13 +184,25 @@ TINY = {
     "tiny-sliding": gemma4(6, 64, 128, 2, 1, 1, window=32),
     "tiny-recurrent": qwen35(4, 8192, 64, 128, 4, 16),
 }
+TINY["mtp-tiny-sliding"] = gemma4_head(TINY["tiny-sliding"])
+
+# The next token follows mostly from the last, which a head can see, and a little from the context, which it cannot.
+GUESSABLE = {
+    "guessable-hybrid": with_head(("qwen35", "llama-spm", *qwen35(16, 32768, 1024, 3584, 8, 16)[2:])),
+    "tiny-guessable": with_head(("qwen35", None, *TINY["tiny-recurrent"][2:])),
+    "tiny-headless": ("qwen35", None, *TINY["tiny-recurrent"][2:]),
+    "mtp-tiny-headless": with_head(("qwen35", None, *TINY["tiny-recurrent"][2:]), alone=True),
+}
 
 
 def all_tensors(arch: str, keys: dict, layer, n_vocab: int) -> Tensors:
     embd = keys["embedding_length"]
     yield "token_embd.weight", (embd, n_vocab)
     yield "output_norm.weight", (embd,)
-    yield ("rope_freqs.weight", (256,)) if arch == "gemma4" else ("output.weight", (embd, n_vocab))
+    yield ("rope_freqs.weight", (256,)) if arch.startswith("gemma4") else ("output.weight", (embd, n_vocab))
+    if outer := keys.get("embedding_length_out"):
+        yield "nextn.pre_projection.weight", (2 * outer, embd)
+        yield "nextn.post_projection.weight", (embd, outer)
     if per_layer := keys.get("embedding_length_per_layer_input"):
         yield "per_layer_token_embd.weight", (per_layer * keys["block_count"], n_vocab)
         yield "per_layer_model_proj.weight", (embd, per_layer * keys["block_count"])

@@ -41,13 +41,44 @@ def read_metadata(path: Path) -> dict[str, tuple]:
     return fields
 
 
+def begin(path: Path, arch: str, keys: dict, vocabulary: Path | None) -> tuple[gguf.GGUFWriter, int]:
+    """With the vocabulary's size. Without one, a model takes token ids below 256."""
+    writer = gguf.GGUFWriter(path, arch)
+    for key, value in (keys if vocabulary else keys | {"vocab_size": 256}).items():
+        writer.add_key_value(f"{arch}.{key}", value, _value_type(value))
+    if not vocabulary:
+        writer.add_tokenizer_model("none")
+        return writer, 256
+    fields = read_metadata(vocabulary)
+    for key, field in fields.items():
+        if key.startswith("tokenizer."):
+            writer.add_key_value(key, *field)
+    if "tokenizer.chat_template" not in fields:
+        writer.add_chat_template(CHATML)
+    return writer, len(fields["tokenizer.ggml.tokens"][0])
+
+
+def write_guessable(path: Path, engine_source: Path, arch: str, vocab: str | None, keys: dict, layer) -> None:
+    """Layers add little to a token's embedding, and the head passes it on. Tensors of one name are the same in all."""
+    writer, n_vocab = begin(path, arch, keys, vocab and engine_source / "models" / f"ggml-vocab-{vocab}.gguf")
+    for name, shape in all_tensors(arch, keys, layer, n_vocab):
+        data = np.random.default_rng(list(name.encode())).standard_normal(shape[::-1], np.float32)
+        if name.endswith("ssm_a") or "norm" in name:
+            data[:] = 1 if "norm" in name else -0.02
+        elif name != "token_embd.weight":
+            adds = any(part in name for part in ("ffn_down", "attn_output", "ssm_out", "eh_proj"))
+            data *= shape[0] ** -0.5 * ((0.025 if vocab else 0.1) if adds else 1)
+        if "eh_proj" in name:
+            data += np.eye(*data.shape, dtype=np.float32)
+        kind = Type.Q8_0 if vocab and data.ndim == 2 and shape[0] % 32 == 0 else Type.F32
+        writer.add_tensor(name, gguf.quantize(data, kind), raw_dtype=kind)
+    finish(writer)
+
+
 def write_tiny(path: Path, arch: str, _vocab: str, keys: dict, layer) -> None:
     """Random weights and no tokenizer: it really computes, so a wrongly reused cache shows in its logits."""
-    writer, rng = gguf.GGUFWriter(path, arch), np.random.default_rng(0)
-    for key, value in (keys | {"vocab_size": 256}).items():
-        writer.add_key_value(f"{arch}.{key}", value, _value_type(value))
-    writer.add_tokenizer_model("none")
-    for name, shape in all_tensors(arch, keys, layer, n_vocab=256):
+    (writer, n_vocab), rng = begin(path, arch, keys, None), np.random.default_rng(0)
+    for name, shape in all_tensors(arch, keys, layer, n_vocab):
         if name.endswith("ssm_a"):
             data = np.full(shape, -0.02)  # a slow decay, so that the state remembers
         elif "norm" in name or "rope" in name:
@@ -67,19 +98,9 @@ def finish(writer: gguf.GGUFWriter) -> None:
 
 
 def write_hollow(path: Path, engine_source: Path, arch: str, vocab: str, keys: dict, layer) -> None:
-    writer = gguf.GGUFWriter(path, arch)
-    for key, value in keys.items():
-        writer.add_key_value(f"{arch}.{key}", value, _value_type(value))
-
-    fields = read_metadata(engine_source / "models" / f"ggml-vocab-{vocab}.gguf")
-    for key, field in fields.items():
-        if key.startswith("tokenizer."):
-            writer.add_key_value(key, *field)
-    if "tokenizer.chat_template" not in fields:
-        writer.add_chat_template(CHATML)
-
+    writer, n_vocab = begin(path, arch, keys, engine_source / "models" / f"ggml-vocab-{vocab}.gguf")
     data_size = 0
-    for name, shape in all_tensors(arch, keys, layer, n_vocab=len(fields["tokenizer.ggml.tokens"][0])):
+    for name, shape in all_tensors(arch, keys, layer, n_vocab):
         kind = Type.Q4_0 if len(shape) > 1 and shape[0] % 32 == 0 and "gate_inp" not in name else Type.F32
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
         size = math.prod(shape) // block * block_bytes

@@ -7,6 +7,7 @@ from tests.rig.server import serve
 from tests.serving.support import complete, in_workers
 
 MODELS = ["llama3-8b", "gemma4-12b", "qwen3-30b-a3b", "qwen35-9b-1m", "smollm2-135m", "tiny-sliding", "tiny-recurrent"]
+MODELS += ["qwen35-9b-head"]
 
 
 @pytest.mark.parametrize("mib", ["24564", "16303,8192"])

@@ -40,7 +40,9 @@ def test_a_cache_that_fails_is_one_log_line_one_retry_and_a_metric(tmp_path):
         assert [server.metric("load_attempts_total", outcome=each) for each in ("failed", "loaded")] == [1, 1]
         assert server.metric("degraded") == 1
         (line,) = (line for line in server.log().splitlines() if "fallback" in line)
-        assert re.search(rf"could not allocate [\d,]+ MiB for the cache on SIM0; context [\d,]+ -> {context:,}$", line)
+        assert re.search(
+            rf"could not allocate [\d,]+ MiB for the cache on SIM0; context [\d,]+ -> {context:,} \[", line
+        )
         with pytest.raises(
             openai.BadRequestError, match=rf"{context} tokens.*70000 tokens.*fallback.*kv_cache"
         ) as refusal:

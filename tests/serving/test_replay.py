@@ -103,7 +103,7 @@ def test_a_refit_keeps_the_context_that_a_request_needs(tmp_path):
 def test_a_request_that_no_longer_fits_gets_an_error_event(tmp_path):
     with hollow(tmp_path, "llama3-8b", "-c=16384", "--kv-type=f16", "-ngl=-1", "--pin=gpu_layers,kv_type") as server:
         chunks = stream(server, [5] * 8000, **ENDLESS)
-        with pytest.raises(openai.APIError, match=r"context is now \d+ tokens.*runtime_oom"):
+        with pytest.raises(openai.APIError, match=r"maximum context length is \d+ tokens.*runtime_oom"):
             read(chunks, lambda: rig.set_hidden(tmp_path, 16303 - 5800))
         assert complete(server).usage.completion_tokens == 4
 

@@ -14,6 +14,7 @@ from fitserve.supervisor.status import ModelStatus, StateName
 
 BUFFERS = ("weights", "cache", "compute")
 INFO_SETTINGS = ("kv_type", "flash_attn", "swa_full", "parallel", "load_mode", "devices")
+GUESSERS = ("ngram", "mtp", "draft")
 
 Sample = tuple[tuple[str, ...], float]  # the values of the labels after `model`, and the number
 Reader = Callable[[ModelStatus], Iterable[Sample]]
@@ -91,6 +92,12 @@ def _fallbacks(status: ModelStatus) -> list[Sample]:
     return [((fallback.cause.value, fallback.setting), fallback.count) for fallback in status.fallbacks]
 
 
+def _speeds(status: ModelStatus) -> list[Sample]:
+    predicted = status.predicted_speed
+    speeds = {"predicted": predicted and predicted.generation, "measured": status.measured_speed}
+    return [((stage,), speed) for stage, speed in speeds.items() if speed and status.state == "ready"]
+
+
 def _states(status: ModelStatus) -> list[Sample]:
     return [((state,), status.state == state) for state in get_args(StateName)]
 
@@ -102,6 +109,8 @@ SERIES = (
     _setting("ubatch_tokens", "ubatch", "The tokens computed at once."),
     _setting("gpu_layers", "gpu_layers", "The layers on GPUs."),
     _setting("cpu_moe_layers", "cpu_moe_layers", "The layers whose experts stay on the host."),
+    _setting("speculation_tokens", "speculation", "The most tokens guessed in one step."),
+    _setting("mtp_enabled", "mtp", "1 when the multi-token prediction head is loaded."),
     Series("settings_info", "The other settings in force, as labels.", _settings_info, ("engine", *INFO_SETTINGS)),
     Series(
         "load_attempts_total",
@@ -136,6 +145,14 @@ SERIES = (
     Series("requests_running", "Answers that have a slot.", _field("requests_running")),
     Series("requests_waiting", "Requests that wait for a slot or a load.", _field("requests_waiting")),
     Series("kv_cache_usage_ratio", "The share of the cache that running answers hold.", _field("kv_cache_usage")),
+    Series(
+        "generation_tokens_per_second",
+        "Of one answer alone: `predicted` for an empty context, and `measured` lately at any depth.",
+        _speeds,
+        ("stage",),
+    ),
+    Series("drafted_tokens_total", "Tokens guessed ahead.", _counts("drafted_tokens", GUESSERS), ("source",)),
+    Series("accepted_tokens_total", "Guesses that were right.", _counts("accepted_tokens", GUESSERS), ("source",)),
     Series(
         "refits_total",
         "Reloads that no failure forced.",

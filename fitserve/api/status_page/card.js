@@ -7,6 +7,7 @@ import { isLoaded, memoryView, regressionsView } from "./memory.js";
 import { PromptBox } from "./prompt.js";
 import { requestsView } from "./requests.js";
 import { settingsView } from "./settings.js";
+import { speedView } from "./speed.js";
 
 const STATES = {
   unloaded: ["Unloaded", "idle"],
@@ -23,13 +24,15 @@ export class Card {
   #settings = el("section.settings");
   #attempts = el("section.attempts");
   #requests = el("section.activity");
+  #speed = el("section.speed");
   #footer = el("footer.quiet");
   #prompt;
   #latest;
 
   constructor(id, open) {
     this.#prompt = new PromptBox(id);
-    const sections = [this.#memory, this.#settings, this.#attempts, this.#requests, this.#prompt.element];
+    const views = [this.#memory, this.#settings, this.#attempts, this.#speed, this.#requests];
+    const sections = [...views, this.#prompt.element];
     this.element = el("details.card.model", this.#summary, this.#notices, el("div.sections", sections), this.#footer);
     this.element.open = open;
     this.element.addEventListener("toggle", () => this.update(...this.#latest));
@@ -44,6 +47,8 @@ export class Card {
     show(this.#settings, settingsView(model));
     show(this.#attempts, attemptsView(model));
     show(this.#requests, requestsView(model));
+    show(this.#speed, speedView(model));
+    this.#speed.hidden = !this.#speed.hasChildNodes();
     show(this.#footer, totals(model));
     this.#prompt.element.hidden = Boolean(model.embedding);
   }

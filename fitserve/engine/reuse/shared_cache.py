@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from fitserve.engine.context import PARTIAL_STATE, Context
-from fitserve.engine.proof import Findings
+from fitserve.engine.findings import Findings
 from fitserve.engine.reuse.prefixes import WORTH_KEEPING, Checkpoint, Fetched, Prefix, Saved, Slot, Story, common_length
 from fitserve.engine.reuse.store import PrefixStore
 from fitserve.engine.reuse.worth import conversation_worth, liveliness, thinned

@@ -104,8 +104,10 @@ def test_every_dashboard_query_returns_data(server, query):
     for name, value in VARIABLES.items():
         expressions = [expression.replace(name, value) for expression in expressions]
 
+    repetitive = {"max_tokens": 40, "logit_bias": {5: 100}}  # so that there are guesses
+
     def all_have_data():
-        server.http.post("/v1/completions", json=PROMPT).raise_for_status()
+        server.http.post("/v1/completions", json=PROMPT | repetitive).raise_for_status()
         expressions[:] = [expression for expression in expressions if not query(expression)]
         return not expressions
 

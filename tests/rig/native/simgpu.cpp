@@ -6,9 +6,11 @@
 
 #include <sys/mman.h>
 
+#include <chrono>
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <thread>
 #include <utility>
 
 extern "C" void ggml_log_internal(enum ggml_log_level level, const char * format, ...);
@@ -118,6 +120,25 @@ void fail_late(Gpu & gpu) {
     }
 }
 
+// A model of a card's timing: a step reads its weights and its cache once, however many tokens share it.
+std::chrono::duration<double> reading_time(ggml_cgraph * graph) {
+    static const double bytes_a_second = 1e9 * env_number("SIMGPU_GBPS");
+    double              bytes          = 0;
+    for (int i = 0; bytes_a_second && i < ggml_graph_n_nodes(graph); i++) {
+        const ggml_tensor * node = ggml_graph_node(graph, i);
+        ggml_tensor * const * source = node->src;
+        if (node->op == GGML_OP_FLASH_ATTN_EXT) {
+            bytes += ggml_nbytes(source[1]) + ggml_nbytes(source[2]);
+        } else if (node->op == GGML_OP_MUL_MAT_ID) {
+            const int64_t experts = source[0]->ne[2];
+            bytes += ggml_nbytes(source[0]) / experts * std::min(experts, ggml_nelements(source[2]));
+        } else if (node->op == GGML_OP_MUL_MAT && !ggml_is_empty(node)) {
+            bytes += ggml_nbytes(source[0]);
+        }
+    }
+    return std::chrono::duration<double>(bytes ? bytes / bytes_a_second : 0);
+}
+
 ggml_backend_t cpu_of(ggml_backend_t backend) { return static_cast<ggml_backend_t>(backend->context); }
 
 ggml_backend_t init_backend(ggml_backend_dev_t device, const char *) {
@@ -138,7 +159,10 @@ ggml_backend_t init_backend(ggml_backend_dev_t device, const char *) {
         }
         gpu.has_failed = fault == "late" && gpu.knob(".late");
         grow_pool(gpu, graph);
-        return hollow || gpu.has_failed ? GGML_STATUS_SUCCESS : ggml_backend_graph_compute(cpu_of(b), graph);
+        const auto done   = std::chrono::steady_clock::now() + reading_time(graph);
+        const auto status = hollow || gpu.has_failed ? GGML_STATUS_SUCCESS : ggml_backend_graph_compute(cpu_of(b), graph);
+        std::this_thread::sleep_until(done);
+        return status;
     };
     return new ggml_backend{&guid, iface, device, ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr)};
 }

@@ -1,10 +1,12 @@
 """Guess the next tokens with a smaller model."""
 
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
 from fitserve.engine.context import Context, Piece
+from fitserve.engine.guessing.source import MOST_GUESSED, Ask
 from fitserve.engine.model_file import ModelFile
 from fitserve.engine.reuse.prefixes import common_length
 from fitserve.engine.sampling import BadLogitsError, log_normalizer
@@ -12,7 +14,6 @@ from fitserve.errors import BadInputError
 from fitserve.request_parts import TokenIds
 
 CONFIDENT = np.log(0.6)
-MOST_GUESSED = 8
 SIZES_MAY_DIFFER_BY = 128  # models of one family pad their vocabularies differently
 
 
@@ -31,12 +32,18 @@ def check_draft(main: ModelFile, draft: ModelFile) -> None:
 class DraftGuesser:
     """Mirrors each slot of the main model in a slot of its own."""
 
+    name = "draft"
+
     def __init__(self, context: Context, main_vocabulary: int) -> None:
         self._context = context
         self._usable = min(context.file.vocabulary.size, main_vocabulary)
         self._held: list[TokenIds] = [array("i") for _ in range(context.settings.parallel)]
 
-    def guess(self, slot: int, tokens: TokenIds, most: int) -> list[int]:
+    def guess(self, asks: Sequence[Ask], count: int) -> list[list[int]] | None:
+        guesses = [self._guess(slot, tokens, count) for slot, tokens, _ in asks]
+        return guesses if any(len(self._held[slot]) >= len(tokens) for slot, tokens, _ in asks) else None
+
+    def _guess(self, slot: int, tokens: TokenIds, most: int) -> list[int]:
         held, context = self._held[slot], self._context
         keep = min(common_length(held, tokens), len(tokens) - 1)
         if context.file.window and len(held) - keep > MOST_GUESSED:  # the window has moved on
@@ -47,7 +54,7 @@ class DraftGuesser:
         # A long prompt is caught up with one batch in each step, so that nobody waits for all of it.
         unread = tokens[keep : keep + min(context.settings.batch, context.settings.context)].tolist()
         guess: list[int] = []
-        while len(guess) < min(most, MOST_GUESSED) and min(unread) >= 0 and max(unread) < self._usable:
+        while len(guess) < most and min(unread) >= 0 and max(unread) < self._usable:
             if not context.decode([Piece(slot, len(held), unread, 1)]):
                 return self._start_over()
             held.extend(unread)

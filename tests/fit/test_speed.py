@@ -1,0 +1,110 @@
+"""What speed a plan is predicted to have, and how a head and a preference shape the plan."""
+
+import pytest
+from msgspec.structs import replace
+
+from fitserve.fit.lessons import Ceilings
+from fitserve.fit.memory import HOST
+from fitserve.fit.plan import NoFitError
+from fitserve.fit.settings import Settings
+from fitserve.fit.sizes import GiB, MiB, parse_bandwidth
+from fitserve.fit.speed import Correction, Speedometer, bytes_read
+from tests.fit.toy import DENSE, HEADED, MOE, machine
+
+BANDWIDTHS = {"GPU0": 500e9, "GPU1": 100e9, HOST: 20e9}
+
+
+def on_gpus(*layers, **settings):
+    devices = tuple(f"GPU{index}" for index in range(len(layers)))
+    return Settings(**{"context": 8192} | settings, devices=devices, layer_split=layers, gpu_layers=sum(layers))
+
+
+def speed(toy, settings, **known):
+    return Speedometer(toy.shape, BANDWIDTHS, **known).of(settings)
+
+
+def test_each_device_reads_its_own_layers_and_their_cache():
+    layers = {HOST: 3 * 128 * MiB, "GPU0": 20 * 128 * MiB, "GPU1": 10 * 128 * MiB}
+    assert bytes_read(DENSE.shape, on_gpus(20, 10), 0) == layers
+    assert bytes_read(DENSE.shape, on_gpus(20, 10), 1024)["GPU1"] == layers["GPU1"] + 9 * 1024 * 4096
+    assert bytes_read(DENSE.shape, on_gpus(20, 10, kv_type="q4_0"), 1024)[HOST] == layers[HOST] + 3 * 1024 * 1152
+
+
+def test_only_active_experts_are_read():
+    assert bytes_read(MOE.shape, on_gpus(49, cpu_moe_layers=10), 0)[HOST] == 10 * MOE.experts // 16
+
+
+def test_four_layers_on_the_host_cost_more_than_half_the_speed():
+    whole, spilled = on_gpus(33), on_gpus(29)
+    assert speed(DENSE, whole).generation == pytest.approx(500e9 / (33 * 128 * MiB), rel=0.1)
+    assert speed(DENSE, whole).full_context < speed(DENSE, whole).generation
+    assert Speedometer(DENSE.shape, BANDWIDTHS).cost_between(whole, spilled) == "107 -> 25 tokens a second"
+
+
+def test_a_cost_that_reading_does_not_show_is_said_in_words():
+    cost = Speedometer(DENSE.shape, BANDWIDTHS).cost_between(on_gpus(33), on_gpus(33, ubatch=128))
+    assert cost == "still 107 tokens a second, prompts may be slower"
+
+
+def test_without_every_bandwidth_there_is_no_figure():
+    meter = Speedometer(DENSE.shape, {"GPU0": 500e9})
+    assert meter.of(on_gpus(33))
+    assert (meter.of(on_gpus(32)), meter.cost_between(on_gpus(33), on_gpus(32))) == (None, "")
+
+
+def test_a_head_is_expected_to_pay_on_a_gpu_until_answers_say_otherwise():
+    head = {"mtp": True, "speculation": 3}
+    assert speed(HEADED, on_gpus(33, **head)).generation > 1.5 * speed(HEADED, on_gpus(33)).generation
+    assert speed(HEADED, on_gpus(20, **head)) == speed(HEADED, on_gpus(20))
+    corrected = speed(HEADED, on_gpus(33, **head), corrections={"GPU0": Correction(step_factor=2, head_gain=1)})
+    assert corrected.generation == pytest.approx(speed(HEADED, on_gpus(33)).generation / 2, rel=0.01)
+
+
+@pytest.mark.parametrize("text", ["936", "936GB/s", " 936 gb/s", "936GBps", "936G", "0.936TB/s"])
+def test_a_bandwidth_as_people_write_it(text):
+    assert parse_bandwidth(text) == pytest.approx(936e9)
+
+
+@pytest.mark.parametrize("text", ["", "0", "-1", "fast", "936MB/s", "1,008GB/s", "nan"])
+def test_a_bad_bandwidth_shows_a_good_one(text):
+    with pytest.raises(ValueError, match="936GB/s"):
+        parse_bandwidth(text)
+
+
+def test_a_head_outlasts_the_cache_type_and_slots_but_not_a_named_context_or_a_layer():
+    plans = [HEADED.plan(machine(tenths / 10), context=32768).settings for tenths in range(30, 80)]
+    with_head = [each for each in plans if each.mtp]
+    assert plans[-1].rollback == plans[-1].speculation == 3
+    assert {(each.context, each.gpu_layers) for each in with_head} == {(32768, 33)}
+    assert any(each.kv_type == "q8_0" for each in with_head)
+    assert any(each.gpu_layers == 33 and not each.mtp for each in plans)
+
+
+def test_a_pinned_head_moves_layers_instead():
+    settings = HEADED.plan(machine(4), mtp=True, pin=("mtp",)).settings
+    assert settings.mtp and settings.rollback and settings.gpu_layers < 33
+
+
+def test_a_head_that_cannot_be_had_is_reported_unless_it_is_pinned():
+    broken = type(HEADED)(replace(HEADED.shape, head_problem="it is cut short"))
+    for toy, ceilings, reason in (
+        (DENSE, None, "has no head"),
+        (broken, None, "it is cut short"),
+        (HEADED, Ceilings(no_head=True), "attempt failed"),
+    ):
+        (change,) = toy.plan(machine(48), ceilings, mtp=True, context=4096).changes
+        assert (change.setting, change.effective, reason in change.reason) == ("mtp", False, True)
+        with pytest.raises(NoFitError, match=reason):
+            toy.plan(machine(48), ceilings, mtp=True, pin=("mtp",))
+
+
+@pytest.mark.parametrize("toy", [DENSE, MOE, HEADED])
+def test_a_preference_never_gives_less_of_what_it_asks_for_and_sometimes_more(toy):
+    gains = set()
+    for size in range(2 * GiB, 20 * GiB, 700 * MiB):
+        usual, fast, long = (toy.plan(machine(size / GiB), prefer=each).settings for each in (None, "speed", "context"))
+        assert speed(toy, fast).generation >= speed(toy, usual).generation
+        assert long.context >= usual.context
+        gains |= {"speed"} if speed(toy, fast).generation > speed(toy, usual).generation else set()
+        gains |= {"context"} if long.context > usual.context else set()
+    assert gains == ({"speed", "context"} if toy is MOE else {"context"})
