@@ -63,6 +63,8 @@ class Speeds:
                 size = min(enough, usage_on(plan.memory, name).total, (device or hardware.host).free // 2)
                 if (found := (await measure(m.MeasureBandwidth(name, size))).bytes_a_second) and size == enough:
                     self._book.write(key, found)
+                # A card that refuses is about to cause a fallback, whose cost a rough figure still shows.
+                found = found or (await measure(m.MeasureBandwidth(name, size // 8))).bytes_a_second
             self._bandwidths |= {name: found} if found else {}
         if (known := self._key(plan.settings, facts)) not in self._stored:
             self._stored[known] = await self._book.read(known, Correction)

@@ -34,6 +34,15 @@ class Clock:
 
     monotonic = staticmethod(time.monotonic)
 
+    @staticmethod
+    def watch(context, counts, seconds):
+        def decode(pieces, *hidden, real=context.decode):
+            counts.append(sum(len(piece.tokens) for piece in pieces))
+            Clock.now += seconds(counts[-1])
+            return real(pieces, *hidden)
+
+        context.decode = decode
+
 
 class Driver:
     def __init__(self, name, devices):
@@ -47,18 +56,9 @@ class Driver:
         if settings.mtp:
             self.model.start_head()
         self.scheduler, self.decoded, self.head_decoded = self.model.scheduler, [], []
-        self._watch(self.model.context, self.decoded, lambda count: Clock.step + count * Clock.token)
+        Clock.watch(self.model.context, self.decoded, lambda count: Clock.step + count * Clock.token)
         if settings.mtp:
-            self._watch(self.scheduler.guesser.head._head, self.head_decoded, lambda _: Clock.head)
-
-    @staticmethod
-    def _watch(context, counts, seconds):
-        def decode(pieces, *hidden, real=context.decode):
-            counts.append(sum(len(piece.tokens) for piece in pieces))
-            Clock.now += seconds(counts[-1])
-            return real(pieces, *hidden)
-
-        context.decode = decode
+            Clock.watch(self.scheduler.guesser.head._head, self.head_decoded, lambda _: Clock.head)
 
     def add(self, prompt, count, answer=(), **sampling):
         prompt, answer = prompt if isinstance(prompt, Prompt) else Prompt(array("i", prompt)), array("i", answer)

@@ -3,11 +3,14 @@ from array import array
 import pytest
 
 from fitserve import messages as m
+from fitserve.engine import scheduler
 from fitserve.engine.backends import start_backends
 from fitserve.engine.devices import Devices
+from fitserve.engine.guessing import guesser
 from fitserve.engine.model import Model
 from fitserve.fit.settings import Settings
 from fitserve.request_parts import Prompt, Sampling, Text
+from tests.engine.driver import Clock
 from tests.heavy.support import MAY_BUILD_MODELS, MIB, ONE_THREAD, fitserve, plan, planned_bytes
 from tests.rig import gpu_environment, model
 from tests.rig.server import serve
@@ -51,7 +54,9 @@ def test_a_draft_changes_no_answer(main, draft, tmp_path):
     assert with_draft == without
 
 
-def test_a_draft_saves_steps_of_the_large_model(main, draft):
+def test_a_draft_saves_steps_of_the_large_model(main, draft, monkeypatch):
+    for module in (scheduler, guesser):  # by this machine's own clock, it might not pay
+        monkeypatch.setattr(module, "time", Clock)
     start_backends()
     engine = Model(m.ModelFiles(str(main), None, str(draft)), Devices(), threads=1)
     prompt = f"<|im_start|>user\n{QUESTIONS[0]}<|im_end|>\n<|im_start|>assistant\n"
@@ -60,6 +65,7 @@ def test_a_draft_saves_steps_of_the_large_model(main, draft):
 
     def tokens_of_each_step(*, draft):
         engine.load(Settings(context=1024, speculation=8, draft=draft))
+        Clock.watch(engine.context, [], lambda _: Clock.step)
         engine.scheduler.requests.waiting.append(engine.sequence(order))
         steps = []
         while engine.scheduler.busy:
