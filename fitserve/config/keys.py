@@ -128,7 +128,7 @@ LIMITS = (
 )
 
 GENERAL = (
-    Key("state_dir", text, "DIR", "the user's state directory", "where the ledger of attempts is kept", Kind.PATH),
+    Key("state_dir", text, "DIR", "the user's state directory", "where the ledger and caches are kept", Kind.PATH),
     _switch("verbose", "false", "show the engine's own log", "-v"),
 )
 
