@@ -136,12 +136,16 @@ class Stub:
                 )
             case m.Probe():
                 return m.Probed(given=call.sizes[GPU] <= self.free - self.knob("hidden"))
+            case m.MeasureBandwidth():
+                self.misbehave("measure")
+                return m.Timed(bytes_a_second=1e11)
             case m.DryRun():
                 return m.Measured(memory=DENSE.dry_run(call.settings))
             case m.Embed():
                 self.misbehave("embed")
                 self.crash_on_poison(call.inputs)
                 return m.Embedded(vectors=[bytes(4)] * len(call.inputs))
+        assert isinstance(call, m.Load | m.Unload), f"the stub must learn {call}"
         self.requests.clear()
         self.hold(0)
         if isinstance(call, m.Unload):

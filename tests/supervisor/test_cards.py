@@ -127,3 +127,14 @@ async def test_a_load_that_waits_for_the_systems_shader_compiler_is_no_hang(tmp_
     async with stage:
         await stage.ready()
         assert stage.status().load_attempts == {"loaded": 1, "failed": 0}
+
+
+@pytest.mark.parametrize("fault", ["segv", "kill"])
+@on_a_loop
+async def test_a_crash_while_bandwidth_is_measured_costs_no_setting(tmp_path, fault):
+    stage = Stage(tmp_path)
+    armed = stage.arm("measure", fault)
+    async with stage:
+        await stage.ask()
+        assert not armed.exists()
+        assert (stage.status().degraded, stage.status().load_attempts) == (False, {"loaded": 1, "failed": 0})
