@@ -33,6 +33,10 @@ EXIT_SECONDS = 10  # a process that is stuck in a driver outlives SIGKILL
 SIGKILL = getattr(signal, "SIGKILL", 9)
 BUFFERS = {Cause.WEIGHTS: "weights", Cause.KV_CACHE: "cache", Cause.COMPUTE: "compute"}
 SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
+BUILT_ELSEWHERE = (
+    "the engine used an instruction that this CPU lacks (SIGILL), as when it was compiled on another machine. "
+    "Install it again here, with CMAKE_ARGS=-DGGML_NATIVE=OFF if it must run on both"
+)
 
 
 class RefusedError(Exception):
@@ -237,6 +241,8 @@ class Worker:
             if self._vitals.killed_for_memory():
                 return Failure(Cause.OOM_KILLED, HOST, words="the worker was killed for memory"), False
             return Failure(Cause.UNKNOWN, words="the worker was killed, with no sign of memory pressure"), True
+        if status == -signal.SIGILL:
+            return Failure(Cause.UNKNOWN, words=BUILT_ELSEWHERE), False
         failure = self._renamed(self._diagnose_log())
         if failure.cause in (Cause.NONE, Cause.UNKNOWN):
             how = f"signal {SIGNAL_NAMES.get(-status, -status)}" if status < 0 else f"status {status}"

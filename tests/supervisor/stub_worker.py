@@ -196,7 +196,7 @@ class Stub:
                     continue
                 case "nap":  # as while another process compiles its shaders
                     time.sleep(1.2)
-                case "kill" | "segv" | "stop":
+                case "kill" | "segv" | "ill" | "stop":
                     os.kill(os.getpid(), signal.Signals[f"SIG{fault.upper()}"])
                 case "block":  # as in a driver that never returns
                     signal.pause()

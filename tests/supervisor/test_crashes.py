@@ -137,3 +137,12 @@ async def test_a_request_that_ends_in_an_error_was_not_replayed(tmp_path):
             with pytest.raises(UnavailableError, match="not_memory"):
                 await read_all(answer)
         assert stage.status().replays == 0
+
+
+@on_a_loop
+async def test_an_engine_built_for_another_cpu_is_named_with_its_fix(tmp_path):
+    stage = Stage(tmp_path)
+    stage.arm("open", *["ill"] * 12)
+    async with stage:
+        with pytest.raises(UnavailableError, match=r"instruction that this CPU lacks.*GGML_NATIVE=OFF"):
+            await stage.ask()
