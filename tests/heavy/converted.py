@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from gguf import GGUFReader
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, model_info
 
 from tests.rig import engine_source
 from tests.rig.files import built, run
@@ -58,8 +58,12 @@ def _python() -> Path:
 
 
 def _download(repository: str) -> Path:
-    wanted = ["*.json", "*.txt", "model.safetensors"]
-    return Path(snapshot_download(repository, allow_patterns=wanted, ignore_patterns=["onnx/*", "openvino/*"]))
+    """File by file, as fitserve does: some mirrors lack the listing that `snapshot_download` asks for."""
+    info = model_info(repository)
+    for name in (file.rfilename for file in info.siblings):
+        if name.endswith((".json", ".txt")) and not name.startswith(("onnx/", "openvino/")):
+            hf_hub_download(repository, name, revision=info.sha)
+    return Path(hf_hub_download(repository, "model.safetensors", revision=info.sha)).parent
 
 
 def _convert(source: Path, target: Path, *options: str) -> None:
