@@ -241,11 +241,10 @@ class Worker:
             if self._vitals.killed_for_memory():
                 return Failure(Cause.OOM_KILLED, HOST, words="the worker was killed for memory"), False
             return Failure(Cause.UNKNOWN, words="the worker was killed, with no sign of memory pressure"), True
-        if status == -signal.SIGILL:
-            return Failure(Cause.UNKNOWN, words=BUILT_ELSEWHERE), False
         failure = self._renamed(self._diagnose_log())
         if failure.cause in (Cause.NONE, Cause.UNKNOWN):
             how = f"signal {SIGNAL_NAMES.get(-status, -status)}" if status < 0 else f"status {status}"
+            what = BUILT_ELSEWHERE if status == -signal.SIGILL else f"the worker exited with {how}"
             last_words = " ".join(" ".join(list(self._log)[-3:]).split())[-600:]
-            failure = Failure(Cause.UNKNOWN, words=f"the worker exited with {how}. {last_words}".strip())
+            failure = Failure(Cause.UNKNOWN, words=f"{what}. {last_words}".strip())
         return failure, False
