@@ -1,8 +1,9 @@
 """From a configured model to its files, with the decisions about a download that take a worker."""
 
+import dataclasses
+import hashlib
 import logging
 import tempfile
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -11,30 +12,38 @@ from msgspec.structs import replace
 
 from fitserve.cli.background import in_background
 from fitserve.cli.quantizations import Comparison, Row, Subject, compare_quantizations
-from fitserve.config import Lora, ModelConfig
+from fitserve.config import ModelConfig
 from fitserve.errors import CannotServeError
 from fitserve.file_stamps import stamps_of
 from fitserve.fit.sizes import Amount, mib
 from fitserve.hardware.host import read_host
+from fitserve.hub_names import HubName
 from fitserve.messages import Adapter, ModelFiles, Survey, Surveyed
-from fitserve.models.choice import remember_choice
+from fitserve.models.choice import remember_choice, remembered_choice
 from fitserve.models.errors import ChoiceNeededError, LargeDownloadError, ModelError
+from fitserve.models.fetch import HubUse
 from fitserve.models.filenames import shards
 from fitserve.models.local import LocalModel, adapter_fingerprint
-from fitserve.models.resolve import NO_PROJECTOR, model_id, on_hub, quantizations_of, resolve
+from fitserve.models.resolve import model_id, on_hub, quantizations_of, resolve, resolve_draft
 from fitserve.process.cards import worker_on_cards
 from fitserve.process.worker import RefusedError, WorkerFailedError
+from fitserve.request_parts import Task
 from fitserve.supervisor.spec import Located, ModelSpec, Policy
 
 logger = logging.getLogger("fitserve")
+
+TASKS: dict[str | None, Task] = {"rank": "rerank", "mean": "embedding", "cls": "embedding", "last": "embedding"}
 
 
 class Locator:
     """With the folder `stand_ins`, it downloads no weights and remembers nothing."""
 
-    def __init__(self, model: ModelConfig, policy: Policy, stand_ins: Path | None = None) -> None:
+    def __init__(
+        self, model: ModelConfig, policy: Policy, stand_ins: Path | None = None, hub_use: HubUse = "if needed"
+    ) -> None:
         self.model, self.policy, self.stand_ins, self.hub = model, policy, stand_ins, on_hub(model.model)
         self.chosen_model = model  # with `auto` replaced, if this is where it was chosen
+        self._hub_use = hub_use
         self._comparison: Comparison | None = None
         self.spec = ModelSpec(
             id=model.id or model_id(model.model),
@@ -53,10 +62,8 @@ class Locator:
 
     async def locate(self, known: ModelFiles | None = None) -> Located:
         try:
-            if known and self.spec.downloads:  # only the start asks the hub
-                projector, head = known.projector or NO_PROJECTOR, Path(known.head) if known.head else None
-                same = replace(self.model, model=known.model, projector=projector, draft=known.draft, revision=None)
-                return await in_background(partial(self._located, same, head=head))
+            if known or self._hub_use == "never":  # only the start asks the hub
+                return await in_background(partial(self._located, self.chosen_model, "never"))
             return await self._first()
         except ModelError as error:
             raise CannotServeError(str(error)) from error
@@ -73,56 +80,69 @@ class Locator:
     async def _first(self) -> Located:
         hub, most = self.hub, None
         if hub and hub.is_auto and self.policy.assumed_gpus:  # what was chosen for this machine does not count
-            self.chosen_model = await self._chosen()
-        elif hub and not hub.wanted:
+            return await self._choose_and_locate(hub)
+        if hub and not hub.wanted:
             most = _within(self.policy.limits.max_ram, read_host().total)
         try:
-            return await in_background(partial(self._located, self.chosen_model, most=most))
+            return await in_background(partial(self._located, self.model, self._hub_use, most))
         except ChoiceNeededError:
             if not (hub and hub.is_auto):
                 raise
-            self.chosen_model = await self._chosen()
+            return await self._choose_and_locate(hub)
         except LargeDownloadError as large:
             await self._warn_if_beyond_the_gpus(large, most or 0)
-        return await in_background(partial(self._located, self.chosen_model))
+        return await in_background(partial(self._located, self.model, self._hub_use))
 
-    async def _chosen(self) -> ModelConfig:
-        hub, comparison = self.hub, await self.comparison()
-        assert hub
-        revision = self.model.revision or hub.revision
-        if not comparison.rows:
-            return replace(self.model, model=hub.repository, revision=revision)
-        if not (taken := comparison.taken):
+    async def _choose_and_locate(self, hub: HubName) -> Located:
+        comparison = await self.comparison()
+        taken = comparison.taken
+        if unplanned := next((row for row in comparison.rows if row.name in comparison.interrupted), None):
+            raise ModelError(f"cannot choose, since planning {unplanned.name} was cut short; run the command again")
+        if comparison.rows and not taken:
             smallest = comparison.rows[0]
             raise ModelError(f"no quantization of {hub.repository} can be used; {smallest.name}: {smallest.problem}")
-        if not self.stand_ins:
+
+        name = f"{hub.repository}:{taken.file}" if taken else hub.repository
+        self.chosen_model = replace(self.model, model=name, revision=self.model.revision or hub.revision)
+        locate = partial(self._located, self.chosen_model, self._hub_use)
+        if not taken or self.stand_ins:
+            return await in_background(locate)
+        logger.info("%s:auto is %s from now on: %s", hub.repository, taken.name, comparison.reason)
+        # A first choice holds for a download that is broken off. An earlier one holds until this file is whole.
+        if not remembered_choice(hub.repository):
             remember_choice(hub.repository, taken.file)
-            logger.info("%s:auto is %s from now on: %s", hub.repository, taken.name, comparison.reason)
-        return replace(self.model, model=f"{hub.repository}:{taken.file}", revision=revision)
+        located = await in_background(locate)
+        remember_choice(hub.repository, taken.file)
+        return located
 
     def _subjects(self, folder: Path) -> list[Subject]:
         assert self.hub
         model, subjects = self.model, []
+        draft = resolve_draft(model.draft, stand_ins=folder, hub_use="if needed") if model.draft else None
+        with_head = model.wants_head and not isinstance(draft, Path)
         found = quantizations_of(
-            self.hub, revision=model.revision, projector=model.projector, with_head=model.wants_head, stand_ins=folder
+            self.hub, revision=model.revision, projector=model.projector, with_head=with_head, stand_ins=folder
         )
-        draft = resolve(model.draft, projector=NO_PROJECTOR, stand_ins=folder) if model.draft and found else None
         for name, file, usual, local in found:
             if isinstance(local, str):
                 subjects.append(Subject(Row(name=name, file=file, problem=local), usual, None))
             else:
                 size = local.size + sum(path.stat().st_size for path in (local.projector, local.head) if path)
-                subjects.append(
-                    Subject(Row(name=name, file=file, size=size), usual, _together(local, draft, None, model.lora))
-                )
+                subjects.append(Subject(Row(name=name, file=file, size=size), usual, _together(local, draft, model)))
         return subjects
 
-    def _located(self, model: ModelConfig, *, head: Path | None = None, most: int | None = None) -> Located:
-        find = partial(resolve, stand_ins=self.stand_ins)
-        main = find(
-            model.model, revision=model.revision, projector=model.projector, with_head=model.wants_head, most_bytes=most
+    def _located(self, model: ModelConfig, hub_use: HubUse, most: int | None = None) -> Located:
+        draft = resolve_draft(model.draft, stand_ins=self.stand_ins, hub_use=hub_use) if model.draft else None
+        main = resolve(
+            model.model,
+            revision=model.revision,
+            projector=model.projector,
+            with_head=model.wants_head and not isinstance(draft, Path),
+            stand_ins=self.stand_ins,
+            most_bytes=most,
+            hub_use=hub_use,
         )
-        return _together(main, find(model.draft, projector=NO_PROJECTOR) if model.draft else None, head, model.lora)
+        return _together(main, draft, model)
 
     async def _warn_if_beyond_the_gpus(self, large: LargeDownloadError, host: int) -> None:
         assert self.hub
@@ -148,18 +168,30 @@ def _within(limit: Amount | None, total: int) -> int:
     return min(total, limit.of(total)) if limit else total
 
 
-def _together(main: LocalModel, draft: LocalModel | None, known_head: Path | None, lora: Sequence[Lora]) -> Located:
-    head = main.head or known_head
+def _together(main: LocalModel, named_draft: LocalModel | Path | None, config: ModelConfig) -> Located:
+    """`named_draft` is a smaller model, or the path of a head."""
+    draft = named_draft if isinstance(named_draft, LocalModel) else None
+    head = named_draft if isinstance(named_draft, Path) else main.head
     paths = [*shards(main.path), *filter(None, [main.projector, head]), *(shards(draft.path) if draft else ())]
-    adapters = [f"{adapter_fingerprint(each.path, main.path)}x{each.scale}" for each in lora]
-    paths += [each.path for each in lora]
+    adapters = [f"{adapter_fingerprint(lora.path, main.path)}x{lora.scale}" for lora in config.lora]
     files = ModelFiles(
         str(main.path),
         str(main.projector) if main.projector else None,
         str(draft.path) if draft else None,
-        stamps_of(map(str, paths)),
+        stamps_of(map(str, [*paths, *(lora.path for lora in config.lora)])),
         str(head) if head else None,
-        tuple(Adapter(str(each.path), each.scale) for each in lora),
+        tuple(Adapter(str(lora.path), lora.scale) for lora in config.lora),
+        head_is_named=isinstance(named_draft, Path),
+        ollama_template=main.ollama_template,
     )
     extras = [str(main.projector.stat().st_size) if main.projector else "", draft.fingerprint if draft else ""]
-    return Located(files, "+".join([main.fingerprint, *extras, *([head.name] if head else []), *adapters]))
+    fingerprint = "+".join([main.fingerprint, *extras, *([head.name] if head else []), *adapters])
+
+    weights = [files.stamps[str(path)] for path in shards(main.path)]
+    adapted = [(files.stamps[adapter.path], adapter.scale) for adapter in files.adapters]
+    files_id = hashlib.sha256(repr((main.fingerprint, weights, adapted)).encode()).hexdigest()[:16]
+
+    without_projector = None
+    if main.projector and not config.projector:
+        without_projector = _together(dataclasses.replace(main, projector=None), named_draft, config)
+    return Located(files, fingerprint, TASKS.get(config.pooling, main.task), files_id, without_projector)

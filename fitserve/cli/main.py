@@ -120,7 +120,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     finds_a_server(history)
 
-    pull = command("pull", "download or import a model, and print its path")
+    pull = command("pull", "download, import or update a model, and print its path")
     pull.add_argument("model", nargs="?", metavar="MODEL", help="org/repo[:QUANT], or org/repo:auto for what fits")
     add_flags(pull, server=False)
 
@@ -129,6 +129,8 @@ def build_parser() -> argparse.ArgumentParser:
     remove = command("rm", "remove a model that was downloaded or imported")
     remove.add_argument("model", metavar="MODEL", help="a name from `fitserve list`")
     remove.add_argument("-y", "--yes", action="store_true", help="do not ask first")
+    remove.add_argument("--force", action="store_true", help="remove it even if a running server uses it")
+    key(remove, "state_dir", "DIR", "where running servers are on record")
 
     node = command("node", "offer this machine's devices to a server elsewhere")
     node.add_argument("--host", default="127.0.0.1", help="address to listen on (default: 127.0.0.1)")

@@ -1,4 +1,4 @@
-"""`fitserve pull`: fetch a model ahead of serving it."""
+"""`fitserve pull`: fetch a model ahead of serving it, or update it."""
 
 import argparse
 import asyncio
@@ -12,7 +12,8 @@ from fitserve.errors import CannotServeError
 def run(arguments: argparse.Namespace) -> int:
     config = configure(arguments)
     try:
-        print(asyncio.run(Locator(named_model(config), policy_of(config)).locate()).files.model)
+        locator = Locator(named_model(config), policy_of(config), hub_use="update")
+        print(asyncio.run(locator.locate()).files.model)
     except CannotServeError as error:
         raise CommandError(str(error)) from error
     return 0

@@ -1,7 +1,8 @@
 """Plan each of a repository's quantizations from its header, and show them side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -43,6 +44,7 @@ class Subject:
 class Comparison:
     rows: Sequence[Row] = ()
     reason: str = ""
+    interrupted: Collection[str] = ()  # the rows whose worker was killed, which says nothing about them
 
     @property
     def taken(self) -> Row | None:
@@ -52,22 +54,26 @@ class Comparison:
 async def compare_quantizations(subjects: Sequence[Subject], spec: ModelSpec, policy: Policy) -> Comparison:
     """In one worker, since each further one would take a GPU context from the memory that is planned."""
     model, candidates = ModelWorker(spec, policy, Source(spec), Neighbours(policy.limits)), []
+    interrupted = []
     try:
         for subject in subjects:
             if subject.located:
                 try:
-                    await model.move_to(_source(spec, subject.located))
+                    source = _source(spec, subject.located)
+                    await source.also_without_projector(partial(model.move_to, source))
                     candidates.append(await _plan(model, subject, spec.wish))
                 except (CannotServeError, NoFitError, RefusedError, WorkerFailedError) as error:
                     subject.row.problem = " ".join(str(error).split())
+                    if isinstance(error, WorkerFailedError) and error.outside:
+                        interrupted.append(subject.row.name)
     finally:
         await model.close()
     rows = sorted((subject.row for subject in subjects), key=lambda row: (row.size, row.name))
     if not candidates:
-        return Comparison(rows)
+        return Comparison(rows, interrupted=interrupted)
     chosen, reason = best(candidates, spec.wish)
     next(row for row in rows if row.name == chosen.name).take = True
-    return Comparison(rows, reason)
+    return Comparison(rows, reason, interrupted)
 
 
 def report(comparison: Comparison, repository: str) -> str:

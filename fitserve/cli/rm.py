@@ -1,12 +1,16 @@
 """`fitserve rm`: remove one downloaded or imported model."""
 
 import argparse
+import os
 import sys
+from pathlib import Path
 
 from fitserve.cli.errors import CommandError
 from fitserve.cli.tables import printable
+from fitserve.config import load
 from fitserve.fit.sizes import mib
 from fitserve.hub_names import hub_name
+from fitserve.launch.records import running_servers
 from fitserve.models import stores
 from fitserve.models.downloaded import IMPORTED, Downloaded, downloaded, find_downloaded, remove, safetensors_bytes
 
@@ -14,6 +18,10 @@ from fitserve.models.downloaded import IMPORTED, Downloaded, downloaded, find_do
 def run(arguments: argparse.Namespace) -> int:
     model = _named(arguments.model)
     name = printable(model.name)
+    if not arguments.force:
+        _refuse_if_served(model, load(arguments, os.environ).state_dir)
+    if model.may_be_shared:
+        print(f"Another program may have downloaded {name}, and would lose it too.", file=sys.stderr)
     if not (arguments.yes or _confirmed(f"Remove {name} ({mib(model.size)})?")):
         print("Nothing was removed.", file=sys.stderr)
         return 1
@@ -22,6 +30,15 @@ def run(arguments: argparse.Namespace) -> int:
     if model.source == IMPORTED and (size := safetensors_bytes(model.repository)):
         print(f"Its safetensors ({mib(size)}) stay, as other programs may use them: hf cache rm model/{name}")
     return 0
+
+
+def _refuse_if_served(model: Downloaded, state_dir: Path) -> None:
+    """The server could not load it again after a refit or a crash."""
+    paths = {os.path.realpath(path) for path in (*model.loose, *(file.blob_path for file in model.cached))}
+    for server in running_servers(state_dir):
+        if not paths.isdisjoint(server.files):
+            where = server.url if server.is_local else f"{server.url} on {server.hostname}"
+            raise CommandError(f"the server at {where} serves {model.name}; stop it first, or add --force")
 
 
 def _named(name: str) -> Downloaded:

@@ -1,14 +1,15 @@
-"""Each running server's address, in the state folder.
+"""Each running server's address and the files that it uses, in the state folder.
 
 A record counts only while its server holds a lock on it, which the kernel frees when the server dies. So none leads to
 a port that another program has taken since.
 """
 
 import logging
+import os
 import socket
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -19,12 +20,14 @@ from msgspec import Struct
 logger = logging.getLogger("fitserve")
 
 FOLDER = "servers"
+FILES = ".files"
 
 
 class Record(Struct, frozen=True):
     url: str
     hostname: str
     network: str
+    files: tuple[str, ...] = ()  # of its models; they are listed in a file of their own, which grows
 
     @property
     def is_local(self) -> bool:
@@ -33,10 +36,22 @@ class Record(Struct, frozen=True):
 
 
 @contextmanager
-def recorded(state_dir: Path, url: str) -> Iterator[None]:
+def recorded(state_dir: Path, url: str) -> Iterator[Callable[[Iterable[str]], None]]:
+    """Gives the function by which the server says which files it uses."""
     folder = state_dir / FOLDER
     draft = folder / uuid.uuid4().hex
+    noted: set[str] = set()
+
+    def note_files(paths: Iterable[str]) -> None:
+        new = {os.path.realpath(path) for path in paths} - noted
+        if not new:
+            return
+        noted.update(new)
+        with suppress(OSError), draft.with_suffix(FILES).open("ab") as listing:
+            listing.write(b"".join(os.fsencode(path) + b"\0" for path in new))
+
     with ExitStack() as stack:
+        stack.callback(_remove, draft.with_suffix(FILES))
         try:
             folder.mkdir(parents=True, exist_ok=True)
             running_servers(state_dir)
@@ -47,7 +62,7 @@ def recorded(state_dir: Path, url: str) -> Iterator[None]:
             stack.callback(_remove, draft.rename(draft.with_suffix(".json")))  # only now may others see it
         except OSError as error:
             logger.warning("cannot write to %s (%s); commands need --url to find this server", folder, error.strerror)
-        yield
+        yield note_files
 
 
 def running_servers(state_dir: Path) -> list[Record]:
@@ -59,10 +74,18 @@ def running_servers(state_dir: Path) -> list[Record]:
                 try:
                     _lock(file, alone=False)
                 except BlockingIOError:
-                    records.append(msgspec.json.decode(file.read(), type=Record))
+                    record = msgspec.json.decode(file.read(), type=Record)
+                    records.append(msgspec.structs.replace(record, files=_files_of(path)))
                 else:
+                    _remove(path.with_suffix(FILES))
                     path.unlink()
     return sorted(records, key=lambda each: each.url)
+
+
+def _files_of(record: Path) -> tuple[str, ...]:
+    with suppress(OSError):
+        return tuple(map(os.fsdecode, record.with_suffix(FILES).read_bytes().split(b"\0")[:-1]))
+    return ()
 
 
 def _lock(file: IO[bytes], *, alone: bool) -> None:

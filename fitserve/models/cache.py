@@ -31,6 +31,11 @@ def choice_of(repository: str) -> Path:
     return own_folder("chosen") / repository.replace("/", "--")
 
 
+def pulls_of(repository: str) -> Path:
+    """Holds which commit each file was taken from, and what else that commit has."""
+    return own_folder("pulled") / f"{repository.replace('/', '--')}.json"
+
+
 def own_folder(*names: str) -> Path:
     """Under `HF_HOME`, so that one volume covers all that belongs to models."""
     from huggingface_hub import constants

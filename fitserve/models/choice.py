@@ -1,5 +1,6 @@
 """Which of a repository's files a name means."""
 
+import re
 from contextlib import suppress
 from pathlib import PurePosixPath
 
@@ -29,6 +30,12 @@ def choose_model(repository: str, models: list[PurePosixPath], wanted: str | Non
     raise ModelError(f"{repository} has no {lack}; name one of {offered} as {repository}:QUANT")
 
 
+def file_named(files: list[PurePosixPath], wanted: str | None) -> PurePosixPath | None:
+    """The GGUF file whose whole name is given, which may be a head or a draft."""
+    named = [path for path in files if filenames.is_gguf(path) and wanted in (str(path), path.name)]
+    return filenames.shards(named[0])[0] if len(named) == 1 else None
+
+
 def quantizations(repository: str, models: list[PurePosixPath]) -> tuple[list[PurePosixPath], PurePosixPath | None]:
     """The files that hold the same model, and the one that the repository's name alone means."""
     try:
@@ -42,8 +49,8 @@ def quantizations(repository: str, models: list[PurePosixPath]) -> tuple[list[Pu
 
 def short_name(path: PurePosixPath, models: list[PurePosixPath]) -> str:
     """What to write after the colon for it."""
-    quant = filenames.quant(path)
-    return quant if quant and _matching(models, quant) == [path] else str(path)
+    quant = (filenames.quant(path) or "").replace("I1-", "i1-")
+    return quant if quant and _matching(models, quant.upper()) == [path] else str(path)
 
 
 def remember_choice(repository: str, file: str) -> None:
@@ -58,23 +65,24 @@ def remembered_choice(repository: str) -> PurePosixPath | None:
     return None
 
 
-def choose_projector(model: PurePosixPath, files: list[PurePosixPath]) -> PurePosixPath | None:
-    """In a repository of one model, any projector is that model's, whatever it is called."""
-    fitting = filenames.projectors_for(model, files)
-    if not fitting and len({filenames.family(path) for path in filenames.models_among(files)}) == 1:
-        fitting = filenames.projectors_among(files)
-    return fitting[0] if fitting else None
+def is_named_exactly(path: PurePosixPath, wanted: str | None) -> bool:
+    """Whether no other file of the repository could be a better match."""
+    label = (wanted or PREFERRED_QUANTS[0]).upper()
+    return label in _names(path) or label == filenames.quant(path)
+
+
+def _names(path: PurePosixPath) -> set[str]:
+    parts = filenames.shards(path)
+    return {name.upper() for name in (*map(str, parts), *(part.name for part in parts), filenames.stem(path))}
 
 
 def _matching(models: list[PurePosixPath], label: str) -> list[PurePosixPath]:
-    def names(path: PurePosixPath) -> set[str]:
-        parts = filenames.shards(path)
-        return {each.upper() for each in (*map(str, parts), *(part.name for part in parts), filenames.stem(path))}
-
+    words = re.compile(rf"[-_.]{re.escape(label)}$")  # as in imat-Q4_K_M
     return (
         [path for path in models if label == str(path).upper()]
-        or [path for path in models if label in names(path)]
+        or [path for path in models if label in _names(path)]
         or [path for path in models if filenames.quant(path) == label.replace("FP16", "F16")]
-        or [path for path in models if filenames.quant(path) == f"UD-{label}"]
+        or [path for path in models if filenames.quant(path) in (f"UD-{label}", f"I1-{label}")]
         or [path for path in models if str(path.parent).upper() == label]
+        or [path for path in models if "-" in label and words.search(filenames.stem(path).upper())]
     )

@@ -64,7 +64,8 @@ def say(message: str) -> None:
 
 @cache
 def _checksum_and_size(repository: str, commit: str, name: str) -> tuple[str, int]:
-    remote = get_hf_file_metadata(hf_hub_url(repository, name, revision=commit), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    url = hf_hub_url(repository, name, revision=commit)
+    remote = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT, retry_on_errors=True)
     return remote.etag if remote.etag and re.fullmatch(r"[0-9a-f]{64}", remote.etag) else "", remote.size or 0
 
 

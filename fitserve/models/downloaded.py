@@ -15,6 +15,7 @@ from fitserve.models.cache import IMPORTS, UNFINISHED, choice_of, downloads_of, 
 from fitserve.models.choice import choose_model, remembered_choice, short_name
 from fitserve.models.errors import ModelError
 from fitserve.models.local import entries
+from fitserve.models.pulls import forget_pulls, read_pulls
 
 HUB, IMPORTED = "hub", "imported"
 
@@ -30,6 +31,11 @@ class Downloaded:
     problem: str | None = None
     cached: tuple[CachedFileInfo, ...] = ()  # of every revision, with the companions that no other model needs
     loose: tuple[Path, ...] = ()  # files that the hub's client does not know
+
+    @property
+    def may_be_shared(self) -> bool:
+        """Whether it is in the hub's cache, and fitserve has no record of fetching it."""
+        return bool(self.cached) and str(self.file) not in read_pulls(self.repository).downloaded
 
 
 def downloaded() -> list[Downloaded]:
@@ -73,6 +79,8 @@ def remove(model: Downloaded) -> None:
             choice_of(model.repository).unlink()
     except OSError as error:
         raise ModelError(f"cannot remove {error.filename}: {error.strerror}; check its permissions") from None
+    if model.file:
+        forget_pulls(model.repository, "" if model.source == IMPORTED else str(model.file))
     if model.source == IMPORTED:
         for path in model.loose:
             shutil.rmtree(path.parent, ignore_errors=True)
@@ -93,7 +101,7 @@ def _models_of(repository: CachedRepoInfo) -> Iterator[Downloaded]:
         for file in revision.files:
             copies[PurePosixPath(file.file_path.relative_to(revision.snapshot_path).as_posix())].append(file)
     models = filenames.models_among(copies)
-    companions = [path for path in copies if filenames.is_gguf(path) and not filenames.models_among([path])]
+    companions = [path for path in copies if filenames.is_gguf(path) and filenames.shards(path)[0] not in models]
     for model in models:
         shards = filenames.shards(model)
         files = [file for path in (*shards, *(companions if len(models) == 1 else ())) for file in copies.get(path, ())]

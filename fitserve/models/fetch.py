@@ -2,10 +2,14 @@
 
 import subprocess
 import sys
+from typing import Literal
 
 import msgspec
 
+from fitserve.hub_names import AUTO
 from fitserve.models.errors import ChoiceNeededError, LargeDownloadError, ModelError
+
+HubUse = Literal["never", "if needed", "update"]  # the last asks the hub even for what the cache has
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -16,8 +20,13 @@ class Request(msgspec.Struct, frozen=True):
     find_projector: bool
     find_head: bool = False
     stand_ins: str | None = None  # a folder for stand-ins, to make in place of downloads
+    hub_use: HubUse = "if needed"
     most_bytes: int | None = None  # a model that is larger is reported, and not downloaded
     every_quant: bool = False
+
+    @property
+    def is_auto(self) -> bool:
+        return (self.quant or "").lower() == AUTO
 
 
 class Fetched(msgspec.Struct, frozen=True, tag=True):

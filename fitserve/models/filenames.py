@@ -1,4 +1,4 @@
-"""What GGUF file names say by convention: shards, quantization, and which projector goes with which model."""
+"""What GGUF file names say by convention: shards, quantization, and whether a file is a model at all."""
 
 import re
 from collections.abc import Iterable
@@ -9,12 +9,14 @@ P = TypeVar("P", bound=PurePath)
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANT = re.compile(
-    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:K|\d|X{0,2}[SML]|NL))*|B?FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])"
+    r"(?<![A-Z0-9])(?:UD-|I1-)?"  # Unsloth's dynamic quantizations, and mradermacher's with an importance matrix
+    r"(?:[IT]?Q\d(?:_(?:K|\d|X{0,2}[SML]|NL))*|B?FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])"
 )
-_COMPANION = re.compile(r"mmproj|^(?:mtp|eagle3|dflash)-|(?:^|\.)imatrix(?:_[a-z]+)?$", re.IGNORECASE)
-_FILLER = {"mmproj", "model", "ggml", "gguf"}
-_PROJECTOR_QUANTS = ("F16", "BF16", "Q8_0", "F32")
-_HEAD_QUANTS = ("Q8_0", "Q4_K_M", "Q4_0", "F16", "BF16")
+_COPY_NUMBER = re.compile(r" ?\(\d+\)$")  # which a browser adds to a second download
+_PROJECTOR = re.compile(r"mmproj|(?<![a-z])projectors?(?![a-z])", re.IGNORECASE)
+_IMATRIX = re.compile(r"(?:^|\.)imatrix(?:_[a-z]+)?$", re.IGNORECASE)
+_DRAFT_KIND = re.compile(r"mtp|eagle3|dflash\d?|dspark")
+_FILLER = {"mmproj", "projector", "mtp", "model", "ggml", "gguf"}
 
 
 def stem(path: PurePath) -> str:
@@ -37,9 +39,8 @@ def quant(path: PurePath) -> str | None:
 
 
 def family(path: PurePath) -> tuple[str, ...]:
-    """The words of the name that all quantizations of a model, and its projector, have in common."""
-    words = re.findall(r"[^\W_]+", _QUANT.sub("", stem(path).upper()).lower())
-    return tuple(word for word in words if word not in _FILLER)
+    """The words of the name that all quantizations of a model, and its companions, have in common."""
+    return tuple(word for word in _words(_QUANT.sub("", stem(path).upper())) if word not in _FILLER)
 
 
 def is_utf8(path: PurePath) -> bool:
@@ -50,34 +51,40 @@ def is_gguf(path: PurePath) -> bool:
     return path.suffix.lower() == ".gguf" and not path.name.startswith(".")
 
 
+def is_projector(path: PurePath) -> bool:
+    return bool(_PROJECTOR.search(stem(path)) or _PROJECTOR.fullmatch(path.parent.name))
+
+
+def draft_kind(path: PurePath) -> str | None:
+    """As in "mtp" for a multi-token prediction head: the name's first or last word, or the folder's name."""
+    words = _words(stem(path))
+    for word in (*words[:1], *words[-1:], path.parent.name.lower()):
+        if _DRAFT_KIND.fullmatch(word):
+            return word
+    return None
+
+
+def may_be_whole(path: PurePath) -> bool:
+    """Some publishers end a whole model's name in -MTP too, to say that it has a head."""
+    words = _words(stem(path))
+    return words[-1:] == ["mtp"] and not draft_kind(path.with_name(f"{words[0]}.gguf"))
+
+
+def is_companion_folder(name: str) -> bool:
+    return bool(_PROJECTOR.fullmatch(name) or _DRAFT_KIND.fullmatch(name.lower()))
+
+
+def is_quant_folder(name: str) -> bool:
+    """One that holds a quantization of its repository's model, as `Q4_K_M` or `Model-Q4_K_M`."""
+    return bool(_QUANT.search(name.upper()))
+
+
 def models_among(paths: Iterable[P]) -> list[P]:
-    """One path for each model: its first shard."""
-    return sorted({shards(path)[0] for path in paths if is_gguf(path) and not _COMPANION.search(stem(path))})
+    """One path for each model: its first shard. The paths are relative to a repository or a folder."""
+    firsts = {shards(path)[0] for path in paths if is_gguf(path)}
+    candidates = sorted(path for path in firsts if not is_projector(path) and not _IMATRIX.search(stem(path)))
+    return [path for path in candidates if not draft_kind(path)] or list(filter(may_be_whole, candidates))
 
 
-def projectors_among(paths: Iterable[P]) -> list[P]:
-    """Best first."""
-    projectors = (path for path in paths if is_gguf(path) and "mmproj" in path.name.lower())
-    return sorted(projectors, key=lambda path: _rank(path, _PROJECTOR_QUANTS))
-
-
-def projectors_for(model: P, neighbours: list[P]) -> list[P]:
-    return [path for path in projectors_among(neighbours) if _belongs_to(model, family(path), neighbours)]
-
-
-def head_for(model: P, neighbours: list[P]) -> P | None:
-    """The `mtp-` file whose name fits best. Its guesses are checked, so a small quantization will do."""
-    heads = (path for path in neighbours if is_gguf(path) and path.name.lower().startswith("mtp-"))
-    fitting = [path for path in heads if _belongs_to(model, family(path)[1:], neighbours)]
-    return min(fitting, key=lambda path: _rank(path, _HEAD_QUANTS), default=None)
-
-
-def _belongs_to(model: P, named: tuple[str, ...], neighbours: list[P]) -> bool:
-    """A companion that names no model fits only a model that is alone."""
-    if named and (own := family(model)):
-        return own[: len(named)] == named
-    return all(family(other) == family(model) for other in models_among(neighbours))
-
-
-def _rank(path: P, quants: tuple[str, ...]) -> tuple[int, int, P]:
-    return -len(family(path)), (*quants, quant(path)).index(quant(path)), path
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", _COPY_NUMBER.sub("", name).lower())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fitserve.models import filenames, stores
 from fitserve.models.errors import ModelError
-from fitserve.models.local import read_shards
+from fitserve.models.local import is_companion, read_shards
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class ModelFolder:
 
     def models(self) -> list[Path]:
         """Those that are whole. It blocks, and waits a moment for a file that has only just been written."""
-        versions = {path: _version(path) for path in stores.in_folder(self._path)}
+        versions = {path: _version(path) for path in stores.in_folder(self._path) if not is_companion(path)}
         new = {path: version for path, version in versions.items() if version != self._whole.get(path)}
         complete = {path: version for path, version in new.items() if self._has_all_its_bytes(path)}
         # Some programs give a file its full length first, and fill it afterwards.

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import mmap
+import re
 import stat
 import struct
 from collections.abc import Callable, Iterator
@@ -10,11 +11,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Literal
 
 from fitserve.models.errors import ModelError
 from fitserve.models.filenames import is_utf8
 
 Value = int | float | str
+Role = Literal["model", "projector", "head", "block draft", "adapter", "imatrix"]
+
+BLOCK_DRAFTS = ("dflash", "eagle3")  # DSpark's files have the first architecture too
+LATER_BLOCK = re.compile(r"(?<=blk\.)[1-9]\d*")
 
 # Far above any real model, and low enough that a corrupt count cannot keep us busy.
 MAX_HEADER_BYTES = 2**28
@@ -45,13 +51,31 @@ OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Value]  # without arrays and long texts
-    tensor_groups: frozenset[str]  # the tensors' names up to the first dot
+    tensors: frozenset[str]  # their names, with N for the number of any block but the first
     digest: bytes
     size: int  # of the whole file
 
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", ""))
+
+    def has_tensor(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self.tensors)
+
+    @property
+    def role(self) -> Role:
+        """What the file is for, whatever it is called."""
+        if self.architecture == "clip":
+            return "projector"
+        if self.metadata.get("general.type") == "adapter":
+            return "adapter"
+        if self.metadata.get("general.type") == "imatrix":
+            return "imatrix"
+        if self.architecture in BLOCK_DRAFTS:
+            return "block draft"
+        is_one_file = self.metadata.get("split.count") in (None, 0, 1)
+        has_only_a_head = is_one_file and self.has_tensor("blk.N.nextn.") and not self.has_tensor("blk.0.")
+        return "head" if has_only_a_head or self.architecture.endswith("-assistant") else "model"
 
 
 def read_header(path: Path) -> Header:
@@ -79,10 +103,10 @@ def _read(path: Path, size: int, _version: object) -> Header:
     ):
         reader = _Reader(data)
         with _checking(path, data[:32]):
-            metadata, groups, needed = reader.header()
+            metadata, tensors, needed = reader.header()
         _check_size(path, size, needed)
         with memoryview(data) as view:
-            return Header(metadata, groups, hashlib.sha256(view[: reader.offset]).digest(), size)
+            return Header(metadata, tensors, hashlib.sha256(view[: reader.offset]).digest(), size)
 
 
 def header_length(name: str, start: bytearray, reach: Callable[[int], None], size: int) -> int:
@@ -128,7 +152,7 @@ class _Reader:
         self.offset = 8
 
     def header(self) -> tuple[dict[str, Value], frozenset[str], int]:
-        """The metadata, the tensor groups, and the offset at which the last tensor ends."""
+        """The metadata, the tensors' names, and the offset at which the last tensor ends."""
         tensors, keys = self.count("Q", MAX_ENTRIES, "tensors"), self.count("Q", MAX_ENTRIES, "keys")
         metadata = {}
         for _ in range(keys):
@@ -144,7 +168,7 @@ class _Reader:
             raise ValueError(f"an alignment of {alignment!r}")
         data_start = -(-self.offset // alignment) * alignment
         needed = max((data_start + end for _, end in ends), default=self.offset)
-        return metadata, frozenset(name.partition(".")[0] for name, _ in ends), needed
+        return metadata, frozenset(LATER_BLOCK.sub("N", name) for name, _ in ends), needed
 
     def tensor(self) -> tuple[str, int]:
         name = self.text() or ""

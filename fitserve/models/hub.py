@@ -1,83 +1,151 @@
-"""Get a repository's model: from the hub, or from the cache when the hub cannot be reached."""
+"""Get a repository's model: the cached copy if there is one, and from the hub for a first start or an update."""
 
 import contextlib
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, constants, errors
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    validate_repo_id,
+)
 
-from fitserve.hub_names import AUTO
-from fitserve.models import filenames
-from fitserve.models.cache import HEADER_SUFFIX, IMPORTS, downloads_of, headers_of, imported_file, imports_of
-from fitserve.models.choice import choose_model, choose_projector, quantizations, remembered_choice, short_name
+from fitserve.models import companions, filenames
+from fitserve.models.cache import IMPORTS, downloads_of, imported_file
+from fitserve.models.cached_copy import COMMIT, chosen_file, exact_copy, is_import, likely_copies
+from fitserve.models.choice import quantizations, short_name
 from fitserve.models.download import require_space, say, take_turn
 from fitserve.models.errors import ModelError
 from fitserve.models.fetch import Answer, Fetched, Offer, Request, TooLarge, Undecided
-from fitserve.models.local import entries
+from fitserve.models.header import read_header
+from fitserve.models.pulls import Pull, record_pull
 from fitserve.models.snapshot import AT_ONCE, Snapshot
 
-COMMIT = re.compile(r"[0-9a-f]{40}")
+RETRIES = 5  # the hub's client waits 1, 2, 4, 8 and 8 s, or as long as the hub asks
+LISTING_SECONDS = 2  # for a cached model, whose start must not wait for the hub
 
 
 def get(request: Request) -> Answer:
     if request.revision and not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", request.revision):
         raise ModelError(f"{request.revision!r} is not a revision; give a branch, a tag or a commit")
     try:
-        snapshot = _ask_hub(request)
-        fetched = _take(request, snapshot)
+        return _get(request)
     except ModelError:
         raise
     except Exception as error:  # the client's transport errors have no stable base class
-        problem, advice = _explain(request, error)
-        if isinstance(error, errors.RevisionNotFoundError) or (cached := _from_cache(request)) is None:
-            raise ModelError(f"{problem}; {advice}") from error
-        say(f"{problem}; using the copy in the cache")
-        return cached
-    if isinstance(fetched, Fetched) and not request.stand_ins:
-        _remember(snapshot, request.revision or "main")
-    return fetched
+        raise ModelError("; ".join(_explain(request, error))) from error
 
 
-def _ask_hub(request: Request) -> Snapshot:
-    timeout = min(constants.HF_HUB_ETAG_TIMEOUT, 600)
-    info = HfApi().model_info(request.repository, revision=request.revision, timeout=timeout)
-    if not info.sha or not COMMIT.fullmatch(info.sha):
+def _get(request: Request) -> Answer:
+    cached = None if request.every_quant else exact_copy(request)
+    if cached and request.hub_use != "update":
+        if request.hub_use == "never" or constants.HF_HUB_OFFLINE:
+            return _take(request, cached, may_ask_hub=False)
+        return _take(request, _with_listing(request, cached))
+    if request.hub_use == "never":
+        raise ModelError(f"{request.repository} is not in the cache; get it with `fitserve pull`")
+    try:
+        latest = _ask_hub(request, request.revision or "main", RETRIES, constants.HF_HUB_ETAG_TIMEOUT)
+    except errors.RevisionNotFoundError:
+        raise
+    except Exception as error:
+        return _without_hub(request, cached, error)
+    if not cached:
+        return _take(request, latest)
+    try:
+        return _take(request, latest, replaces_a_copy=True)
+    except Exception as error:
+        problem = str(error) if isinstance(error, ModelError) else "; ".join(_explain(request, error))
+        raise ModelError(f"the copy in the cache stays in use, since its update failed: {problem}") from error
+
+
+def _ask_hub(request: Request, revision: str, retries: int, seconds: float) -> Snapshot:
+    """A busy hub is asked again. One that cannot be reached is not, since the cache or an error is quicker."""
+    validate_repo_id(request.repository)
+    url = f"{constants.ENDPOINT}/api/models/{request.repository}"
+    if revision != "main":
+        url += f"/revision/{quote(revision, safe='')}"
+    response = http_backoff(
+        "GET", url, headers=build_hf_headers(), timeout=min(seconds, 600), max_retries=retries, retry_on_exceptions=()
+    )
+    hf_raise_for_status(response)
+    info = response.json()
+    if not COMMIT.fullmatch(info.get("sha") or ""):
         raise ValueError("its answer names no commit")
-    files = [PurePosixPath(file.rfilename) for file in info.siblings or ()]
-    return _snapshot(request, info.sha, [f for f in files if not f.is_absolute() and ".." not in f.parts])
+    files = [PurePosixPath(file["rfilename"]) for file in info.get("siblings") or ()]
+    inside = [file for file in files if not file.is_absolute() and ".." not in file.parts]
+    return Snapshot(request.repository, info["sha"], inside, Path(request.stand_ins) if request.stand_ins else None)
 
 
-def _snapshot(request: Request, commit: str, files: list[PurePosixPath]) -> Snapshot:
-    return Snapshot(request.repository, commit, files, Path(request.stand_ins) if request.stand_ins else None)
+def _with_listing(request: Request, cached: Snapshot) -> Snapshot:
+    """Another program may have fetched the model without its projector, which only the commit's listing shows."""
+    if cached.is_listed or is_import(request, cached.files):
+        return cached
+    with contextlib.suppress(Exception):
+        listed = _ask_hub(request, cached.commit, 0, LISTING_SECONDS)
+        if listed.commit == cached.commit and chosen_file(request, listed.files) == chosen_file(request, cached.files):
+            return listed
+    return cached
 
 
-def _take(request: Request, snapshot: Snapshot) -> Answer:
+def _without_hub(request: Request, cached: Snapshot | None, error: Exception) -> Answer:
+    for snapshot in [cached] if cached else likely_copies(request):
+        with contextlib.suppress(ModelError):
+            if all(map(snapshot.needs_no_hub, _weights_wanted(request, snapshot))):
+                answer = _take(request, snapshot, may_ask_hub=False)
+                say(f"{_explain(request, error)[0]}; using the copy in the cache")
+                return answer
+    raise error
+
+
+def _weights_wanted(request: Request, snapshot: Snapshot) -> list[PurePosixPath]:
+    """Raises `ModelError` if the snapshot cannot answer the request."""
+    if is_import(request, snapshot.files):
+        if imported_file(request.repository, snapshot.commit).exists():
+            return []
+        return [file for file in snapshot.files if file.suffix == ".safetensors"]
+    if request.every_quant:
+        if not snapshot.is_listed and request.is_auto:
+            raise ModelError("the cache shows only some of the files, so no choice can be made")
+        return filenames.models_among(snapshot.files)
+    file = chosen_file(request, snapshot.files)
+    if not file:
+        raise ModelError("no choice has been made")
+    return filenames.shards(file)
+
+
+def _take(request: Request, snapshot: Snapshot, *, replaces_a_copy: bool = False, may_ask_hub: bool = True) -> Answer:
     if request.projector and PurePosixPath(request.projector) not in snapshot.files:
         raise ModelError(
             f"the projector {request.projector} is neither on disk nor in {request.repository}; check the name"
         )
-    models, is_auto = filenames.models_among(snapshot.files), (request.quant or "").lower() == AUTO
     if request.every_quant:
-        return _offers(request, snapshot, models) if models else []
-    if not models:
-        model = _imported(snapshot, None if is_auto else request.quant)
+        return _offers(request, snapshot)
+    if is_import(request, snapshot.files):
+        is_new = not imported_file(request.repository, snapshot.commit).exists()
+        model = _imported(snapshot, None if request.is_auto else request.quant)
+        _record(request, snapshot, "", downloaded=is_new)
         return Fetched(str(model), request.projector and str(snapshot.file(request.projector)))
-    if not is_auto or len(models) == 1:
-        chosen = choose_model(request.repository, models, None if is_auto else request.quant)
-    elif (remembered := remembered_choice(request.repository)) in models:
-        chosen = remembered
-    else:
+    chosen = chosen_file(request, snapshot.files)
+    if not chosen:
         return Undecided()
+
+    due = 0
     if not request.stand_ins:
-        wanted = [*_shards(snapshot, chosen), *filter(None, _companions(request, snapshot, chosen))]
-        size, due = snapshot.sizes(wanted)
+        size, due = snapshot.sizes(_shards(snapshot, chosen))
         require_space(downloads_of(request.repository), due, f"{request.repository}/{chosen}")
         if due and request.most_bytes is not None and size > request.most_bytes:
             return TooLarge(chosen.name, size)
-    return _files(request, snapshot, chosen)
+    # An update that lost the projector would break what worked.
+    fetched = _files(request, snapshot, chosen, needs_companions=replaces_a_copy, may_ask_hub=may_ask_hub)
+    _record(request, snapshot, str(chosen), downloaded=due > 0)
+    return fetched
 
 
 def _shards(snapshot: Snapshot, model: PurePosixPath) -> list[PurePosixPath]:
@@ -86,36 +154,81 @@ def _shards(snapshot: Snapshot, model: PurePosixPath) -> list[PurePosixPath]:
     return filenames.shards(model)
 
 
-def _companions(request: Request, snapshot: Snapshot, model: PurePosixPath) -> list[PurePosixPath | None]:
-    """The projector and the head."""
-    named = PurePosixPath(request.projector) if request.projector else None
-    projector = choose_projector(model, snapshot.files) if request.find_projector else named
-    return [projector, filenames.head_for(model, snapshot.files) if request.find_head else None]
+def _files(
+    request: Request, snapshot: Snapshot, model: PurePosixPath, *, needs_companions: bool, may_ask_hub: bool = True
+) -> Fetched:
+    first = snapshot.together(shards := _shards(snapshot, model))
+    for shard in shards:
+        read_header(first.with_name(shard.name))
+
+    def best_of(found: Sequence[PurePosixPath]) -> str | None:
+        """Nobody named them, so the model goes without one that cannot be had."""
+        here = list(filter(snapshot.needs_no_hub, found))
+        if not here and not (found and may_ask_hub):
+            return None
+        file = (here or found)[0]
+        try:
+            path = snapshot.file(file)
+            read_header(path)
+        except Exception as error:
+            if needs_companions:
+                raise
+            problem = str(error) if isinstance(error, ModelError) else _explain(request, error)[0]
+            say(f"going without {file}: {problem}")
+            return None
+        return str(path)
+
+    projector = head = None
+    if request.projector:
+        projector = str(snapshot.file(request.projector))
+    elif request.find_projector:
+        projector = best_of(companions.projectors_for(model, snapshot.files, one_repository=True))
+    if request.find_head:
+        heads = companions.heads_for(model, snapshot.files)
+        head = best_of([file for file in heads if not _is_whole_model(snapshot, file, model)])
+    return Fetched(str(first), projector, head)
 
 
-def _files(request: Request, snapshot: Snapshot, model: PurePosixPath) -> Fetched:
-    first = snapshot.together(_shards(snapshot, model))
-    others = (str(snapshot.file(each)) if each else None for each in _companions(request, snapshot, model))
-    return Fetched(str(first), *others)
+def _is_whole_model(snapshot: Snapshot, head: PurePosixPath, model: PurePosixPath) -> bool:
+    """Only its size can tell before a download. If the hub does not say that, nothing is fetched for it."""
+    if not filenames.may_be_whole(head) or snapshot.is_downloaded(head):
+        return False
+    with contextlib.suppress(Exception):
+        return 2 * snapshot.sizes([head])[0] > snapshot.sizes(filenames.shards(model))[0]
+    return True
 
 
-def _offers(request: Request, snapshot: Snapshot, models: list[PurePosixPath]) -> list[Offer]:
-    files, usual = quantizations(request.repository, models)
-    if len(files) == 1:
+def _offers(request: Request, snapshot: Snapshot) -> list[Offer]:
+    """Trouble with the hub fails them all, since a choice among the rest would be another one."""
+    models = filenames.models_among(snapshot.files)
+    files, usual = quantizations(request.repository, models) if models else ([], None)
+    if len(files) < 2:
         return []
 
     def offer(file: PurePosixPath) -> Offer:
         fetched: Fetched | str
         try:
-            fetched = _files(request, snapshot, file)
+            fetched = _files(request, snapshot, file, needs_companions=False)
         except ModelError as error:
             fetched = str(error)
         return Offer(short_name(file, models), str(file), file == usual, fetched)
 
-    for companion in filter(None, _companions(request, snapshot, files[0])):  # first, since all of them share these
-        snapshot.file(companion)
+    _read_companions(request, snapshot, files)
     with ThreadPoolExecutor(AT_ONCE) as pool:
         return list(pool.map(offer, files))
+
+
+def _read_companions(request: Request, snapshot: Snapshot, models: list[PurePosixPath]) -> None:
+    """First and once, since the quantizations share them."""
+    wanted = [PurePosixPath(request.projector)] if request.projector else []
+    for model in models:
+        if request.find_projector:
+            wanted += companions.projectors_for(model, snapshot.files, one_repository=True)[:1]
+        if request.find_head:
+            wanted += companions.heads_for(model, snapshot.files)[:1]
+    for file in dict.fromkeys(wanted):
+        with contextlib.suppress(ModelError):
+            snapshot.file(file)
 
 
 def _imported(snapshot: Snapshot, quant: str | None) -> Path:
@@ -140,40 +253,16 @@ def _imported(snapshot: Snapshot, quant: str | None) -> Path:
     return target
 
 
-def _from_cache(request: Request) -> Answer | None:
-    for commit in _cached_commits(request):
-        files = _files_in(downloads_of(request.repository) / "snapshots" / commit)
-        if request.stand_ins:
-            headers = _files_in(headers_of(request.repository) / commit)
-            files |= {file.with_suffix("") for file in headers if file.suffix == HEADER_SUFFIX}
-        whole = sorted(file for file in files if files.issuperset(filenames.shards(file)))
-        with contextlib.suppress(ModelError):
-            return _take(request, _snapshot(request, commit, whole))
-    return None
-
-
-def _files_in(folder: Path) -> set[PurePosixPath]:
-    return {PurePosixPath(path.relative_to(folder).as_posix()) for path in folder.rglob("*") if path.is_file()}
-
-
-def _cached_commits(request: Request) -> Iterator[str]:
-    """The revision's last known commit and, unless it was pinned, all the others, newest first."""
-    folder, revision = downloads_of(request.repository), request.revision or "main"
-    if COMMIT.fullmatch(revision):
-        yield revision
-    with contextlib.suppress(OSError):
-        yield (folder / "refs" / revision).read_text().strip()
-    if not request.revision:
-        commits = [*entries(folder / "snapshots"), *entries(imports_of(request.repository))]
-        commits += entries(headers_of(request.repository)) if request.stand_ins else []
-        yield from (path.name for path in sorted(commits, key=lambda path: -path.stat().st_mtime))
-
-
-def _remember(snapshot: Snapshot, revision: str) -> None:
-    """Only once the model is whole, so that a broken-off update leaves the last good commit in use."""
+def _record(request: Request, snapshot: Snapshot, file: str, *, downloaded: bool) -> None:
+    """Only once the model is whole, so that a broken-off update leaves the last good copy in use."""
+    if request.stand_ins or request.hub_use == "never":
+        return
+    revision = request.revision or "main"
+    listing = list(map(str, snapshot.files)) if snapshot.is_listed else None
+    record_pull(request.repository, Pull(revision, snapshot.commit, file), listing, downloaded=downloaded)
     reference = downloads_of(snapshot.repository) / "refs" / revision
     with contextlib.suppress(OSError):  # a read-only cache still serves
-        if revision != snapshot.commit:
+        if revision != snapshot.commit and (downloaded or request.hub_use == "update" or not reference.exists()):
             reference.parent.mkdir(parents=True, exist_ok=True)
             reference.write_text(snapshot.commit)
 

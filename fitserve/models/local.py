@@ -1,18 +1,31 @@
-"""Check a model on disk and find its projector."""
+"""Check a model on disk, and find its projector and its head."""
 
 import hashlib
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fitserve.models import filenames
+from fitserve.models import companions, filenames
 from fitserve.models.errors import ModelError
-from fitserve.models.header import Header, read_header
+from fitserve.models.header import Header, Role, read_header
+from fitserve.models.ollama_files import needs_ollama
+from fitserve.request_parts import Task
 
 logger = logging.getLogger(__name__)
 
 # These record the width of the image encoder where the others record the language model's.
 PROJECTORS_OF_UNKNOWN_WIDTH = {"mlp", "mlp_norm", "ldp", "ldpv2", "resampler", "adapter"}
+RANK_POOLING = 4
+USE_THE_HUB = "serve a GGUF build of it from the hub instead, as org/repo"
+NOT_A_MODEL: dict[Role, str] = {
+    "projector": "a projector, not a model; name the model that it belongs to",
+    "head": "a multi-token prediction head, not a model; name its model, and this with --draft",
+    "block draft": "a DFlash, DSpark or EAGLE3 draft, which fitserve can use neither as a model nor as a draft",
+    "adapter": "an adapter, not a model; name a whole model, and this with --lora",
+    "imatrix": "an imatrix, not a model; name a whole model",
+}
 
 
 @dataclass(frozen=True)
@@ -21,17 +34,31 @@ class LocalModel:
     projector: Path | None
     fingerprint: str  # the same wherever the files are
     size: int  # of all shards, without the projector
+    task: Task
     head: Path | None = None  # for multi-token prediction
+    ollama_template: str | None = None
 
 
 def open_model(path: Path, projector: Path | None = None) -> LocalModel:
     paths = filenames.shards(path)
     headers = read_shards(paths)
+    if reason := needs_ollama(headers[0], in_its_store=False):
+        raise ModelError(f"cannot serve {paths[0]}: {reason}; {USE_THE_HUB}")
     if projector and read_header(projector).architecture != "clip":
         raise ModelError(f"{projector} is not a projector; name the model's mmproj file")
     size = sum(header.size for header in headers)
     digest = hashlib.sha256(b"".join(header.digest for header in headers)).hexdigest()
-    return LocalModel(paths[0], projector, f"{size}-{digest[:16]}", size)
+    return LocalModel(paths[0], projector, f"{size}-{digest[:16]}", size, _task_of(headers))
+
+
+def _task_of(headers: list[Header]) -> Task:
+    keys, architecture = headers[0].metadata, headers[0].architecture
+    pooling = keys.get(f"{architecture}.pooling_type")
+    scores = any(header.has_tensor("cls.") for header in headers)
+    if pooling == RANK_POOLING or (scores and not pooling):
+        return "rerank"
+    is_encoder = not keys.get(f"{architecture}.attention.causal", True)
+    return "embedding" if pooling or is_encoder else "text"
 
 
 def read_shards(paths: list[Path]) -> list[Header]:
@@ -44,12 +71,8 @@ def read_shards(paths: list[Path]) -> list[Header]:
         raise ModelError(
             f"{paths[0]} is one of {parts} parts; keep their names, which end in -00001-of-{parts:0>5}.gguf"
         )
-    if first.architecture == "clip":
-        raise ModelError(f"{paths[0]} is a projector, not a model; name the model that it belongs to")
-    if (kind := first.metadata.get("general.type")) in ("adapter", "imatrix"):
-        raise ModelError(
-            f"{paths[0]} is an {kind}, not a model; name a whole model" + ", and this with --lora" * (kind == "adapter")
-        )
+    if first.role != "model":
+        raise ModelError(f"{paths[0]} is {NOT_A_MODEL[first.role]}")
     return headers
 
 
@@ -62,8 +85,51 @@ def adapter_fingerprint(path: Path, model: Path) -> str:
     return header.digest.hex()[:16]
 
 
+def is_companion(path: Path) -> bool:
+    """By its header. A file that cannot be read may yet be a model."""
+    with suppress(ModelError):
+        return read_header(path).role != "model"
+    return False
+
+
+def is_whole_model(path: Path) -> bool:
+    with suppress(ModelError):
+        header = read_header(path)
+        return header.role == "model" and (header.has_tensor("blk.0.") or len(filenames.shards(path)) > 1)
+    return False
+
+
 def projectors_beside(model: Path) -> list[Path]:
-    return filenames.projectors_for(model, entries(model.parent))
+    """The best first."""
+    found = []
+    for root, place, files in _surroundings(model):
+        one_repository = root.parent.name == "snapshots"  # in the hub's cache
+        found += [root / path for path in companions.projectors_for(place, files, one_repository=one_repository)]
+    return list(dict.fromkeys(found))
+
+
+def head_beside(model: Path) -> Path | None:
+    for root, place, files in _surroundings(model):
+        for path in companions.heads_for(place, files):
+            if not is_whole_model(root / path):
+                return root / path
+    return None
+
+
+def _surroundings(model: Path) -> Iterator[tuple[Path, Path, list[Path]]]:
+    """Each folder that may hold a model's companions, the nearest first, with its place there and all the files."""
+    places = [model]
+    with suppress(OSError):
+        if (target := model.parent / model.readlink()).suffix == model.suffix:
+            places.append(target)
+    for path in places:
+        roots = path.parents[:2] if filenames.is_quant_folder(path.parent.name) else [path.parent]
+        for root in roots:
+            files = entries(root)
+            for child in files[:]:
+                if filenames.is_quant_folder(child.name) or filenames.is_companion_folder(child.name):
+                    files += entries(child)
+            yield root, path.relative_to(root), [file.relative_to(root) for file in files]
 
 
 def first_fitting(model: Path, projectors: list[Path]) -> Path | None:

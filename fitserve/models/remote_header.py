@@ -8,8 +8,8 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import constants, get_session, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub import constants, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 
 from fitserve.fit.sizes import MiB
 from fitserve.models.cache import HEADER_SUFFIX, headers_of
@@ -68,7 +68,7 @@ class _Ranges:
         # A CDN that compresses a response ignores its range.
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with get_session().stream("GET", self._url, headers=headers, timeout=timeout) as response:
+        with http_stream_backoff("GET", self._url, headers=headers, timeout=timeout) as response:
             hf_raise_for_status(response)
             sent = re.fullmatch(rf"bytes {offset}-\d+/(\d+)", response.headers.get("Content-Range", ""))
             length = response.headers.get("Content-Length", "")

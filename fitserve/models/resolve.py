@@ -6,11 +6,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from fitserve.hub_names import HubName, hub_name, is_address
 from fitserve.models import filenames, stores
 from fitserve.models.errors import ModelError
-from fitserve.models.fetch import Fetched, Request, fetch, fetch_offers
-from fitserve.models.local import LocalModel, entries, first_fitting, open_model, projectors_beside
+from fitserve.models.fetch import Fetched, HubUse, Request, fetch, fetch_offers
+from fitserve.models.header import read_header
+from fitserve.models.local import (
+    LocalModel,
+    entries,
+    first_fitting,
+    head_beside,
+    is_companion,
+    is_whole_model,
+    open_model,
+    projectors_beside,
+)
 
 NO_PROJECTOR = "none"
 
@@ -32,10 +44,12 @@ def on_hub(name: str) -> HubName | None:
     return None if _as_path(name) or stores.in_ollama(name) else hub_name(name)
 
 
-def check_local(name: str) -> None:
+def check_local(name: str, draft: str | None = None) -> None:
     """Raise now for whatever can be found wrong without the network."""
     if not on_hub(name):
         resolve(name, projector=NO_PROJECTOR)
+    if draft and not on_hub(draft):
+        resolve_draft(draft, stand_ins=None, hub_use="never")
 
 
 def resolve(
@@ -46,26 +60,38 @@ def resolve(
     with_head: bool = False,
     stand_ins: Path | None = None,
     most_bytes: int | None = None,
+    hub_use: HubUse = "if needed",
 ) -> LocalModel:
     """Blocks while it downloads or imports. `projector` is a path, a file of the repository, or "none".
 
     With the folder `stand_ins`, files that are not downloaded are made there from their headers, for dry runs alone.
     """
     if hub := on_hub(name):
-        request = _request(hub, revision, projector, with_head, stand_ins, most_bytes)
-        return _opened(fetch(request), projector)
+        request = _request(hub, revision, projector, with_head, stand_ins, hub_use)
+        return _opened(fetch(msgspec.structs.replace(request, most_bytes=most_bytes)), projector)
     if is_address(name) and not _as_path(name) and not stores.in_ollama(name):
         raise ModelError(f"{name} is no model on the hub; use org/repo, or download the file and give its path")
     if revision:
         raise ModelError(f"{name} is not a hub repository, so it has no revisions; leave the revision out")
     if path := _as_path(name):
         path = _model_at(path)
-        offered = None
+        return _checked(path, head_beside(path) if with_head else None, projector, None)
+    found = _in_stores(name)
+    head = head_beside(found.path) if with_head else None
+    model = _checked(found.path, head, projector, [found.projector] if found.projector else None)
+    return replace(model, ollama_template=found.read_template())
+
+
+def resolve_draft(name: str, *, stand_ins: Path | None, hub_use: HubUse) -> LocalModel | Path:
+    """A smaller model, or the path of a multi-token prediction head."""
+    if hub := on_hub(name):
+        path = Path(fetch(_request(hub, None, NO_PROJECTOR, False, stand_ins, hub_use)).model)
+    elif local := _as_path(name):
+        path = _model_at(local)
     else:
-        found = _in_stores(name)
-        path, offered = found.path, [found.projector] if found.projector else None
-    head = filenames.head_for(path, entries(path.parent)) if with_head else None
-    return _checked(path, head, projector, offered)
+        return resolve(name, projector=NO_PROJECTOR)
+    path = filenames.shards(path)[0]
+    return path if read_header(path).role == "head" else open_model(path)
 
 
 def quantizations_of(
@@ -79,23 +105,23 @@ def quantizations_of(
         except ModelError as error:
             return str(error)
 
-    offers = fetch_offers(_request(hub, revision, projector, with_head, stand_ins, None))
+    offers = fetch_offers(_request(hub, revision, projector, with_head, stand_ins, "update"))
     return [Quantization(each.name, each.file, each.usual, opened(each.fetched)) for each in offers]
 
 
 def _request(
-    hub: HubName, revision: str | None, projector: str | None, head: bool, stand_ins: Path | None, most: int | None
+    hub: HubName, revision: str | None, projector: str | None, head: bool, stand_ins: Path | None, hub_use: HubUse
 ) -> Request:
     if revision and hub.revision and revision != hub.revision:
         raise ModelError(f"the address names the revision {hub.revision}, and --revision {revision}; keep one")
     theirs = projector if projector and projector != NO_PROJECTOR and not _exists(_expand(projector)) else None
     folder = str(stand_ins) if stand_ins else None
-    return Request(hub.repository, hub.wanted, revision or hub.revision, theirs, not projector, head, folder, most)
+    return Request(hub.repository, hub.wanted, revision or hub.revision, theirs, not projector, head, folder, hub_use)
 
 
 def _opened(fetched: Fetched, projector: str | None) -> LocalModel:
     offered = [Path(fetched.projector)] if fetched.projector else []
-    head = Path(fetched.head) if fetched.head else None
+    head = Path(fetched.head) if fetched.head and not is_whole_model(Path(fetched.head)) else None
     return _checked(Path(fetched.model), head, projector and (fetched.projector or projector), offered)
 
 
@@ -124,7 +150,7 @@ def _model_at(path: Path) -> Path:
             close = _suggestion(path.name, [other.name for other in entries(path.parent) if filenames.is_gguf(other)])
             raise ModelError(f"{path} does not exist or cannot be reached; {close or 'check the path'}")
         return path
-    models = stores.in_folder(path)
+    models = [model for model in stores.in_folder(path) if not is_companion(model)]
     if not models:
         raise ModelError(f"{path} is a folder with no GGUF model; name a .gguf file, or a hub repository as org/repo")
     if len(models) > 1:

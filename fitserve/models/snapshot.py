@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from fitserve.models.cache import downloads_of
+from fitserve.models.cache import HEADER_SUFFIX, downloads_of, headers_of
 from fitserve.models.download import download, missing_bytes
 from fitserve.models.errors import ModelError
 from fitserve.models.remote_header import write_stand_in
@@ -13,12 +13,13 @@ WEIGHTS = (".gguf", ".safetensors")
 AT_ONCE = 8
 
 
-@dataclass(frozen=True)
+@dataclass
 class Snapshot:
     repository: str
     commit: str
     files: list[PurePosixPath]
     stand_ins: Path | None = None
+    is_listed: bool = True  # otherwise `files` are only those in the cache
 
     def file(self, name: PurePosixPath | str) -> Path:
         return self.together([PurePosixPath(name)])
@@ -39,6 +40,10 @@ class Snapshot:
 
     def is_downloaded(self, name: PurePosixPath) -> bool:
         return (downloads_of(self.repository) / "snapshots" / self.commit / name).exists()
+
+    def needs_no_hub(self, name: PurePosixPath) -> bool:
+        header = headers_of(self.repository) / self.commit / f"{name}{HEADER_SUFFIX}"
+        return self.is_downloaded(name) or (self.stand_ins is not None and header.exists())
 
     def sizes(self, names: list[PurePosixPath]) -> tuple[int, int]:
         """In all, and what has yet to be fetched."""

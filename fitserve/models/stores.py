@@ -6,23 +6,21 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import filterfalse
 from pathlib import Path
 
 from fitserve.models import filenames
 from fitserve.models.errors import ModelError
-from fitserve.models.local import entries, read_shards
+from fitserve.models.local import USE_THE_HUB, entries, is_whole_model, read_shards
+from fitserve.models.ollama_files import needs_ollama
 
 logger = logging.getLogger(__name__)
 
 OLLAMA, LM_STUDIO = "Ollama", "LM Studio"
-USE_THE_HUB = "serve a GGUF build of it from the hub instead, as org/repo"
 
 OLLAMA_SERVICE_FOLDERS = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama")
 OLLAMA_DEFAULTS = ("registry.ollama.ai", "library")  # the parts of a name that may be left out
-OLLAMA_ONLY_ARCHITECTURES = {"gptoss", "mllama", "qwen25vl"}
-ENCODER_TENSORS = {"v", "mm"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,13 @@ class Found:
     source: str
     problem: str | None = None  # why it cannot be served, and what to do
     projector: Path | None = None  # where the store says which
+    template: Path | None = None  # Ollama's, in Go's template language
+
+    def read_template(self) -> str | None:
+        try:
+            return self.template.read_text(encoding="utf-8", errors="replace") if self.template else None
+        except OSError as error:
+            raise ModelError(f"cannot read {self.template}: {error.strerror}; run `ollama pull {self.name}`") from None
 
 
 def installed() -> list[Found]:
@@ -60,7 +65,13 @@ def in_ollama(name: str) -> bool:
 def in_folder(folder: Path) -> list[Path]:
     """The models in a folder and in its subfolders, one level down."""
     children = entries(folder)
-    models = filenames.models_among([*children, *(path for child in children for path in entries(child))])
+    files = [path.relative_to(folder) for child in children for path in (child, *entries(child))]
+    named = filenames.models_among(files)
+    families = set(map(filenames.family, named))
+    for path in {filenames.shards(file)[0] for file in files if filenames.is_gguf(file)}:
+        if filenames.may_be_whole(path) and filenames.family(path) not in families and is_whole_model(folder / path):
+            named.append(path)
+    models = sorted(folder / path for path in named)
     for path in filterfalse(filenames.is_utf8, models):
         logger.warning("skipping %r: its path is not valid UTF-8; rename it", str(path))
     return list(filter(filenames.is_utf8, models))
@@ -80,12 +91,10 @@ def _inspect(found: Found) -> Found:
     except ModelError as error:
         problem = str(error)
     else:
-        size, first = sum(header.size for header in headers), headers[0]
-        if first.architecture in OLLAMA_ONLY_ARCHITECTURES:
-            problem = f"its architecture '{first.architecture}' is Ollama's own, not llama.cpp's; {USE_THE_HUB}"
-        elif found.source == OLLAMA and first.tensor_groups & ENCODER_TENSORS:
-            problem = f"Ollama packs its image encoder into the model's file, which llama.cpp refuses; {USE_THE_HUB}"
-    return Found(found.name, found.path, size, found.source, problem, found.projector)
+        size = sum(header.size for header in headers)
+        if reason := needs_ollama(headers[0], in_its_store=found.source == OLLAMA):
+            problem = f"{reason}; {USE_THE_HUB}"
+    return replace(found, size=size, problem=problem)
 
 
 def _ollama_folders() -> list[Path]:
@@ -119,7 +128,9 @@ def _ollama_model(name: str, manifest: Path, root: Path) -> Found:
         elif "model" not in blobs:
             problem = f"it has no GGUF weights on this machine (a cloud or safetensors model); {USE_THE_HUB}"
         else:
-            return Found(name, blobs["model"], 0, OLLAMA, projector=blobs.get("projector"))
+            return Found(
+                name, blobs["model"], 0, OLLAMA, projector=blobs.get("projector"), template=blobs.get("template")
+            )
     return Found(name, manifest, 0, OLLAMA, problem)
 
 

@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -109,3 +111,24 @@ def test_rm_leaves_lm_studios_files_alone(env, home, tmp_path):
     link.symlink_to(theirs)
     fitserve("rm", "org/m", "--yes", env=env)
     assert theirs.exists() and not link.exists()
+
+
+def test_auto_is_not_chosen_from_some_of_the_files(hub, env, quantized, tmp_path):
+    hub.refusals += ["m-F16.gguf"] * 6
+    assert "429" in fitserve("pull", "org/m:auto", env=env, status=1).stderr
+    assert not (tmp_path / "cache" / "fitserve" / "chosen").exists()
+    hub.refusals += ["m-Q4_0.gguf"]
+    assert fitserve("pull", "org/m:auto", env=env).stdout.strip().endswith("m-Q4_0.gguf")
+
+
+def test_rm_spares_what_a_server_uses_and_says_what_it_did_not_download(hub, env, quantized, tmp_path):
+    with serve("org/m:Q4_0", "--context=512", folder=tmp_path, env=env) as server:
+        assert (
+            f"the server at {server.url} serves org/m:Q4_0" in fitserve("rm", "org/m", "-y", env=env, status=1).stderr
+        )
+    assert fitserve("rm", "org/m", "-y", env=env).stderr == ""
+
+    download = "import huggingface_hub as hub; hub.hf_hub_download('org/m', 'm-Q4_0.gguf')"
+    subprocess.run([sys.executable, "-c", download], check=True)
+    fitserve("pull", "org/m:Q4_0", env=env)
+    assert "Another program may have downloaded" in fitserve("rm", "org/m", env=env, typed="n\n", status=1).stderr

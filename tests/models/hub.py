@@ -25,6 +25,8 @@ class Hub(ThreadingHTTPServer):
         self.go_on = threading.Event()
         self.corrupt = False
         self.gated = False
+        self.refusals: list[str] = []  # the next request whose path holds the first of these gets a 429
+        self.paths: list[str] = []  # of every request
         self.serves_ranges = True
         self.sent: list[int] = []  # the length of each body
         self.requests_in_step: threading.Barrier | None = None  # the next downloads wait for each other
@@ -49,7 +51,11 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", path)
         match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
-        if not match or (match[1], "main") not in self.server.revisions:
+        self.server.paths.append(path)
+        if self.server.refusals and self.server.refusals[0] in path:
+            self.server.refusals.pop(0)
+            self.reply(429, {"Retry-After": "0"})
+        elif not match or (match[1], "main") not in self.server.revisions:
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
         elif not (commit := self.server.revisions.get((match[1], match[2] or "main"))):
             self.reply(404, {"X-Error-Code": "RevisionNotFound"})

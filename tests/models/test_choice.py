@@ -26,6 +26,13 @@ def choose(files: str, wanted: str | None) -> str:
         (FILES, "m-BF16.gguf", "m-BF16"),
         ("m-fp16 m-q8_0-00001-of-00002 m-q8_0", None, "m-q8_0"),
         ("plain", None, "plain"),
+        ("m.i1-Q4_K_M m.i1-Q6_K m.imatrix", "i1-Q6_K", "m.i1-Q6_K"),
+        ("m.i1-Q4_K_M m.i1-Q6_K", "Q6_K", "m.i1-Q6_K"),
+        ("m.i1-Q4_K_M m.i1-Q6_K", None, "m.i1-Q4_K_M"),
+        ("m.i1-Q4_K_M m.Q4_K_M", "Q4_K_M", "m.Q4_K_M"),
+        ("m-imat-Q4_0 m-Q4_0", "imat-Q4_0", "m-imat-Q4_0"),
+        ("m-Q8_0 MTP/m-Q4_K_M m-Q4_K_M-MTP dspark-m-Q4_K_M", None, "m-Q8_0"),
+        ("m-Q8_0-MTP m-Q4_K_M-MTP", None, "m-Q4_K_M-MTP"),
     ],
 )
 def test_choice(files, wanted, expected):

@@ -32,9 +32,9 @@ def test_only_the_chosen_files_are_downloaded_and_they_serve_offline(hub, monkey
     hub.close()
     assert resolve("org/m:Q8_0") == found
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert resolve("org/m") == found
-    with pytest.raises(ModelError, match=r"HF_HUB_OFFLINE.*not in the cache"):
-        resolve("org/m:Q4_K_M")
+    for other in ("org/m", "org/m:Q4_K_M"):
+        with pytest.raises(ModelError, match=r"HF_HUB_OFFLINE.*not in the cache"):
+            resolve(other)
 
 
 def test_a_head_comes_with_the_model_that_it_is_named_for_if_it_is_wanted(hub):

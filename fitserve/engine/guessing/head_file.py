@@ -20,17 +20,20 @@ MOST_OUTPUTS_BESIDES_SLOTS = 16
 
 
 class HeadFile:
-    """`path` is an `mtp-` file, which is used if the model has no head of its own."""
+    """`path` is a head in a file, which is used if the user named it or the model has no head of its own."""
 
-    def __init__(self, model: ModelFile, path: str | None, devices: Devices) -> None:
+    def __init__(self, model: ModelFile, path: str | None, devices: Devices, *, is_named: bool) -> None:
         self._model, self._path, self._devices = model, path, devices
         self._overrides: dict[str, int | str] = {}
         self.exists, self.problem, self.bytes_read = False, "", 0
         try:
             with engine_log.quiet():
-                self._look(model.path) if model.head_blocks else None
-                self._path = None if self.exists else path
-                self._look(self._path) if self._path else None
+                if model.head_blocks and not is_named:
+                    self._look(model.path)
+                if self.exists:
+                    self._path = None
+                elif path:
+                    self._look(path)
         except (EngineError, BadInputError) as error:
             self.exists, self.problem = True, engine_log.errors() or str(error)
 
