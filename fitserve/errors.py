@@ -7,7 +7,7 @@ class ServeError(Exception):
 
 class UnknownModelError(ServeError):
     def __init__(self, name: str, known: list[str]) -> None:
-        super().__init__(f"The model {name[:200]!r} does not exist. This server has: {', '.join(known)}.")
+        super().__init__(f"The model {name[:200]!r} does not exist. This server has: {', '.join(known) or 'none'}.")
 
 
 class BadInputError(ServeError):

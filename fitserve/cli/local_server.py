@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import logging
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,13 +12,13 @@ from typing import NamedTuple
 
 from fitserve.cli.errors import CommandError
 from fitserve.cli.listening import listen
-from fitserve.cli.wiring import models_of
+from fitserve.cli.locator import Locator
+from fitserve.cli.wiring import models_of, policy_of
 from fitserve.config import Config
 from fitserve.config.flags import flags_given, secrets_given
 from fitserve.errors import CannotServeError
 from fitserve.launch.client import Client, ModelFacts, url_of
 from fitserve.launch.own_server import own_server
-from fitserve.models.resolve import model_id
 
 logger = logging.getLogger("fitserve")
 
@@ -34,8 +35,14 @@ def client_of(config: Config, port: int | None = None) -> Client:
 
 
 def running_model(client: Client, config: Config) -> ModelFacts | None:
-    name = _chosen_model(client, config) if client.is_fitserve() else None
-    return client.loaded(name) if name else None
+    if not client.is_fitserve():
+        return None
+    if not config.models:
+        return client.loaded(client.default_model())
+    if found := _served_as(client, config):
+        return client.loaded(found)
+    logger.info("the server at %s does not have %s", client.url, config.models[0].model)
+    return None
 
 
 @contextmanager
@@ -44,7 +51,8 @@ def started(arguments: argparse.Namespace, config: Config, name: str, flags: Seq
     client, log = client_of(config, port := _free_port(config)), config.state_dir / f"{name}.log"
     flags = [*flags, *flags_given(arguments), f"--port={port}", *(f"--model={each}" for each in arguments.models)]
     with own_server(flags, secrets_given(arguments), client, log) as quiet:
-        yield OwnServer(client, client.loaded(_chosen_model(client, config) or client.models()[0].id), log, quiet)
+        model = client.models()[0].id if config.models else client.default_model()
+        yield OwnServer(client, client.loaded(model), log, quiet)
 
 
 def _download_first(config: Config) -> None:
@@ -60,16 +68,19 @@ def _download_first(config: Config) -> None:
             raise CommandError(str(error)) from error
 
 
-def _chosen_model(client: Client, config: Config) -> str | None:
-    """The one that is named, if the server has it; with none named, one that writes text, at best a loaded one."""
-    if not config.models:
-        models = sorted(client.models(), key=lambda each: (each.embedding, each.state != "ready"))
-        return models[0].id
-    wanted, known = config.models[0], client.ids_by_name()
-    if found := known.get(wanted.model) or known.get(wanted.id or model_id(wanted.model)):
-        return found
-    logger.info("the server at %s does not have %s", client.url, wanted.model)
-    return None
+def _served_as(client: Client, config: Config) -> str | None:
+    """The server's id for the model that is named. Files decide, since many models share a name."""
+    wanted, names = config.models[0], client.names()
+    is_plain_name = not (os.path.lexists(wanted.model) or wanted.lora or wanted.revision)
+    if is_plain_name and (called := [name.root for name in names if name.id == wanted.model]):
+        return called[0]
+    try:
+        located = asyncio.run(Locator(wanted, policy_of(config), hub_use="never").locate())
+    except CannotServeError:
+        return None
+    same_files = [name for name in names if name.files_id == located.files_id]
+    same_id = [name for name in same_files if name.id == wanted.id]
+    return (same_id or same_files)[0].root if same_files else None
 
 
 def _free_port(config: Config) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import dataclasses
 import logging
 import os
 import socket
@@ -43,10 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     if not is_loopback(listener) and not config.api_keys:
         logger.warning("anyone who can reach %s can use this server; set --api-key", address_of(listener))
-    with listener, recorded(config.state_dir, url_of(*listener.getsockname()[:2])):
-        return run_loop(
-            _serve(Fleet(specs, policy_of(config), Ledger(config.state_dir), read_folder), config, listener)
-        )
+    with listener, recorded(config.state_dir, url_of(*listener.getsockname()[:2])) as note_files:
+        policy = dataclasses.replace(policy_of(config), note_files=note_files)
+        return run_loop(_serve(Fleet(specs, policy, Ledger(config.state_dir), read_folder), config, listener))
 
 
 async def _serve(fleet: Fleet, config: Config, listener: socket.socket) -> int:

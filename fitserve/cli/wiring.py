@@ -1,17 +1,14 @@
 """From the configuration to what the supervisor is given."""
 
 import argparse
-import dataclasses
 import logging
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from functools import cache
 from pathlib import Path
 
-from msgspec.structs import replace
-
+from fitserve.cli.discovery import Discovery
 from fitserve.cli.errors import CommandError
 from fitserve.cli.locator import Locator, stand_in_folder
 from fitserve.cli.logs import set_up_logging
@@ -19,8 +16,6 @@ from fitserve.config import Config, ModelConfig, load
 from fitserve.errors import CannotServeError
 from fitserve.fit.plan import NoFitError
 from fitserve.fit.sizes import parse_bandwidth, parse_bytes
-from fitserve.models import stores
-from fitserve.models.folder import ModelFolder
 from fitserve.models.resolve import check_local
 from fitserve.process.worker import ENGINE_COMMAND, RefusedError, WorkerFailedError
 from fitserve.supervisor.model_worker import ModelWorker
@@ -44,6 +39,7 @@ def configure(arguments: argparse.Namespace) -> Config:
 def policy_of(config: Config, assumed_gpus: tuple[AssumedCard, ...] = ()) -> Policy:
     return Policy(
         limits=config.limits,
+        default_model=config.default_model,
         nodes=config.rpc,
         assumed_gpus=assumed_gpus,
         verbose=config.verbose,
@@ -60,43 +56,24 @@ def policy_of(config: Config, assumed_gpus: tuple[AssumedCard, ...] = ()) -> Pol
 
 def models_of(config: Config) -> tuple[list[ModelSpec], ReadFolder | None]:
     """Those to start with, and how to find the ones in `models_dir` again."""
-    folder = ModelFolder(config.models_dir) if config.models_dir else None
-    in_folder = folder.models() if folder else []
-    installed = [each.name for each in stores.installed() if not each.problem] if config.installed_models else []
-    if not (config.models or in_folder or installed) and (folder or config.installed_models):
+    policy = policy_of(config)
+    discovery = Discovery(config, policy)
+    found = [*discovery.read_folder(), *discovery.installed]
+    if not (config.models or found) and (config.models_dir or config.installed_models):
         raise CommandError("found no model to serve; check --models-dir, or see `fitserve list`")
-    named = config.models or (() if in_folder or installed else (config.model_config(DEFAULT_MODEL),))
+
+    named = config.models or (() if found else (config.model_config(DEFAULT_MODEL),))
     # One bad file is a mistake to correct now. Among several, the others should still serve.
     for model in named if len(named) == 1 else ():
-        for name in filter(None, (model.model, model.draft)):
-            check_local(name)
-    policy = policy_of(config)
-    specs = [Locator(model, policy).spec for model in named]
-    taken = Counter(name for spec in specs for name in (spec.id, *spec.aliases))
-    if clashes := [name for name, count in taken.items() if count > 1]:
+        check_local(model.model, model.draft)
+
+    specs = [*(Locator(model, policy).spec for model in named), *found]
+    names = Counter(name for spec in specs for name in (spec.id, *spec.aliases))
+    if clashes := [name for name, count in names.items() if count > 1]:
         raise CommandError(f"two models are called {clashes[0]!r}; give one another `id` in the configuration file")
-
-    @cache
-    def on_demand(found: Path | str) -> ModelSpec:
-        spec = Locator(replace(config.model_config(str(found)), load="demand", id=None, aliases=()), policy).spec
-        return dataclasses.replace(spec, found_at=found if isinstance(found, Path) else None)
-
-    @cache
-    def say_once(found: Path | str, id: str) -> None:
-        logger.info("not adding %s: there is already a model called %s", found, id)
-
-    def with_free_names(candidates: Iterable[Path | str]) -> list[ModelSpec]:
-        added: dict[str, ModelSpec] = {}
-        for found in candidates:
-            if (spec := on_demand(found)).id in taken or spec.id in added:
-                say_once(found, spec.id)
-            else:
-                added[spec.id] = spec
-        return list(added.values())
-
-    specs += with_free_names([*in_folder, *installed])
-    taken.update(spec.id for spec in specs if not spec.found_at)
-    return specs, (lambda: with_free_names(folder.models())) if folder else None
+    if config.default_model and config.default_model not in names:
+        raise CommandError(f"--default-model names no model of this server; choose one of {', '.join(names)}")
+    return specs, discovery.read_folder if config.models_dir else None
 
 
 def _assumed_cards(text: str) -> tuple[AssumedCard, ...]:
@@ -131,7 +108,7 @@ def dry_locator(config: Config, assume_gpu: str | None) -> Iterator[Locator]:
 async def opened_model(locator: Locator) -> AsyncIterator[ModelWorker]:
     model = ModelWorker(locator.spec, locator.policy, Source(locator.spec), Neighbours(locator.policy.limits))
     try:
-        await model.open()
+        await model.also_without_projector(model.open)
         yield model
     except (CannotServeError, NoFitError, RefusedError, WorkerFailedError) as error:
         raise CommandError(". ".join([str(error), *model.facts.warnings])) from error

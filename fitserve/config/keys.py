@@ -106,10 +106,16 @@ MODEL = (
     _list("aliases", several(text), "NAME", "none", "other names that reach the model"),
     Key("revision", text, "REV", "the latest", "branch, tag or commit of the repository"),
     Key("projector", automatic(text), "MODEL", "one beside the model", "projector for images, or none", Kind.MODEL),
-    Key("draft", text, "MODEL", "none", "smaller model that guesses tokens ahead", Kind.MODEL),
+    Key("draft", text, "MODEL", "none", "smaller model or MTP head that drafts tokens", Kind.MODEL),
     Key("load", choice("auto", "start", "demand"), "WHEN", "auto", "start, demand, or auto: at start if it fits"),
     Key("idle_unload", _idle, "TIME", "5m if loaded on demand, else never", "unload when idle this long; 0 is never"),
-    Key("chat_template", values.template, "JINJA", "the model's own", "text of the chat template"),
+    Key(
+        "chat_template",
+        values.template,
+        "JINJA",
+        "the model's own",
+        "text of the chat template, or a name such as chatml",
+    ),
     Key("chat_template_file", values.template, "FILE", "none", "file that holds the chat template", Kind.FILE),
     Key(
         "chat_template_kwargs", values.json_object, "JSON", "none", "variables for the chat template, as a JSON object"
@@ -143,6 +149,7 @@ SAMPLING = (
     _setting("mirostat_eta", number(0, 10), "X", "its learning rate"),
     _setting("seed", count(0, 2**63 - 1, also={"-1": None}), "N", "seed of the random draws"),
     _setting("max_tokens", count(1, also={"-1": None, "-2": None}), "N", "the longest answer"),
+    _setting("reasoning_budget", count(0, also={"-1": None}), "N", "the most tokens of reasoning; -1 is no limit"),
 )
 
 LIMITS = (
@@ -164,7 +171,9 @@ SERVER = (
     Key("api_key_file", values.api_key_lines, "FILE", "none", "file with more such keys, one a line", Kind.FILE),
     Key("admin_key", values.admin_key, "KEY", "none", "key that may load, unload and change limits"),
     _list("cors_origins", several(values.origin), "ORIGIN", "none", "origins of web pages that may call the server"),
-    _list("allowed_hosts", several(values.host_pattern), "HOST", "none", "more Host names to accept on loopback"),
+    _list(
+        "allowed_hosts", several(values.host_pattern), "HOST", "none", "more names under which the server is reached"
+    ),
     Key("log_format", choice("text", "json"), "FORMAT", "text", "text or json"),
     Key("termination_log", text, "FILE", "none", "file that gets the reason for a fatal exit", Kind.PATH),
     _duration("drain_seconds", "30", "time that running answers get at shutdown", zero=True),
@@ -174,6 +183,13 @@ SERVER = (
     _duration("comeback_seconds", "30", "time between checks for that"),
     _switch("grow_context", "true", "refit with a larger automatic context when a prompt needs it"),
     Key("disk_cache", _bytes, "SIZE", "0", "keep this much of conversations, with their text, in the state folder"),
+    Key(
+        "default_model",
+        automatic(text),
+        "NAME",
+        "auto",
+        "the model that answers to `any`, or to no name; else the first that can",
+    ),
     Key("models_dir", text, "DIR", "none", "also serve the GGUF files in this folder", Kind.DIRECTORY),
     _switch("installed_models", "false", "also serve the models that Ollama and LM Studio hold"),
     _list("rpc", several(values.endpoint), "HOST:PORT", "none", "nodes whose devices may be used"),

@@ -35,6 +35,8 @@ NOTHING = ("", "")
 NO_THINKING, THINKING = ("+thinking", "false"), ("+thinking", "true")
 NGRAM_KINDS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
 IN_THE_REQUEST = "send it with each request"
+# Without these, keys would cross the network in the clear, or the model would compute something else.
+VITAL_VARIABLES = ("SSL_KEY_FILE", "ROPE_FREQ_BASE", "ROPE_FREQ_SCALE", "YARN_ORIG_CTX")
 
 FLAGS = (
     # The model
@@ -48,8 +50,8 @@ FLAGS = (
     valued("-mm --mmproj MMPROJ", "projector"),
     switch("--no-mmproj --no-mmproj-auto", "projector", "none"),
     switch("--no-mmproj-offload", "projector_on_gpu", "false"),
-    valued("-md --model-draft --spec-draft-model SPEC_DRAFT_MODEL", "+draft"),
-    valued("-hfd -hfrd --hf-repo-draft --spec-draft-hf SPEC_DRAFT_HF_REPO", "+draft"),
+    valued("-md --model-draft --spec-draft-model SPEC_DRAFT_MODEL", "draft"),
+    valued("-hfd -hfrd --hf-repo-draft --spec-draft-hf SPEC_DRAFT_HF_REPO", "draft"),
     valued("--lora-scaled", "lora"),
     switch("--lora-init-without-apply", "+unapplied"),
     valued("POOLING", "pooling"),
@@ -59,9 +61,7 @@ FLAGS = (
     valued("CHAT_TEMPLATE_KWARGS", "chat_template_kwargs"),
     valued("PREFILL_ASSISTANT", "prefill_assistant"),
     only("-rea --reasoning REASONING", "use on, off or auto", {"on": THINKING, "off": NO_THINKING, "auto": NOTHING}),
-    only(
-        "--reasoning-budget THINK_BUDGET", "use 0 or -1, and bound an answer with -n", {"0": NO_THINKING, "-1": NOTHING}
-    ),
+    valued("THINK_BUDGET", "reasoning_budget"),
     valued("--reasoning-effort REASONING_EFFORT", "+effort"),
     only(
         "--reasoning-format THINK",

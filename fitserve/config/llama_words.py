@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fitserve.config import values
 from fitserve.config.keys import KEYS, Kind
-from fitserve.config.llama_flags import FLAGS, Flag
+from fitserve.config.llama_flags import FLAGS, VITAL_VARIABLES, Flag
 from fitserve.config.schema import ConfigError
 
 BY_NAME = {name: flag for flag in FLAGS for name in flag.names.split() if name.startswith("-")}
@@ -60,7 +60,7 @@ def translate_words(words: Sequence[str], with_values: Collection[str]) -> tuple
 
 
 def translate_variables(environ: Mapping[str, str]) -> tuple[Translation, list[str]]:
-    """With warnings. They may be set for llama-server alone, so one that cannot be honoured stops nothing."""
+    """With warnings. They may be set for llama-server alone, so only a vital one that cannot be honoured stops us."""
     said, warnings = Said(list), []
     for name in sorted(environ.keys() & BY_VARIABLE.keys()):
         flag, value = BY_VARIABLE[name], environ[name].strip()
@@ -68,6 +68,8 @@ def translate_variables(environ: Mapping[str, str]) -> tuple[Translation, list[s
             try:
                 _note(flag, name, value, said)
             except ConfigError as error:
+                if name.removeprefix("LLAMA_ARG_") in VITAL_VARIABLES:
+                    raise ConfigError(f"{error}, and unset it") from None
                 warnings.append(f"ignored: {error}")
     return _put_together(said), warnings
 
@@ -109,8 +111,6 @@ def _from_parts(part: Mapping[str, str], keys: Mapping[str, list[str]]) -> Itera
     if "aliases" in part:
         first, _, others = part["aliases"].partition(",")
         yield from (("id", first), *[("aliases", others)] * bool(others))
-    if "draft" in part and not re.search(r"(?i)(?:^|/)mtp-[^/]*$", part["draft"]):  # a head is found beside its model
-        yield "draft", part["draft"]
     if part.keys() & {"k", "v"}:
         yield "kv_type", f"{part.get('k', 'f16')}/{part.get('v', 'f16')}"
     if "devices" in part:

@@ -66,6 +66,7 @@ class Config(Struct, frozen=True, kw_only=True):
     comeback_seconds: float = 30.0
     grow_context: bool = True
     disk_cache: int = 0
+    default_model: str | None = None
     models_dir: Path | None = None
     installed_models: bool = False
     rpc: tuple[str, ...] = ()

@@ -108,6 +108,8 @@ def unknown_variables(environ: Mapping[str, str]) -> tuple[str, ...]:
     for name in sorted(environ):
         if name.startswith(PREFIX) and name not in known and not SERVICE_LINK.fullmatch(name):
             key = nearest_key(name.removeprefix(PREFIX))
+            if key and key.name in (*SECRETS, "api_key_file") and environ[name]:  # the server would be left open
+                raise ConfigError(f"{name} is not a setting; did you mean {key.variable}? If not, unset it")
             warnings.append(
                 f"{name} is not a setting and is ignored" + (f"; did you mean {key.variable}?" if key else "")
             )

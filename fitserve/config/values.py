@@ -277,6 +277,14 @@ def api_key_lines(content: str) -> tuple[str, ...]:
 
 
 def template(value: object) -> str:
-    if not isinstance(value, str) or not re.search(r"\{[{%]", value):
-        raise ValueError("holds no Jinja template; give its text in chat_template, or its path in chat_template_file")
-    return _unicode(value)
+    if isinstance(value, str) and re.search(r"\{[{%]", value):
+        return _unicode(value)
+
+    from fitserve.chat.named_templates import FORMATS  # its package is slow to import
+
+    if turns := FORMATS.get(str(value).strip().lower()):
+        return turns.template
+    raise ValueError(
+        "holds no Jinja template; give its text in chat_template, or its path in chat_template_file, "
+        f"or one of the names {', '.join(FORMATS)}"
+    )

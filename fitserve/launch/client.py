@@ -7,6 +7,7 @@ from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from typing import TypeVar
 from urllib.error import HTTPError
+from urllib.parse import urlencode
 
 import msgspec
 from msgspec import Struct
@@ -72,13 +73,19 @@ class _Status(Struct):
     models: list[ModelFacts]
 
 
-class _Name(Struct):
+class Name(Struct):
     id: str
     root: str
+    files_id: str | None = None
 
 
 class _Names(Struct):
-    data: list[_Name]
+    data: list[Name]
+
+
+class _Properties(Struct):
+    model_alias: str
+    tool_format: str | None = None
 
 
 class _Refusal(Struct):
@@ -137,8 +144,16 @@ class Client:
     def models(self) -> list[ModelFacts]:
         return self.ask("/status", _Status).models
 
-    def ids_by_name(self) -> dict[str, str]:
-        return {each.id: each.root for each in self.ask("/v1/models", _Names).data}
+    def names(self) -> list[Name]:
+        return self.ask("/v1/models", _Names).data
+
+    def default_model(self) -> str:
+        """The one that writes text for a request without a name. The server loads it."""
+        return self.ask("/props", _Properties, waits=True).model_alias
+
+    def tool_format(self, model: str) -> str | None:
+        """None if the model cannot chat."""
+        return self.ask(f"/props?{urlencode({'model': model})}", _Properties, waits=True).tool_format
 
     def loaded(self, model: str) -> ModelFacts:
         """Any request loads a model, and waits out a load that has begun."""
@@ -152,17 +167,17 @@ class Client:
         with self._response("/v1/chat/completions", streamed) as response:
             yield from chunks(response)
 
-    def ask(self, path: str, kind: type[T], body: object = None) -> T:
-        """With a body it is a POST, which waits as long as the work takes."""
-        with self._response(path, body) as response:
+    def ask(self, path: str, kind: type[T], body: object = None, *, waits: bool = False) -> T:
+        """With a body it is a POST, which always waits as long as the work takes."""
+        with self._response(path, body, waits=waits) as response:
             return msgspec.json.decode(response.read(), type=kind)
 
     @contextmanager
-    def _response(self, path: str, body: object) -> Iterator[HTTPResponse]:
+    def _response(self, path: str, body: object, *, waits: bool = False) -> Iterator[HTTPResponse]:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
         try:
             request = urllib.request.Request(self.url + path, msgspec.json.encode(body) if body else None, headers)
-            with self._opener.open(request, timeout=None if body else ANSWERS_WITHIN) as response:
+            with self._opener.open(request, timeout=None if body or waits else ANSWERS_WITHIN) as response:
                 yield response
         except HTTPError as error:
             raise self._refusal(path, error) from None

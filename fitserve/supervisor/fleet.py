@@ -13,6 +13,8 @@ from fitserve.errors import CannotServeError, UnavailableError
 from fitserve.fit.budget import Limits
 from fitserve.fit.sharing import share_out
 from fitserve.fit.sizes import Amount
+from fitserve.fit.traffic import TrafficBounds
+from fitserve.request_parts import Task
 from fitserve.supervisor import limiting
 from fitserve.supervisor.leased_model import LeasedModel, make_room_in_queue
 from fitserve.supervisor.ledger import Ledger
@@ -33,7 +35,7 @@ class Fleet:
     def __init__(
         self, specs: Sequence[ModelSpec], policy: Policy, ledger: Ledger, read_folder: ReadFolder | None = None
     ) -> None:
-        self._policy, self._ledger, self._neighbours = policy, ledger, Neighbours(policy.limits)
+        self._policy, self._ledger, self._neighbours = policy, ledger, Neighbours(policy.limits, policy.max_queue)
         self._roster = Roster(specs, read_folder, policy, self._neighbours, ledger, self._spawn)
         self._models = self._roster.known
         self._tasks: set[asyncio.Task[None]] = set()
@@ -63,6 +65,10 @@ class Fleet:
     @property
     def limits(self) -> Limits:
         return self._neighbours.limits
+
+    @property
+    def traffic_bounds(self) -> TrafficBounds:
+        return self._neighbours.traffic_bounds
 
     def aliases(self) -> dict[str, str]:
         return self._roster.aliases
@@ -96,8 +102,8 @@ class Fleet:
         await self._broken.wait()
 
     @asynccontextmanager
-    async def lease(self, name: str | None, request_id: str = "") -> AsyncIterator[LeasedModel]:
-        model = await self._roster.named(name or "", or_the_only=True)
+    async def lease(self, name: str | None, request_id: str = "", task: Task = "text") -> AsyncIterator[LeasedModel]:
+        model = await self._roster.for_request(name, task)
         snapshot, leases = model.snapshot, model.leases
         self._require_running()
         if snapshot.state is State.FAILED and time.monotonic() - snapshot.since < RETRY_A_FAILED_MODEL_AFTER:
@@ -110,14 +116,21 @@ class Fleet:
         try:
             if refusal := await ticket:
                 raise refusal
-            yield LeasedModel(model, self._policy, let_go=lambda: leases.give_back(ticket))
+            yield LeasedModel(model, self._policy, self.traffic_bounds, let_go=lambda: leases.give_back(ticket))
         finally:
             leases.give_back(ticket)
             self._open_leases -= 1
             self._lease_closed.set()
 
+    async def id_for(self, name: str | None) -> str:
+        return (await self._roster.for_request(name, "text")).spec.id
+
     async def look_for_models(self) -> None:
         await self._roster.read_folder()
+
+    async def files_ids(self) -> dict[str, str]:
+        found = {id: await model.source.peek() for id, model in list(self._roster.offered.items())}
+        return {id: located.files_id for id, located in found.items() if located}
 
     async def load(self, name: str) -> str:
         model = await self._roster.named(name)

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 from fitserve.chat import Conversation, ReplyFormat
 from fitserve.fit.budget import Limits
 from fitserve.fit.sizes import Amount
-from fitserve.messages import ModelInfo
-from fitserve.request_parts import Part, Prompt, Sampling, Token
+from fitserve.fit.traffic import TrafficBounds
+from fitserve.messages import ModelInfo, TemplateFacts
+from fitserve.request_parts import Part, Prompt, Sampling, Task, Token
 from fitserve.supervisor.status import ModelStatus, Phase
 
 
@@ -67,6 +68,10 @@ class Model(Protocol):
     def context(self) -> int: ...
 
     @property
+    def most_in_worker(self) -> int:
+        """How many answers the worker holds at once, each with its own copy of the request."""
+
+    @property
     def degraded(self) -> bool: ...
 
     async def tokenize(self, parts: Sequence[Part], *, add_special: bool, most_tokens: int | None = None) -> Prompt:
@@ -83,8 +88,8 @@ class Model(Protocol):
     async def write_grammar(self, source: dict[str, Any] | str, *, strict: bool) -> tuple[str, set[str]]:
         """From a schema or from GBNF, with the keywords that it does not enforce. Also raises `ChatError`."""
 
-    async def are_own_ids(self, inputs: Sequence[list[int]], *, is_batch: bool) -> bool:
-        """Whether they are evidently of this model's vocabulary."""
+    async def template_facts(self) -> TemplateFacts | None:
+        """None if it cannot chat."""
 
     async def detokenize(self, ids: Sequence[int]) -> list[bytes]:
         """The piece of each token, control tokens as their text."""
@@ -106,12 +111,19 @@ class Models(Protocol):
     def ready(self) -> bool:
         """Whether requests will be served. It holds through a refit, and turns false when the server drains."""
 
-    def lease(self, name: str | None, request_id: str = "") -> AbstractAsyncContextManager[Model]:
+    def lease(self, name: str | None, request_id: str = "", task: Task = "text") -> AbstractAsyncContextManager[Model]:
         """Route by id or alias, wait until the model is loaded, and keep it from eviction while it is needed.
 
+        `any`, or no name, leads to the default model, or else to the first that can do the task.
         Raises `UnknownModelError`, `QueueFullError` or `UnavailableError`. Leaving never awaits, so it is safe
         in a cancelled task. Close every `Answer` before leaving.
         """
+
+    async def id_for(self, name: str | None) -> str:
+        """Of the model that would write text for that name. Raises `UnknownModelError`."""
+
+    async def files_ids(self) -> Mapping[str, str]:
+        """By id, for the models whose files are known."""
 
     def aliases(self) -> Mapping[str, str]:
         """Each further name, with the id that it stands for."""
@@ -138,6 +150,10 @@ class Models(Protocol):
 
     @property
     def limits(self) -> Limits: ...
+
+    @property
+    def traffic_bounds(self) -> TrafficBounds:
+        """Under the limits that are in force."""
 
     async def change_limits(self, changes: Mapping[str, Amount | None]) -> None:
         """Returns once the models have refitted. Raises `BadInputError`, and changes nothing, if one could not."""

@@ -18,6 +18,7 @@ from fitserve.supervisor.journal import Journal
 from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.planning import Choice, Planning
+from fitserve.supervisor.source import changed_files
 
 
 class Loader:
@@ -26,7 +27,10 @@ class Loader:
         self._stamps = model.facts.stamps  # of the files that the latest plan was made for
 
     async def load(self, floors: Floors, *, at_start: bool) -> None:
-        await self.run(Job(floors=floors, evicts=not at_start, from_ledger=True))
+        async def first_load() -> None:
+            await self.run(Job(floors=floors, evicts=not at_start, from_ledger=True))
+
+        await self._model.also_without_projector(first_load)
 
     async def recover(self, crash: WorkerFailedError, floors: Floors, *, in_a_row: int) -> bool:
         """Returns whether the crash had a remedy."""
@@ -92,8 +96,9 @@ class Loader:
             raise CannotServeError(f"{paths[0]} has changed")
         await self._model.open(job.next.plan.settings.devices if job.next else None)
         before, self._stamps = self._stamps, self._model.facts.stamps
-        if changed := [path for path, stamp in before.items() if self._stamps.get(path) != stamp]:
-            self._journal.log.file_changed(changed[0], loading=True)
+        if any(self._stamps.get(path) != stamp for path, stamp in before.items()):
+            for path in (await changed_files(before))[:1]:  # none has, if only the projector was given up
+                self._journal.log.file_changed(path, loading=True)
             job.start_over()
         self._journal.update()
 

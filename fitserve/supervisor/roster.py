@@ -5,7 +5,8 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from fitserve.errors import UnknownModelError
-from fitserve.intake.pool import new_lanes
+from fitserve.intake.pool import Lanes
+from fitserve.request_parts import Task
 from fitserve.supervisor.ledger import Ledger
 from fitserve.supervisor.lifecycle import Lifecycle
 from fitserve.supervisor.log_lines import LogLines
@@ -14,6 +15,7 @@ from fitserve.supervisor.source import Source
 from fitserve.supervisor.spec import ModelSpec, Policy
 from fitserve.supervisor.states import LOADED, Evict
 
+ANY = "any"
 ReadFolder = Callable[[], Sequence[ModelSpec]]  # it blocks
 
 
@@ -28,28 +30,50 @@ class Roster:
         spawn: Callable[[Coroutine[Any, Any, None]], None],
     ) -> None:
         self._read_folder, self._policy, self._neighbours, self._ledger = read_folder, policy, neighbours, ledger
-        self._spawn, self._lanes, self._reading = spawn, new_lanes(), asyncio.Lock()
+        self._spawn, self._lanes, self._reading = spawn, Lanes(lambda: neighbours.traffic_bounds), asyncio.Lock()
         self._readings = 0
         self.known: dict[str, Lifecycle] = {}  # those that are gone too, since they may come back
         self.offered = {spec.id: self._add(spec) for spec in specs}
         self.aliases = {alias: spec.id for spec in specs for alias in spec.aliases}
+        started_on_one = len(specs) == 1 and not specs[0].discovered and not read_folder
+        self._the_only = self.offered[specs[0].id] if started_on_one else None  # it answers to every name
 
     @property
     def shown(self) -> list[Lifecycle]:
         """With those that are gone, for as long as they hold memory."""
         return [each for id, each in self.known.items() if id in self.offered or each.snapshot.state in LOADED]
 
-    async def named(self, name: str, *, or_the_only: bool = False) -> Lifecycle:
-        """Raises `UnknownModelError`."""
+    async def named(self, name: str) -> Lifecycle:
+        """By its id or an alias. Raises `UnknownModelError`."""
         model = self._find(name)
         if not model or (model.spec.found_at and not model.snapshot.admits):
             await self.read_folder()
             model = self._find(name)
-        if not model and or_the_only and len(self.offered) == 1 and name not in self.known:
-            model = next(iter(self.offered.values()))
         if not model:
             raise UnknownModelError(name, [*self.offered, *self.aliases])
         return model
+
+    async def for_request(self, name: str | None, task: Task) -> Lifecycle:
+        """Raises `UnknownModelError`."""
+        if self._the_only:
+            return self._the_only
+        if name and (name.lower() != ANY or self._find(name)):
+            return await self.named(name)
+
+        await self.read_folder()
+        default = [await self.named(self._policy.default_model)] if self._policy.default_model else []
+        candidates = [*default, *self.offered.values()]
+        for model in candidates:
+            if model.source.awaits_download:  # the answer must not depend on which download ends first
+                await self._neighbours.until(lambda: self._neighbours.started)
+            located = await model.source.peek()
+            if located and located.task == task:
+                return model
+            if not located and model in default:  # its load says what is wrong with it
+                return model
+        if not candidates:
+            raise UnknownModelError(ANY, [])
+        return candidates[0]  # its route says why it cannot
 
     async def read_folder(self) -> None:
         if not self._read_folder:
@@ -77,5 +101,6 @@ class Roster:
 
     def _add(self, spec: ModelSpec) -> Lifecycle:
         self._neighbours.add(spec)
-        self.known[spec.id] = Lifecycle(spec, self._policy, Source(spec), self._neighbours, self._ledger, self._lanes)
+        source = Source(spec, self._policy.note_files)
+        self.known[spec.id] = Lifecycle(spec, self._policy, source, self._neighbours, self._ledger, self._lanes)
         return self.known[spec.id]

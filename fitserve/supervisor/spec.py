@@ -6,15 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from fitserve.file_stamps import sampled_digest
 from fitserve.fit.budget import Limits
 from fitserve.fit.wish import Wish
-from fitserve.messages import DiskCache, ModelFiles, Stamp
+from fitserve.messages import DiskCache, ModelFiles
 from fitserve.process.worker import ENGINE_COMMAND, Worker
+from fitserve.request_parts import Task
 
 
 class Located(NamedTuple):
     files: ModelFiles
     fingerprint: str
+    task: Task = "text"
+    files_id: str = ""  # the same exactly for the same weights and adapters on this machine
+    without_projector: "Located | None" = None  # if nobody named the projector
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +28,7 @@ class ModelSpec:
     # Downloads only if it is not given the files that it found before. Raises `CannotServeError`.
     locate: Callable[[ModelFiles | None], Awaitable[Located]]
     downloads: bool = False
+    discovered: bool = False  # in the folder of models, or in Ollama's or LM Studio's
     found_at: Path | None = None  # if it is offered only while that is in the folder of models
     wish: Wish
     aliases: tuple[str, ...] = ()
@@ -45,15 +51,20 @@ class DiskQuota(NamedTuple):
     folder: Path
     capacity: int
 
-    def cache_for(self, engine: str, fingerprint: str, stamps: Iterable[Stamp | None]) -> DiskCache:
-        # A fingerprint covers only the header, which a fine-tune may share with its base.
-        files = sorted((each.size, each.modified) for each in stamps if each)
-        return DiskCache(str(self.folder), self.capacity, f"{engine} {fingerprint} {files}")
+    def cache_for(self, engine: str, located: Located) -> DiskCache:
+        """It blocks. A fingerprint covers only headers, which a fine-tune may share with its base."""
+        stamps = located.files.stamps
+        identity = f"{engine} {located.fingerprint} {sorted((s.size, s.modified) for s in stamps.values() if s)}"
+        weights = sampled_digest(stamps)  # an image or a package may give all its files one time
+        if located.files.adapters:
+            identity += f" {weights}"  # which adapter has which scale
+        return DiskCache(str(self.folder), self.capacity, identity, weights)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     limits: Limits = field(default_factory=Limits)
+    default_model: str | None = None
     nodes: tuple[str, ...] = ()
     assumed_gpus: tuple[AssumedCard, ...] = ()
     verbose: bool = False
@@ -65,6 +76,7 @@ class Policy:
     disk_cache: DiskQuota | None = None
     speeds_folder: Path | None = None
     worker_command: tuple[str, ...] = ENGINE_COMMAND
+    note_files: Callable[[Iterable[str]], None] = lambda _: None  # so that `fitserve rm` leaves them alone
 
     @property
     def start_worker(self) -> partial[Coroutine[None, None, Worker]]:

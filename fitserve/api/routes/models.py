@@ -35,6 +35,7 @@ class Model(Struct, tag_field="object", tag="model"):
     state: StateName
     max_model_len: Annotated[int | None, Meta(description="The context in force; null when not loaded.")]
     status: LoadStatus
+    files_id: Annotated[str | None, Meta(description="Equal for the same weights and adapters on one machine.")]
 
 
 class ModelList(Struct, tag_field="object", tag="list"):
@@ -59,13 +60,15 @@ async def retrieve_model(request: Request[Any, Any, Any]) -> Model:
 
 async def _models(service: Service) -> list[Model]:
     await service.models.look_for_models()
+    files_ids = await service.models.files_ids()
     offered = set(service.models.ids)  # one whose file is gone keeps a status while it finishes its answers
     statuses = {status.id: status for status in service.models.status() if status.id in offered}
     names = {name: name for name in statuses} | dict(service.models.aliases())
-    return [_describe(name, statuses[root], service.started) for name, root in names.items()]
+    return [_describe(name, statuses[root], service.started, files_ids.get(root)) for name, root in names.items()]
 
 
-def _describe(name: str, status: ModelStatus, created: int) -> Model:
+def _describe(name: str, status: ModelStatus, created: int, files_id: str | None) -> Model:
     loaded = status.effective if status.state in ("ready", "recovering") else None
     load = LoadStatus(LOAD_VALUES[status.state], failed=status.state == "failed")
-    return Model(name, status.id, created, "fitserve", status.state, loaded.context if loaded else None, load)
+    context = loaded.context if loaded else None
+    return Model(name, status.id, created, "fitserve", status.state, context, load, files_id)
