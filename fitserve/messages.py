@@ -23,12 +23,20 @@ class Adapter(Struct, frozen=True):
     scale: float = 1.0
 
 
+class TemplateFacts(Struct, frozen=True, kw_only=True):
+    """What rendering probes through a chat template shows."""
+
+    tool_format: str
+    parallel_calls: bool
+
+
 class ModelInfo(Struct, frozen=True, kw_only=True):
     architecture: str
     shape: ModelShape
     vocab_size: int
     chat_template: str | None = None
     tool_template: str | None = None  # the variant that some models ship for requests with tools
+    template_source: str = ""  # in words, where the file has none and another was found
     bos: str = ""
     eos: str = ""
     control_tokens: dict[str, int] = {}
@@ -38,6 +46,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     reranks: bool = False
     rerank_template: str | None = None
     pair_tokens: tuple[list[int], list[int], list[int]] = ([], [], [])  # before, between and after two texts
+    frame: tuple[list[int], list[int]] | None = None  # the special tokens around a text; None without a tokenizer
     end_ids: list[int] = []
     infill_tokens: dict[str, int] = {}  # those of pre, suf, mid, rep and sep that it has
     adapters: tuple[Adapter, ...] = ()
@@ -59,12 +68,15 @@ class ModelFiles(Struct, frozen=True):
     stamps: dict[str, Stamp | None] = {}  # of all of them and their shards, from before they were first read
     head: str | None = None
     adapters: tuple[Adapter, ...] = ()
+    head_is_named: bool = False  # so it is used even if the model has one of its own
+    ollama_template: str | None = None  # from its manifest, for a file that has no chat template
 
 
 class DiskCache(Struct, frozen=True):
     folder: str
     capacity: int
     identity: str  # of the model and the engine's build
+    weights: str = ""  # a digest of samples from its files
 
 
 # Calls from the front. Each gets one `Reply` with the same id.
@@ -148,6 +160,7 @@ class Load(Call):
 
     settings: Settings
     disk_cache: DiskCache | None = None
+    grammar_bytes: int = 0  # for the lexers of all running answers
 
 
 class CatchUp(Call):
@@ -321,6 +334,7 @@ ToWorker = AboutDevices | AboutPlans | AboutLoads | Generate | Cancel
 ToFront = Replies | Step | Notice
 CLIENTS_CALLS = (SplitPicture, Embed)  # like orders, these carry what a client sent
 
+GENERIC_TOOLS = "generic"  # the tool format of a template whose own is unknown
 NO_RPC = "this engine was built without RPC; rebuild it with CMAKE_ARGS=-DGGML_RPC=ON, as `make serve` does"
 LENGTH_BYTES = 4
 LOG_MARK = b"\x00"  # ends a line of the worker's stderr; what came before has no bearing on a later crash

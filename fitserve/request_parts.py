@@ -2,7 +2,7 @@
 
 from array import array
 from enum import IntEnum, auto
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -23,6 +23,7 @@ class Picture(Struct, frozen=True, tag=True):
 
 
 Part = Text | Picture
+Task = Literal["text", "embedding", "rerank"]  # what a model can do
 
 
 class Place(IntEnum):
@@ -50,6 +51,15 @@ class Prompt(Struct, frozen=True):
     pictures: list[bytes] = []
     marks: list[Mark] = []  # in tokens
     is_chat: bool = False  # so a next turn is likely
+
+
+class ReasoningBudget(Struct, frozen=True):
+    tokens: int
+    message: str  # written into reasoning that is cut short
+    opener: str
+    closer: str
+    opened: bool = False  # by the prompt
+    next_message: str = ""  # what follows the closer, where an answer is a series of messages
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -82,8 +92,10 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report; None reports no logprobs at all
     grammar: str | None = None  # in llguidance's Lark dialect
+    reasoning_budget: ReasoningBudget | None = None
     logprobs_after_sampling: bool = False  # of the candidates that the samplers left, and not of the model
     cache_prompt: bool = True
+    cache_scope: str = ""  # prefixes are shared only within one
     lora: tuple[float, ...] | None = None  # a scale for each adapter; None is the configured ones
 
     @property

@@ -27,9 +27,8 @@ class Admission:
                 if self.running:
                     return
                 self._cache.use_adapters(sequence.sampling.lora)
-            reuses = sequence.sampling.cache_prompt or sequence.cached is not None
-            offer = self._cache.offer(sequence.tokens, sequence.boundary, sequence.fetched) if reuses else Offer()
-            if reuses and self._follows_another(sequence, offer):
+            offer = self._cache.offer(sequence.tokens, sequence.story.scope, sequence.boundary, sequence.fetched)
+            if sequence.story.scope is not None and self._follows_another(sequence, offer):
                 index += 1
             elif self._has_room(sequence, offer):
                 del self.waiting[index]
@@ -56,7 +55,7 @@ class Admission:
 
     def _follows_another(self, sequence: Sequence, offer: Offer) -> bool:
         for leader, slot in self.running.items():
-            if len(slot.tokens) >= leader.prompt_length:
+            if len(slot.tokens) >= leader.prompt_length or leader.story.scope != sequence.story.scope:
                 continue
             common = min(common_length(leader.tokens, sequence.tokens), len(sequence.tokens) - 1)
             common = sequence.boundary(min(common, leader.prompt_length - 1))

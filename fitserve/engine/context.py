@@ -24,7 +24,6 @@ State = NDArray[np.uint8]
 KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30}
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 ROPE_SCALING = {"linear": 1, "yarn": 2}
-MEAN_POOLING = 1
 HEAD_CONTEXT = 1
 NO_ROOM = 1
 PARTIAL_STATE = 1  # only what cannot be cut back: the sliding window or the recurrent state
@@ -59,7 +58,7 @@ class Context:
         if settings.rope_scale:
             params.rope_freq_scale = 1 / settings.rope_scale
         if file.shape.embedding:
-            params.embeddings, params.pooling_type = True, file.pooling or MEAN_POOLING
+            params.embeddings, params.pooling_type = True, file.pooling
         else:
             params.n_outputs_max = settings.outputs
         self.handle: int = llama.llama_init_from_model(weights.handle, params)
@@ -100,6 +99,16 @@ class Context:
             table = self.file.on_demand_bytes
             usages.append(Usage(HOST, weights=-table, mapped=-table if mmap else 0))
         return combined(usages)
+
+    @property
+    def largest_batch(self) -> int:
+        """With a sliding window it is one ubatch.
+
+        The engine finds cells for all ubatches of a batch first, and on the way frees some that the earlier ones still
+        attend to. A later ubatch can also take cells that rejected draft tokens only seemed to push out of the window.
+        """
+        settings = self.settings
+        return min(settings.ubatch if self.file.window else settings.batch, settings.context)
 
     @property
     def rollback(self) -> int:

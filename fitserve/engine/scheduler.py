@@ -31,7 +31,9 @@ class Scheduler:
         self._context, self._projector = context, projector
         self.cache = SharedCache(context, findings)
         self.requests = Admission(self.cache)
-        self._batch_size = min(context.settings.batch, context.settings.context)
+        self._batch_size = context.largest_batch
+        # A recurrent model gives pieces of unequal length ubatches of their own, which a window cannot bear.
+        self._splits_a_window = bool(context.file.window) and context.file.shape.recurrent
         self.guesser = Guesser(context, enabled=findings.rolls_back or context.rollback > 0)
         self._narrowed = 0  # how often the batch was halved for lack of room
         self._tiles_turn = False
@@ -70,7 +72,7 @@ class Scheduler:
             return []
         writing = [entry for entry in running.items() if _unread(*entry) == 1]
         room = self._batch_size >> self._narrowed or 1
-        guesses = self.guesser.guess(writing[:room], room)
+        guesses = self.guesser.guess(writing[:room], room if len(running) == 1 or not self._splits_a_window else 0)
         batch = [_entry(*entry, 1, guess) for entry, guess in zip(writing, guesses, strict=False)]
         room -= sum(len(entry.piece.tokens) for entry in batch)
         if len(writing) < len(running):
@@ -84,7 +86,7 @@ class Scheduler:
             # The oldest always advances, but short prompts go first so that they need not wait for a long one.
             oldest = reading[0][0]
             reading.sort(key=lambda entry: (_unread(*entry) >= room, entry[0] is not oldest))
-            for sequence, slot in reading:
+            for sequence, slot in reading[:1] if self._splits_a_window else reading:
                 read = len(slot.tokens)
                 if room > 0 and read not in sequence.tiles:
                     count = min(room, sequence.next_stop(read) - read)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from fitserve.engine.other_samplers import OtherSamplers
+from fitserve.engine.reasoning_budget import ReasoningLimiter
 from fitserve.engine.reuse.prefixes import Fetched, Story
 from fitserve.engine.sampling import Floats, Sampler, best, log_normalizer
 from fitserve.engine.vocabulary import Vocabulary
@@ -44,7 +45,10 @@ class Sequence:
         marks = order.prompt.marks or [Mark(self.prompt_length - GENERATION_PROMPT, Place.END)]
         last = self.prompt_length - 1  # always computed, so a checkpoint after it would not serve the same prompt
         marks = [Mark(self.boundary(min(mark.length, last)), mark.place) for mark in marks]
-        self.story = Story(tuple(marks), order.prompt.is_chat)
+        if order.sampling.cache_prompt:
+            self.story = Story(tuple(marks), order.prompt.is_chat, scope=order.sampling.cache_scope)
+        else:
+            self.story = Story(scope=None)
 
         self._vocabulary, self._constraint, self._logprobs = vocabulary, constraint, order.sampling.logprobs
         banned = [*vocabulary.suppressed_ids, *(vocabulary.end_ids if order.sampling.ignore_eos else ())]
@@ -52,6 +56,8 @@ class Sequence:
         if order.sampling.uses_other_samplers:
             self._others = OtherSamplers(order.sampling, vocabulary.handle, self.tokens, self.limit, order.mu)
         self._sampler = Sampler(order.sampling, order.answer, banned, self._others)
+        budget = order.sampling.reasoning_budget
+        self._reasoning = ReasoningLimiter(budget, vocabulary, order.answer) if budget else None
 
     def position(self, index: int) -> int:
         """Some models give a picture fewer positions than cells."""
@@ -96,9 +102,15 @@ class Sequence:
     def _pick(self, logits: Floats) -> int | None:
         if self._constraint:
             self._constraint.mask(logits)
+        forced = self._reasoning.forced_token if self._reasoning else None
+        if forced is not None and logits[forced] > -math.inf:
+            logits.fill(-math.inf)
+            logits[forced] = 0
         token = self._sampler.pick(logits, self.tokens, len(self.tokens) - self.prompt_length)
         if token is None or token in self._vocabulary.end_ids:
             return None
         if self._constraint:
             self._constraint.accept([token])
+        if self._reasoning:
+            self._reasoning.accept(token)
         return token

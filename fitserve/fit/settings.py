@@ -59,7 +59,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         int,
         Row(
             unit=Unit.COUNT,
-            help="tokens handed to the engine in one step",
+            help="tokens handed to the engine in one step; with a sliding window, one ubatch",
             short_flag="-b",
             bounds=(1, 2**30),
             reported=False,

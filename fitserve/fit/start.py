@@ -125,7 +125,7 @@ def allowed_settings(
         for guesser in ("draft", "mtp"):
             force(guesser, False, reasons.get("speculation", "speculation is off"))
     if not shape.has_head:
-        force("mtp", False, "the model has no head, and there is no mtp-*.gguf beside it")
+        force("mtp", False, "the model has no head, and none lies beside it; name one with --draft")
     elif shape.head_problem or ceilings.no_head:
         force("mtp", False, f"{BROKEN_HEAD}: {shape.head_problem}" if shape.head_problem else FAILURE)
     return with_derived(settings, wish, shape), reasons
@@ -142,6 +142,8 @@ def with_derived(settings: Settings, wish: Wish, shape: ModelShape) -> Settings:
         settings = replace(settings, speculation=depth, rollback=depth)
     settings = replace(settings, mtp=settings.mtp and settings.speculation > 0)
     batch = wish.batch or (PIPELINE_BATCH if len(settings.devices) > 1 else 0)
+    if shape.sliding:  # the engine loses cells of a window between the ubatches of one batch
+        batch = 0
     return replace(settings, batch=max(batch, settings.ubatch, settings.parallel))
 
 

@@ -52,6 +52,7 @@ class Driver:
 
     def load(self, **changes):
         settings = with_derived(replace(SETTINGS, **changes), Wish(), self.model.shape)
+        settings = replace(settings, batch=changes.get("batch", settings.batch))
         self.model.load(settings)
         if settings.mtp:
             self.model.start_head()
@@ -62,8 +63,17 @@ class Driver:
 
     def add(self, prompt, count, answer=(), mu=None, **sampling):
         prompt, answer = prompt if isinstance(prompt, Prompt) else Prompt(array("i", prompt)), array("i", answer)
-        order = Generate(next(self.numbers), prompt, answer, Sampling(ignore_eos=True, **sampling), count, mu)
-        sequence = self.model.sequence(order, self.model.archive and self.model.archive.better_entry(prompt.ids))
+        sampling = Sampling(ignore_eos=True, **sampling)
+        return self._submit(Generate(next(self.numbers), prompt, answer, sampling, count, mu))
+
+    def replay(self, sequence):
+        """Carry on one that a load has cut off."""
+        return self._submit(replace(sequence.order, answer=sequence.tokens[sequence.prompt_length :]))
+
+    def _submit(self, order):
+        archive = self.model.archive
+        sequence = self.model.sequence(order, archive and archive.better_entry(order))
+        sequence.order = order
         sequence.rows, extend = [], sequence.extend
         sequence.extend = lambda logits: sequence.rows.append(logits.copy()) or extend(logits)
         self.scheduler.requests.waiting.append(sequence)

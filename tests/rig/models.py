@@ -1,7 +1,7 @@
 """The models that tests load.
 
 smollm2-135m, smollm2-360m    real, and they talk
-tiny-sliding, tiny-recurrent  random weights, token ids below 256; they really compute
+tiny-dense, tiny-sliding, tiny-recurrent  random weights, token ids below 256; they really compute
 guessable-hybrid, tiny-guessable  compute too, and have a head that mostly guesses right
 mtp-*                         a head for the model of that name
 noisy-*                       a hollow model filled with random weights, to time a real GPU

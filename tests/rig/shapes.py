@@ -181,6 +181,7 @@ HOLLOW = {
 }
 
 TINY = {
+    "tiny-dense": llama(2, 64, 128, 8, dim=16),
     "tiny-sliding": gemma4(6, 64, 128, 2, 1, 1, window=32),
     "tiny-recurrent": qwen35(4, 8192, 64, 128, 4, 16),
 }

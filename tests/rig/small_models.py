@@ -40,12 +40,17 @@ def write_coder(path: Path) -> Path:
     return path
 
 
-def write_reranker(path: Path) -> Path:
-    """A BERT of one layer."""
+def write_reranker(path: Path, segments: int = 1) -> Path:
+    """A BERT of one layer. With one segment it is as XLM-RoBERTa, which the engine ranks rightly."""
     keys = {"block_count": 1, "context_length": 512, "embedding_length": 32, "feed_forward_length": 32}
     keys |= {"attention.head_count": 2, "attention.layer_norm_epsilon": 1e-6, "attention.causal": False}
     writer, n_vocab = begin(path, "bert", keys, engine_source() / "models" / "ggml-vocab-bert-bge.gguf")
-    shapes = {"token_embd.weight": (32, n_vocab), "token_types.weight": (32, 2), "position_embd.weight": (32, 512)}
+    writer.add_token_type_count(segments)
+    shapes = {
+        "token_embd.weight": (32, n_vocab),
+        "token_types.weight": (32, segments),
+        "position_embd.weight": (32, 512),
+    }
     for name in ("token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm"):
         shapes |= {f"{name}.weight": (32,), f"{name}.bias": (32,)}
     for name in (

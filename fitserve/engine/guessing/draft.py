@@ -38,10 +38,19 @@ class DraftGuesser:
         self._context = context
         self._usable = min(context.file.vocabulary.size, main_vocabulary)
         self._held: list[TokenIds] = [array("i") for _ in range(context.settings.parallel)]
+        self._owners: dict[int, Ask] = {}
 
     def guess(self, asks: Sequence[Ask], count: int) -> list[list[int]] | None:
-        guesses = [self._guess(slot, tokens, count) for slot, tokens, _ in asks]
-        return guesses if any(len(self._held[slot]) >= len(tokens) for slot, tokens, _ in asks) else None
+        for ask in asks:
+            self._forget_other_scope(ask)
+        guesses = [self._guess(ask.slot, ask.tokens, count) for ask in asks]
+        return guesses if any(len(self._held[ask.slot]) >= len(ask.tokens) for ask in asks) else None
+
+    def _forget_other_scope(self, ask: Ask) -> None:
+        """How soon it has caught up would tell of another's prompt."""
+        before, self._owners[ask.slot] = self._owners.get(ask.slot, ask), ask
+        if before.tokens is not ask.tokens and (ask.scope is None or ask.scope != before.scope):
+            del self._held[ask.slot][:]
 
     def _guess(self, slot: int, tokens: TokenIds, most: int) -> list[int]:
         held, context = self._held[slot], self._context
@@ -52,7 +61,7 @@ class DraftGuesser:
             return self._start_over()
         del held[keep:]
         # A long prompt is caught up with one batch in each step, so that nobody waits for all of it.
-        unread = tokens[keep : keep + min(context.settings.batch, context.settings.context)].tolist()
+        unread = tokens[keep : keep + context.largest_batch].tolist()
         guess: list[int] = []
         while len(guess) < most and min(unread) >= 0 and max(unread) < self._usable:
             if not context.decode([Piece(slot, len(held), unread, 1)]):

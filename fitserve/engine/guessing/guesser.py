@@ -111,7 +111,10 @@ class Guesser:
         if not askers:
             return {}
         name, count = max(self._asked[sequence] for sequence, _ in askers)
-        asks = [Ask(slot.id, sequence.tokens, sequence.position(len(slot.tokens))) for sequence, slot in askers]
+        asks = [
+            Ask(slot.id, sequence.tokens, sequence.position(len(slot.tokens)), sequence.story.scope)
+            for sequence, slot in askers
+        ]
         started = time.perf_counter()
         found = self._sources[name].guess(asks, count)
         self._guessing_seconds = time.perf_counter() - started

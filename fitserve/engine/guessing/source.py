@@ -12,6 +12,7 @@ class Ask(NamedTuple):
     slot: int
     tokens: TokenIds  # the last is yet to be decoded
     position: int  # of that one
+    scope: str | None = ""  # as of a prefix
 
 
 class Source(Protocol):

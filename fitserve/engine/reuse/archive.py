@@ -11,11 +11,11 @@ from pathlib import Path
 
 from fitserve.engine.context import Context
 from fitserve.engine.reuse.disk import Disk, Entry
-from fitserve.engine.reuse.prefixes import WORTH_KEEPING, Saved, Slot, common_length
+from fitserve.engine.reuse.prefixes import WORTH_KEEPING, Saved, Slot
 from fitserve.engine.reuse.shared_cache import SAVED_BYTES_A_SECOND, SharedCache, least_gain_of_a_copy
 from fitserve.engine.reuse.store import Item
 from fitserve.engine.reuse.worth import conversation_worth
-from fitserve.messages import DiskCache
+from fitserve.messages import DiskCache, Generate
 from fitserve.request_parts import TokenIds
 
 # An entry is written whole, so a conversation must have grown by this share. That bounds the wear on the disk.
@@ -38,16 +38,19 @@ class Archive:
         """`wake` is called, from another thread, when a write ends."""
         layout = [getattr(context.settings, name) for name in SHAPE_A_STATE]
         key = hashlib.sha256(repr((wanted.identity, layout)).encode()).hexdigest()[:24]
-        self.disk = Disk(Path(wanted.folder), wanted.capacity, key, warn)
+        self.disk = Disk(Path(wanted.folder), wanted.capacity, key, wanted.weights, warn)
         self._context, self._cache, self._wake = context, cache, wake
         self._writing: Future[None] | None = None
         self._pinned: list[Item] = []
         self._idle_since: float | None = None
 
-    def better_entry(self, tokens: TokenIds) -> Entry | None:
-        """One that spares more of them than anything in memory does."""
-        entry, length = self._best_entry(tokens[:-1])
-        gain = length - self._cache.offer(tokens, int).length if entry else 0
+    def better_entry(self, order: Generate) -> Entry | None:
+        """One that spares more of its tokens than anything in memory does."""
+        if not order.sampling.cache_prompt or order.sampling.lora is not None:
+            return None
+        tokens, scope = order.prompt.ids + order.answer, order.sampling.cache_scope
+        entry, length = self._best_entry(tokens[:-1], scope)
+        gain = length - self._cache.offer(tokens, scope, int).length if entry else 0
         return entry if entry and gain > least_gain_of_a_copy(entry) else None
 
     def tend(self, *, busy: bool) -> float | None:
@@ -81,6 +84,7 @@ class Archive:
             return None
         store = self._cache.store
         held: list[Slot | Saved] = [*store.saved, *(self._cache.slots if with_slots else ())]
+        held = [prefix for prefix in held if prefix.story.scope is not None]
         due = [
             each for each in held if len(each.tokens) - each.archived >= max(WORTH_KEEPING, growth * len(each.tokens))
         ]
@@ -88,7 +92,7 @@ class Archive:
 
     def _write(self, prefix: Slot | Saved) -> None:
         prefix.archived = len(prefix.tokens)  # whatever happens, it is not tried again until it has grown
-        if len(prefix.tokens) - self._best_entry(prefix.tokens)[1] < WORTH_KEEPING:
+        if len(prefix.tokens) - self._best_entry(prefix.tokens, prefix.story.scope)[1] < WORTH_KEEPING:
             return
         saved = prefix.saved_in(self._context.empty_state(prefix.id)) if isinstance(prefix, Slot) else prefix
         if not (trimmed := self.disk.trimmed(saved)):
@@ -107,9 +111,9 @@ class Archive:
         self._writing = _writer.submit(self.disk.write, trimmed, outdated)
         self._writing.add_done_callback(lambda _: self._wake())
 
-    def _best_entry(self, tokens: TokenIds) -> tuple[Entry | None, int]:
+    def _best_entry(self, tokens: TokenIds, scope: str | None) -> tuple[Entry | None, int]:
         usable = (
-            (each, each.usable(common_length(each.tokens, tokens), cuts_anywhere=self._cache.cuts_anywhere))
+            (each, each.usable(each.common_with(tokens, scope), cuts_anywhere=self._cache.cuts_anywhere))
             for each in self.disk.entries
             if len(each.tokens) <= self._cache.capacity
         )
@@ -117,5 +121,5 @@ class Archive:
 
 
 def _is_outdated(entry: Entry, saved: Saved) -> bool:
-    common = common_length(entry.tokens, saved.tokens)
+    common = entry.common_with(saved.tokens, saved.story.scope)
     return common == len(entry.tokens) or (entry.story.is_chat and entry.story.is_continued_by(common))

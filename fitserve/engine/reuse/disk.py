@@ -38,8 +38,9 @@ class Entry(Prefix):
 class Disk:
     """Any thread may use it, but only one may write."""
 
-    def __init__(self, folder: Path, capacity: int, key: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, capacity: int, key: str, weights: str, warn: Callable[[str], None]) -> None:
         self._folder, self._capacity, self._key, self._warn = folder, capacity, f"{FORMAT}-{key}", warn
+        self._weights = weights
         self._entries: dict[Path, Entry] = {}
         try:
             self._make_folder()
@@ -90,7 +91,7 @@ class Disk:
                 return
             self._check_space(_size_on_disk(saved))
             with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                header = write_entry(file, self._key, saved)
+                header = write_entry(file, self._key, self._weights, saved)
                 file.flush()
                 os.fsync(file.fileno())
             self._entries[path] = _entry(partial.replace(path), header)
@@ -149,7 +150,9 @@ class Disk:
     def _index(self, path: Path) -> None:
         try:
             with path.open("rb") as file:
-                self._entries[path] = _entry(path, read_header(file, self._key))
+                header = read_header(file, self._key)
+            if header.weights in ("", self._weights):
+                self._entries[path] = _entry(path, header)
         except (OSError, DamagedEntryError) as error:
             self._drop(path, error)
 

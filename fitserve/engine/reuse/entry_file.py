@@ -34,16 +34,17 @@ class Header(Struct):
     checkpoints: list[int]  # their lengths
     sizes: list[int]  # of the states that follow
     checksum: int  # CRC-32 of them all
+    weights: str = ""  # tells apart files that the key does not; empty where that was not recorded
 
     @property
     def ids(self) -> "array[int]":
         return array("i", self.tokens)
 
 
-def write_entry(file: BinaryIO, key: str, saved: Saved) -> Header:
+def write_entry(file: BinaryIO, key: str, weights: str, saved: Saved) -> Header:
     states = [saved.state.data, *(each.state.data for each in saved.checkpoints)]
     lengths, sizes = [each.length for each in saved.checkpoints], list(map(len, states))
-    header = Header(key, saved.tokens.tobytes(), saved.story, lengths, sizes, _checksum(states))
+    header = Header(key, saved.tokens.tobytes(), saved.story, lengths, sizes, _checksum(states), weights)
     encoded = msgspec.msgpack.encode(header)
     file.writelines([START.pack(MAGIC, FORMAT, len(encoded), zlib.crc32(encoded)), encoded, *states])
     return header

@@ -36,6 +36,7 @@ class Story(Struct, frozen=True):
     marks: tuple[Mark, ...] = ()
     is_chat: bool = False
     was_continued: bool = False
+    scope: str | None = ""  # stands for an API key and a cache_salt; with None, nothing is shared or kept
 
     def is_continued_by(self, common: int) -> bool:
         """By a prompt that agrees with so many tokens: all that differs is the answer, as a template writes it."""
@@ -49,6 +50,12 @@ class Prefix:
     story: Story = field(default_factory=Story)
     last_used: int = 0  # on a clock that counts requests
     archived: int = 0  # how many of the tokens need no writing to disk
+
+    def common_with(self, tokens: TokenIds, scope: str | None) -> int:
+        """How many leading tokens a request of that scope may share. Even a quicker answer would tell of another's."""
+        if scope is None or scope != self.story.scope:
+            return 0
+        return common_length(self.tokens, tokens)
 
     def checkpoint_within(self, length: int) -> Checkpoint | None:
         return next((each for each in reversed(self.checkpoints) if each.length <= length), None)

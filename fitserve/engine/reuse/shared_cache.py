@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fitserve.engine.context import PARTIAL_STATE, Context
 from fitserve.engine.findings import Findings
-from fitserve.engine.reuse.prefixes import WORTH_KEEPING, Checkpoint, Fetched, Prefix, Saved, Slot, Story, common_length
+from fitserve.engine.reuse.prefixes import WORTH_KEEPING, Checkpoint, Fetched, Prefix, Saved, Slot, Story
 from fitserve.engine.reuse.store import PrefixStore
 from fitserve.engine.reuse.worth import conversation_worth, liveliness, thinned
 from fitserve.request_parts import Mark, Place, TokenIds
@@ -80,11 +80,13 @@ class SharedCache:
             self.empty(least)
         return bool(idle)
 
-    def offer(self, tokens: TokenIds, boundary: Callable[[int], int], fetched: Fetched | None = None) -> Offer:
+    def offer(
+        self, tokens: TokenIds, scope: str | None, boundary: Callable[[int], int], fetched: Fetched | None = None
+    ) -> Offer:
         """The longest prefix that need not be computed. The last token always is, for its logits."""
         best, fork = Offer(), 0
         for source in [*sorted(self.slots, key=lambda slot: slot.busy), *self.store.saved, *filter(None, [fetched])]:
-            common = boundary(min(common_length(source.tokens, tokens), len(tokens) - 1))
+            common = boundary(min(source.common_with(tokens, scope), len(tokens) - 1))
             length, fork = self._usable(source, common), max(fork, common)
             must_copy = isinstance(source, Saved) or (not self.cuts_anywhere and _is_busy(source))
             if length - best.length > (least_gain_of_a_copy(source) if must_copy else 0):
@@ -122,6 +124,8 @@ class SharedCache:
 
     def release(self, slot: Slot) -> None:
         slot.busy, slot.last_used = False, self.store.now
+        if slot.story.scope is None:
+            self.empty(slot)
 
     def cut(self, slot: Slot, length: int, position: int) -> bool:
         if not self._context.cut(slot.id, position):
@@ -138,7 +142,7 @@ class SharedCache:
 
     def checkpoints_due(self, slot: Slot) -> set[int]:
         """Of the marks that the slot has yet to reach, those that would outlast thinning."""
-        if self.cuts_anywhere:
+        if self.cuts_anywhere or slot.story.scope is None:
             return set()
         ahead = {mark.length for mark in slot.story.marks if mark.length > len(slot.tokens)}
         held = [each.length for each in slot.checkpoints]
@@ -227,7 +231,7 @@ class SharedCache:
 
     def _preserve(self, slot: Slot, *, or_lose_it: bool) -> bool:
         """Save it on the host, unless it is as good as there or is quicker to compute again. True if it is there."""
-        stored = (self._usable(each, common_length(each.tokens, slot.tokens)) for each in self.store.saved)
+        stored = (self._usable(each, each.common_with(slot.tokens, slot.story.scope)) for each in self.store.saved)
         covered = max(stored, default=0)
         if covered >= WORTH_KEEPING and len(slot.tokens) - covered < 2 * WORTH_KEEPING:
             return True
@@ -243,7 +247,7 @@ class SharedCache:
             each
             for each in self.store.saved
             if each in self.store.pinned
-            or self._usable(slot, common_length(each.tokens, slot.tokens)) < len(each.tokens)
+            or self._usable(slot, each.common_with(slot.tokens, slot.story.scope)) < len(each.tokens)
         ]
         saved = slot.saved_in(self._context.empty_state(slot.id))
         if not self.store.add_conversation(saved):
