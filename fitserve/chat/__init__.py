@@ -18,7 +18,7 @@ from fitserve.chat.enforcing import answer_grammar
 from fitserve.chat.lark import lark_for_regex
 from fitserve.chat.reply import ReplyParser
 from fitserve.chat.template import ChatTemplate, ReplyFormat, Turn
-from fitserve.chat.text_stream import TextStream
+from fitserve.chat.text_stream import TextStream, stops_with_control
 
 __all__ = [
     "FREE_TEXT",
@@ -40,4 +40,5 @@ __all__ = [
     "Turn",
     "answer_grammar",
     "lark_for_regex",
+    "stops_with_control",
 ]

@@ -11,6 +11,7 @@ from fitserve.chat.enforcing import Enforcing
 from fitserve.chat.formats.base import Format
 from fitserve.chat.grammar import Grammar
 from fitserve.chat.markers import Markers
+from fitserve.chat.named_templates import FORMATS
 from fitserve.chat.prompt import RenderedPrompt
 from fitserve.chat.reader import NAME
 from fitserve.chat.reply import Reply, ReplyParser
@@ -18,12 +19,12 @@ from fitserve.chat.schemas import call_schema
 from fitserve.chat.thinking import Thinking, thinking_of
 from fitserve.chat.tidying import as_one_object
 from fitserve.chat.traced import own
-from fitserve.messages import ModelInfo
-from fitserve.request_parts import Mark, Part, Text
+from fitserve.messages import ModelInfo, TemplateFacts
+from fitserve.request_parts import Mark, Part, ReasoningBudget, Text
 
-CHATML = (
-    r"{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
-    r"{% endfor %}{{ '<|im_start|>assistant\n' }}"
+NO_TEMPLATE = (
+    "This model's file has no chat template, and nothing shows which format it knows. Use /v1/completions, "
+    f"or serve it with --chat-template-file FILE, or with --chat-template and one of {', '.join(FORMATS)}."
 )
 
 
@@ -39,6 +40,9 @@ class ReplyFormat(Struct, frozen=True):
         reply = Reply(self.tools)
         return ReplyParser(reply, self.format.read_answer(reply, self.thinking))
 
+    def budget(self, tokens: int, message: str) -> ReasoningBudget:
+        return self.format.reasoning_budget(self.thinking, tokens, message)
+
 
 class Turn(Struct, frozen=True):
     parts: list[Part]
@@ -52,13 +56,21 @@ class ChatTemplate:
     """A model's way of chatting. It never changes once made."""
 
     def __init__(self, info: ModelInfo) -> None:
-        source = info.chat_template or info.tool_template or CHATML
+        source = info.chat_template or info.tool_template or ""
         self._needs_marks = info.shape.sliding or info.shape.recurrent
         self._token_ids = info.control_tokens
         self._control_tokens = Markers(info.control_tokens)
         self._thinking = thinking_of(source, info.control_tokens)
-        self._for_chat = _learn(source, info)
+        self._for_chat = _learn(source, info) if source else NO_TEMPLATE
         self._for_tools = _learn(info.tool_template, info) if info.tool_template else self._for_chat
+
+    def facts(self) -> TemplateFacts | None:
+        """None if the model cannot chat."""
+        if isinstance(self._for_chat, str) or isinstance(self._for_tools, str):
+            return None
+        answers = self._for_tools.format
+        several_calls = answers.parallel and self._for_tools.several_calls
+        return TemplateFacts(tool_format=answers.name, parallel_calls=several_calls)
 
     def prepare(self, conversation: Conversation) -> Turn:
         try:

@@ -1,51 +1,71 @@
 """Tokens to text that is safe to send."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
+from itertools import compress
 
 from fitserve.chat.markers import Markers
 from fitserve.request_parts import Token
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _markers_of(stops: tuple[str, ...]) -> Markers:
     """Shared by the choices of a request, since long stop strings make a trie of megabytes."""
     return Markers(stops)
 
 
 class TextStream:
-    """Releases whole characters only, and nothing that may be the start of a stop string."""
+    """Releases whole characters only, and nothing that may be the start of a stop string.
 
-    def __init__(self, stops: Sequence[str], *, keep_control: bool) -> None:
-        self.stopped: str | None = None  # by this stop string
-        self._stops = [stop for stop in stops if stop]
-        self._markers = _markers_of(tuple(self._stops))
+    Without `keep_control`, control tokens are left out of the text, but `control_stops` still see them.
+    """
+
+    def __init__(self, stops: Sequence[str], *, keep_control: bool, control_stops: Sequence[str] = ()) -> None:
+        stops = [stop for stop in stops if stop]
         self._keep_control = keep_control
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._held = ""
+        self._visible = _StopFinder(tuple(stops))
+        self._with_control = _StopFinder(tuple(control_stops)) if control_stops and not keep_control else None
+        self._shown: list[bool] = []  # for each character that `_with_control` holds back
+
+    @property
+    def stopped(self) -> str | None:
+        """By this stop string."""
+        return self._visible.stopped or (self._with_control.stopped if self._with_control else None)
 
     def push(self, token: Token) -> str:
         if self.stopped:
             return ""
-        if token.control and not self._keep_control:
-            if (text := token.piece.decode(errors="replace")) not in self._stops:
-                return ""
-            rest = self.flush()
-            self.stopped = self.stopped or text
-            return rest
-        text = self._decode(token.piece)
-        return self._release(text) if self._stops else text
+        is_hidden = token.control and not self._keep_control
+        if not self._with_control:
+            return "" if is_hidden else self._visible.push(self._decode(token.piece))
+        text = token.piece.decode(errors="replace") if is_hidden else self._decode(token.piece)
+        self._shown += [not is_hidden] * len(text)
+        released = self._visible.push(self._without_control(self._with_control.push(text)))
+        return released + self._visible.flush() if self._with_control.stopped else released
 
     def flush(self) -> str:
         """What was held back, once no more tokens will come."""
         if self.stopped:
             return ""
-        text = self._release(self._decode(b"", True)) + self._held
-        self._held = ""
-        return text
+        held = self._without_control(self._with_control.flush()) if self._with_control else ""
+        return self._visible.push(held + self._decode(b"", True)) + self._visible.flush()
 
-    def _release(self, new: str) -> str:
+    def _without_control(self, text: str) -> str:
+        shown, self._shown = self._shown[: len(text)], self._shown[len(text) :]
+        return "".join(compress(text, shown))
+
+
+class _StopFinder:
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self.stopped: str | None = None
+        self._stops, self._markers = stops, _markers_of(stops)
+        self._held = ""
+
+    def push(self, new: str) -> str:
+        if not self._stops:
+            return new
         text = self._held + new
         safe, _ = self._markers.find(text, final=False)
         if safe < len(text) and (found := [(at, stop) for stop in self._stops if (at := text.find(stop, safe)) >= 0]):
@@ -53,3 +73,14 @@ class TextStream:
             return text[:end]
         self._held = text[safe:]
         return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def stops_with_control(stops: Sequence[str], control_tokens: Collection[str]) -> list[str]:
+    """Those that hold a whole control token. Any other, such as "start", must not match a part of one."""
+    together = "\0".join(stops)
+    present = [token for token in control_tokens if token in together] if stops else []
+    return [stop for stop in stops if any(token in stop for token in present)]

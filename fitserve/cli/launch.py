@@ -21,6 +21,7 @@ from fitserve.launch.agents import AGENTS, Endpoint
 from fitserve.launch.client import Change, Client, Effective, ModelFacts
 from fitserve.launch.command import AgentCommand
 from fitserve.launch.errors import LaunchError
+from fitserve.messages import GENERIC_TOOLS
 
 logger = logging.getLogger("fitserve")
 
@@ -83,6 +84,12 @@ def _command(
         why = _why_short(model, context, can_refit)
         logger.warning(
             "%s has a context of %s tokens, and agents need %s: %s", model.id, f"{context:,}", f"{ROOMY_CONTEXT:,}", why
+        )
+    if model.state != "unloaded" and client.tool_format(model.id) == GENERIC_TOOLS:
+        logger.warning(
+            "%s gets tools in a generic format that it was not trained on, so the agent may work poorly; "
+            "choose a model whose chat template has tools, or name one with --chat-template-file",
+            model.id,
         )
     endpoint = Endpoint(client.url, model.id, context, model.sees_pictures)
     return AgentCommand(arguments.agent, endpoint, client.key, arguments.passed_on, os.environ)

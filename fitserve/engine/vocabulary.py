@@ -3,7 +3,7 @@
 import ctypes
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby, repeat
 
@@ -14,7 +14,7 @@ from fitserve.engine.library import llama, tokenize
 from fitserve.errors import BadInputError
 from fitserve.request_parts import Text
 
-NO_TOKENIZER = 0
+NO_TOKENIZER, WORDPIECE = 0, 3
 UNKNOWN, CONTROL, USER_DEFINED, STRIPS_LEFT, STRIPS_RIGHT = 1, 8, 16, 128, 256
 INFILL_TOKENS = ("pre", "suf", "mid", "rep", "sep")
 WHITESPACE = " \t\n\v\f\r"
@@ -28,10 +28,12 @@ def encode(vocabulary: int, data: bytes, *, add_special: bool, parse_special: bo
 
 
 class Vocabulary:
-    def __init__(self, handle: int) -> None:
+    def __init__(self, handle: int, metadata: Callable[[str], str | None] = lambda _: None) -> None:
         self.handle = handle
         self.size: int = llama.llama_vocab_n_tokens(handle)
         self._has_text = llama.llama_vocab_type(handle) != NO_TOKENIZER
+        self.is_wordpiece = llama.llama_vocab_type(handle) == WORDPIECE
+        self._metadata = metadata
         self._pieces: dict[int, bytes] = {}
         count = self.size if self._has_text else 0
         self._kinds = np.fromiter(map(llama.llama_vocab_get_attr, repeat(handle), range(count)), np.int32, count)
@@ -41,6 +43,7 @@ class Vocabulary:
         markers = {token: self._text(token) for token in self._of_kind(USER_DEFINED)}
         self._markers = {token: text for token, text in markers.items() if text.startswith("<|") or text.endswith("|>")}
         self.control_tokens = {text: token for token, text in (special | self._markers).items() if text}
+        self.special_texts = frozenset((special | markers).values())
         self.control_ids = frozenset(self.control_tokens.values())
 
         bos, eos = llama.llama_vocab_bos(handle), llama.llama_vocab_eos(handle)
@@ -66,6 +69,13 @@ class Vocabulary:
         # BERT's tokenizer ends a text with its separator, whatever it says of an end token.
         ending = wanted("eos") or wanted("sep")
         return wanted("bos"), [*wanted("eos"), *wanted("sep")], ending
+
+    def frame(self) -> tuple[list[int], list[int]] | None:
+        """The special tokens that the model wants before and after a text."""
+        if not self._has_text:
+            return None
+        framed = self.with_special([-1])
+        return framed[: framed.index(-1)], framed[framed.index(-1) + 1 :]
 
     def piece(self, token: int) -> bytes:
         if (piece := self._pieces.get(token)) is None:
@@ -107,8 +117,18 @@ class Vocabulary:
         return (first if ids[:1] != first else []) + ids + (last if ids[-1:] != last else [])
 
     def _encode(self, text: str, *, add_special: bool = False) -> list[int]:
+        if self.is_wordpiece and text:
+            return self._wordpiece(text)
         found: list[int] = encode(self.handle, text.encode(), add_special=add_special).tolist()
         return found
+
+    @cached_property
+    def _wordpiece(self) -> Callable[[str], list[int]]:
+        from fitserve.engine.wordpiece import wordpiece_encoder  # few models need its library
+
+        texts = [llama.llama_vocab_get_text(self.handle, token).decode(errors="replace") for token in range(self.size)]
+        unknown = self._of_kind(UNKNOWN)
+        return wordpiece_encoder(texts, self.control_ids, unknown[0] if unknown else None, self._metadata)
 
     @cached_property
     def _control_pattern(self) -> re.Pattern[str]:

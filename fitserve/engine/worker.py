@@ -22,6 +22,7 @@ from fitserve.engine.cpp_maps import LAYOUT
 from fitserve.engine.device_calls import DeviceCalls
 from fitserve.engine.devices import Devices
 from fitserve.engine.embedding import embed
+from fitserve.engine.found_template import with_found_template
 from fitserve.engine.library import EngineError
 from fitserve.engine.log import engine_log
 from fitserve.engine.model import Model, NotLoadedError
@@ -110,9 +111,7 @@ class Worker:
                     self._enqueue(request, self._preparing.pop(request).result)
             case m.Generate():
                 archive = self._opened.archive if self._opened else None
-                sampling, tokens = message.sampling, message.prompt.ids + message.answer
-                reuses = sampling.cache_prompt and sampling.lora is None
-                entry = archive.better_entry(tokens) if archive and reuses else None
+                entry, sampling = archive.better_entry(message) if archive else None, message.sampling
                 if entry or sampling.grammar or sampling.dry_multiplier or message.prompt.pictures:
                     self._preparing[message.request] = self._help(lambda: self._model.sequence(message, entry))
                 else:
@@ -203,6 +202,8 @@ class Worker:
         info = replace(model.file.info(model.shape), adapters=call.files.adapters)
         if call.chat_template:
             info = replace(info, chat_template=call.chat_template, tool_template=None)
+        elif not (info.chat_template or info.tool_template or info.shape.embedding):
+            info = with_found_template(info, model.file.vocabulary.special_texts, call.files.ollama_template)
         if call.intake is not None:
             from fitserve.intake.forker import start_forker  # only a server needs it, and Windows cannot fork
 
@@ -211,6 +212,7 @@ class Worker:
 
     def _load(self, call: m.Load) -> m.Reply:
         memory = self._model.load(call.settings)
+        self._model.grammar_bytes = call.grammar_bytes // call.settings.parallel
         if call.disk_cache:
             self._model.use_disk(call.disk_cache, self._warn_once, wake=lambda: self._inbox.put(None))
         return m.Measured(memory=memory)

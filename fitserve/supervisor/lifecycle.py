@@ -6,7 +6,7 @@ import time
 from fitserve.errors import ServeError, UnavailableError
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.plan import NoFitError
-from fitserve.intake.pool import Lane
+from fitserve.intake.pool import Lanes
 from fitserve.process.worker import WorkerFailedError
 from fitserve.supervisor import states as s
 from fitserve.supervisor.job import Refit
@@ -25,6 +25,7 @@ from fitserve.supervisor.snapshot import Snapshot
 from fitserve.supervisor.source import Source
 from fitserve.supervisor.spec import ModelSpec, Policy
 from fitserve.supervisor.states import State
+from fitserve.supervisor.template_probe import TemplateProbe
 
 logger = logging.getLogger("fitserve")
 
@@ -39,7 +40,7 @@ class Lifecycle:
         source: Source,
         neighbours: Neighbours,
         ledger: Ledger,
-        lanes: tuple[Lane, ...],
+        lanes: Lanes,
     ) -> None:
         self.spec, self.source, self._neighbours, self._inbox = spec, source, neighbours, neighbours.inboxes[spec.id]
         self._model = ModelWorker(spec, policy, source, neighbours, lanes)
@@ -53,6 +54,7 @@ class Lifecycle:
         self._rounds = Rounds(self._model, self._journal, neighbours, policy)
         self._evictions: list[s.Evict] = []  # due until the memory is free
         self._crashes = 0
+        self.template = TemplateProbe(spec.id)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -221,7 +223,7 @@ class Lifecycle:
                 await self._sizing.while_serving(event)
             case s.LimitsChanged():
                 try:
-                    refit = await self._refits.for_new_limits()
+                    refit = await self._refits.for_new_limits(event)
                 except NoFitError as error:
                     return s.Evict(f"unloaded, since under the new limits {error}")
             case s.Forget():
@@ -250,6 +252,7 @@ class Lifecycle:
         self._rounds.loaded()
         self._refits.loaded(went_back=went_back)
         self.requests.attach(self._model.connection.worker, self.snapshot)
+        self.template.start(self.snapshot.worker, self._model.connection.intake)
 
     async def _unload(self) -> None:
         self.requests.detach()

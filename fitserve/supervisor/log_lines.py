@@ -12,6 +12,7 @@ from fitserve.fit.regressions import describe
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import mib
 from fitserve.fit.speed import Speedometer, with_cost
+from fitserve.messages import GENERIC_TOOLS, ModelInfo, TemplateFacts
 from fitserve.supervisor.status import Happening
 
 logger = logging.getLogger("fitserve")
@@ -55,6 +56,10 @@ class LogLines:
     def happened(self, happening: Happening) -> None:
         self._say(logging.INFO, happening.kind, happening.why)
 
+    def limit_waits(self, context: int, needed: int) -> None:
+        text = f"the new limits leave a context of {context:,}, so they wait for answers that may need {needed:,}"
+        self._say(logging.INFO, "limit_waits", text)
+
     def went_back(self, failure: Failure) -> None:
         self._warn("went_back", f"{in_words(failure)}; going back to what worked")
 
@@ -83,6 +88,16 @@ class LogLines:
         old = "the weights that were loaded go on serving until the next load"
         new = "loading what is there now, and ending the answers that the old file began"
         self._warn("file_changed", f"the file {path} has changed or is gone; {new if loading else old}")
+
+    def template(self, info: ModelInfo, facts: TemplateFacts | None) -> None:
+        if info.template_source:
+            self._say(logging.INFO, "template", f"its file has no chat template; using {info.template_source}")
+        elif not (info.chat_template or info.tool_template):
+            text = "its file has no chat template, so it only completes text; --chat-template names one"
+            self._say(logging.INFO, "template", text)
+        if facts and facts.tool_format == GENERIC_TOOLS:
+            text = "its chat template has no tool format that fitserve knows, so tools use the generic one"
+            self._say(logging.INFO, "generic_tools", text)
 
     def offered(self) -> None:
         self._say(logging.INFO, "offered", "found in the folder of models; it loads on demand")

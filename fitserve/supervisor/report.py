@@ -93,6 +93,7 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         state=NAMES[snapshot.state],
         error=snapshot.error,
         sees_pictures=info is not None and info.shape.has_projector,
+        tool_format=model.template.facts.tool_format if model.template.facts else None,
         trained_context=info.shape.trained_context if info else None,
         stalled=model.stalled,
         engine=snapshot.worker.engine,

@@ -74,6 +74,9 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     engine: Annotated[str, Meta(description="The engine's version; empty until a worker has started.")]
     embedding: Annotated[bool, Meta(description="It embeds or reranks, and writes no text.")] = False
     sees_pictures: Annotated[bool, Meta(description="It has a projector.")] = False
+    tool_format: Annotated[
+        str | None, Meta(description="That of its chat template, or generic. Null until loaded, or if it cannot chat.")
+    ] = None
     trained_context: Annotated[int | None, Meta(description="In tokens; null until its file has been read.")] = None
     degraded: Annotated[bool, Meta(description="It runs below a named setting, under a fallback, or from disk.")]
     pages_from_disk: Annotated[bool, Meta(description="The weights do not fit in RAM, and are read from disk.")]

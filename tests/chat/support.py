@@ -9,6 +9,7 @@ from functools import cache
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from fitserve.chat import CallArguments, CallStart, ChatTemplate, Content, Reasoning, Turn
+from fitserve.chat.named_templates import FORMATS
 from fitserve.fit.shape import ModelShape
 from fitserve.messages import ModelInfo
 from fitserve.request_parts import Text
@@ -41,7 +42,12 @@ def info_for(source: str | None, tokens: Iterable[str] = (), **more) -> ModelInf
     ids = {token: END + 1 + index for index, token in enumerate(sorted(set(tokens)))}
     shape = ModelShape(blocks=1, trained_context=4096)
     return ModelInfo(
-        architecture="test", shape=shape, vocab_size=1024, chat_template=source, control_tokens=ids, **more
+        architecture="test",
+        shape=shape,
+        vocab_size=1024,
+        chat_template=source or FORMATS["chatml"].template,
+        control_tokens=ids,
+        **more,
     )
 
 

@@ -76,7 +76,7 @@ def test_arguments_reach_the_template_as_an_object(arguments, shown):
     assert f'{{"name": "f", "arguments": {shown}}}' in prompt
 
 
-def test_a_model_without_a_template_gets_chatml():
+def test_chatml_is_the_templates_text_and_the_message_is_the_users():
     assert Model(None).prepare(Conversation([Message("user", "Hi")])).parts == [
         Text("<|im_start|>user\n", True),
         Text("Hi", False),

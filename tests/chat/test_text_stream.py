@@ -1,6 +1,8 @@
 import random
 
-from fitserve.chat import TextStream
+import pytest
+
+from fitserve.chat import TextStream, stops_with_control
 from fitserve.request_parts import Token
 
 CONTROL = Token(1, b"<|end|>", control=True)
@@ -46,6 +48,23 @@ def test_control_tokens_are_kept_only_on_request():
 
 
 def test_a_hidden_control_token_still_stops_when_named():
-    stream = TextStream(["<|end|>"], keep_control=False)
+    stream = TextStream(["<|end|>"], keep_control=False, control_stops=["<|end|>"])
     assert stream.push(Token(0, b"a<")) + stream.push(CONTROL) == "a<"
     assert stream.stopped
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected", "stopped"),
+    [
+        (["<|turn|>"], "Hi\n", "<|turn|>"),
+        (["<|turn|>user"], "Hi\n", "<|turn|>user"),
+        (["\n<|turn|>u", "zzz"], "Hi", "\n<|turn|>u"),
+        (["<|turn|>model"], "Hi\nuser!", None),
+        (["turn", "|"], "Hi\nuser!", None),
+        (["\nuser", "<|turn|>model"], "Hi", "\nuser"),
+    ],
+)
+def test_a_stop_string_may_hold_a_control_token_that_the_text_leaves_out(stops, expected, stopped):
+    stream = TextStream(stops, keep_control=False, control_stops=stops_with_control(stops, ["<|turn|>"]))
+    tokens = [Token(0, piece.encode(), piece == "<|turn|>") for piece in ("Hi", "\n", "<|turn|>", "us", "er", "!")]
+    assert ("".join(map(stream.push, tokens)) + stream.flush(), stream.stopped) == (expected, stopped)

@@ -137,12 +137,20 @@ def test_api_keys_add_up_and_are_never_shown(configure, tmp_path):
     assert "secret" not in f"{config} {config!r}"
 
 
+@pytest.mark.parametrize("name", ["APIKEY", "API_KEYS", "ADMINKEY"])
+def test_a_mistyped_key_does_not_leave_the_server_open(configure, name):
+    with pytest.raises(ConfigError, match=rf"FITSERVE_{name} is not a setting; did you mean FITSERVE_A\w+_KEY"):
+        configure(**{name: "secret"})
+
+
+def test_a_variable_of_llama_server_that_guards_keys_is_not_passed_over():
+    with pytest.raises(ConfigError, match=r"LLAMA_ARG_SSL_KEY_FILE cannot be honoured.*unset it"):
+        load(argparse.Namespace(), {"LLAMA_ARG_SSL_KEY_FILE": "key.pem"})
+
+
 def test_an_unknown_variable_is_a_warning(configure):
-    config = configure(CONTXT="1", APIKEY="secret", RIG="x", CGROUP_DIR="x", SERVICE_HOST="x", PORT_80_TCP_ADDR="x")
-    assert config.warnings == (
-        "FITSERVE_APIKEY is not a setting and is ignored; did you mean FITSERVE_API_KEY?",
-        "FITSERVE_CONTXT is not a setting and is ignored; did you mean FITSERVE_CONTEXT?",
-    )
+    config = configure(CONTXT="1", RIG="x", CGROUP_DIR="x", SERVICE_HOST="x", PORT_80_TCP_ADDR="x")
+    assert config.warnings == ("FITSERVE_CONTXT is not a setting and is ignored; did you mean FITSERVE_CONTEXT?",)
 
 
 def test_another_command_may_have_a_port_of_its_own():

@@ -39,7 +39,7 @@ def complaint(configure, *arguments, **variables):
         ("--host 0.0.0.0:80", ["--host", "set the port with"]),
         ("--rpc node", ["--rpc", "HOST:PORT"]),
         ("--cors-origins example.com", ["--cors-origins", "https://"]),
-        ("--chat-template chatml", ["--chat-template", "Jinja"]),
+        ("--chat-template vicuna", ["--chat-template", "Jinja"]),
         ("--models-dir absent", ["--models-dir", "not a folder"]),
         ("--config absent.toml", ["--config", "cannot read absent.toml"]),
         ("-c 4k --min-context 8k", ["--min-context (8192)", "--context (4096)"]),

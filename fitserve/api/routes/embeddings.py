@@ -27,9 +27,10 @@ async def create_embeddings(request: EmbeddingRequest, exchange: Exchange) -> Em
         raise ApiError(f"`input` has over {limits.EMBEDDING_INPUTS} entries. Split the request.", param="input")
     if not all(inputs):
         raise ApiError("An `input` is empty. Leave it out.", param="input")
-    async with exchange.lease(request.model) as model:
+    async with exchange.lease(request.model, "embedding") as model:
         _check_model(model, request.dimensions)
-        await _check_ids(request, inputs, exchange, model)
+        if not request.own_token_ids:
+            _check_ids(inputs, model)
         as_floats = request.encoding_format != "base64"
         exchange.allowance.take(len(inputs) * model.info.embedding_size * BYTES_PER_NUMBER[as_floats])
         prompts = [await to_prompt(exchange, model, given, "input", trusted=False) for given in inputs]
@@ -41,19 +42,19 @@ async def create_embeddings(request: EmbeddingRequest, exchange: Exchange) -> Em
         return EmbeddingList(model.id, data, EmbeddingUsage(tokens, tokens))
 
 
-async def _check_ids(request: EmbeddingRequest, inputs: list[Input], exchange: Exchange, model: Model) -> None:
+def _check_ids(inputs: list[Input], model: Model) -> None:
     """Another vocabulary's ids would give a wrong vector, and no error."""
-    known = exchange.service.handed_out
-    given = [each for each in inputs if isinstance(each, list) and not known.has(model.id, each)]
-    if not given or request.own_token_ids:
+    if model.info.frame is None:  # it has no tokenizer, so ids are all that it takes
         return
-    in_range, is_batch = max(map(max, given)) < model.info.vocab_size, not isinstance(request.input[0], int)
-    if not (in_range and await model.are_own_ids(given, is_batch=is_batch)):
-        message = (
-            f"`input` has token ids that do not seem to be {model.id}'s. Send text: for LangChain's OpenAIEmbeddings, "
-            "set check_embedding_ctx_length=False. If they are the model's own, send `own_token_ids`: true."
-        )
-        raise ApiError(message, code="foreign_token_ids", param="input")
+    before, after = model.info.frame
+    for ids in (given for given in inputs if isinstance(given, list)):
+        if not (before and after and ids[: len(before)] == before and ids[-len(after) :] == after):
+            message = (
+                f"`input` has token ids that are not between {model.id}'s special tokens, so they may be another "
+                "tokenizer's. Send text: for LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. "
+                "If they are the model's own, send `own_token_ids`: true."
+            )
+            raise ApiError(message, code="foreign_token_ids", param="input")
 
 
 def _check_model(model: Model, dimensions: int | None) -> None:

@@ -1,5 +1,6 @@
 """What every tool-call format does alike."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from fitserve.chat.grammar import Grammar
 from fitserve.chat.reader import Reading
 from fitserve.chat.reply import Reply
 from fitserve.chat.thinking import Thinking
+from fitserve.request_parts import ReasoningBudget
 
 Entry = dict[str, Any]  # a message as templates take it
 
@@ -37,6 +39,10 @@ class Format(ABC):
     writes_one_by_one = False  # its arguments, which must then be the properties of one object
     example = ""  # shown to the model where its template cannot describe tools
 
+    @property
+    def name(self) -> str:
+        return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+
     @abstractmethod
     def read_answer(self, reply: Reply, thinking: Thinking) -> Reading[None]:
         """Read to the end of the text."""
@@ -44,6 +50,9 @@ class Format(ABC):
     @abstractmethod
     def answer_rule(self, grammar: Grammar, demand: Demand, thinking: Thinking) -> str:
         """The grammar of a whole answer."""
+
+    def reasoning_budget(self, thinking: Thinking, tokens: int, message: str) -> ReasoningBudget:
+        return ReasoningBudget(tokens, message, thinking.opener, thinking.closer, opened=thinking.opened)
 
     def adapt(self, entry: Entry) -> Entry:
         """A message of the history, as this family's templates need it."""

@@ -7,6 +7,7 @@ from fitserve.chat.grammar import Grammar
 from fitserve.chat.reader import Reading
 from fitserve.chat.reply import Reply
 from fitserve.chat.thinking import Thinking
+from fitserve.request_parts import ReasoningBudget
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:/-]+)")
@@ -19,6 +20,9 @@ class Harmony(Format):
     def adapt(self, entry: Entry) -> Entry:
         # Beside a call the template refuses to take both, and writes either as reasoning.
         return content_as_reasoning(entry, "thinking")
+
+    def reasoning_budget(self, thinking: Thinking, tokens: int, message: str) -> ReasoningBudget:
+        return ReasoningBudget(tokens, message, f"{CHANNEL}analysis{MESSAGE}", END, next_message=f"{START}assistant")
 
     def read_answer(self, reply: Reply, thinking: Thinking) -> Reading[None]:
         while (yield from reply.peek()):

@@ -1,9 +1,9 @@
 """`{"name": "f", "parameters": {"a": 1}}` as the whole answer, or after `<|python_tag|>`."""
 
-from fitserve.chat.conversation import Schema
+from fitserve.chat.conversation import ChatError, Schema
 from fitserve.chat.formats.base import CallFormat, Demand
 from fitserve.chat.formats.json_calls import json_call_rule, read_json_call
-from fitserve.chat.grammar import Grammar
+from fitserve.chat.grammar import LARK, Grammar
 from fitserve.chat.reader import Reading
 from fitserve.chat.reply import Reply
 from fitserve.chat.schemas import ANY_OBJECT, combined
@@ -34,6 +34,8 @@ class Llama3(CallFormat):
         if demand.schema is None or not demand.tools:
             return super().answer_rule(grammar, demand, thinking)
         # An answer and a call both begin with a brace, and llguidance can only keep both open within one schema.
+        if any(LARK in schema for schema in demand.tools.values()):
+            raise ChatError("With this model a tool's grammar cannot go with a response schema. Leave one out.")
         options: list[Schema] = [{"$ref": "#/$defs/answer"}]
         definitions = {"answer": demand.schema}
         for index, (name, schema) in enumerate(demand.tools.items()):

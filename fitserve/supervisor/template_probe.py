@@ -1,0 +1,35 @@
+"""Find out what a model's chat template can do, beside serving: a template can be slow, or crash."""
+
+import asyncio
+from contextlib import suppress
+
+from fitserve.errors import ServeError
+from fitserve.intake.calls import ProbeTemplate
+from fitserve.intake.pool import Intake, IntakeGoneError
+from fitserve.messages import ModelInfo, TemplateFacts
+from fitserve.supervisor.log_lines import LogLines
+from fitserve.supervisor.snapshot import WorkerFacts
+
+
+class TemplateProbe:
+    def __init__(self, model: str) -> None:
+        self.facts: TemplateFacts | None = None
+        self._log = LogLines(model)
+        self._probed: ModelInfo | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self, worker: WorkerFacts, intake: Intake) -> None:
+        """After each load. It does nothing unless the template is new."""
+        info = worker.info
+        if info and not info.shape.embedding and info != self._probed:
+            if self._task:
+                self._task.cancel()
+            self.facts, self._task = None, asyncio.create_task(self._probe(info, intake))
+
+    async def _probe(self, info: ModelInfo, intake: Intake) -> None:
+        with suppress(IntakeGoneError):  # the next load tries again
+            with suppress(ServeError):
+                if info.chat_template or info.tool_template:
+                    self.facts = await intake.run(ProbeTemplate())
+            self._probed = info
+            self._log.template(info, self.facts)
