@@ -19,6 +19,7 @@ Steering = Literal["open", "admin_key", "off"]
 
 # Set in a route's `opt`.
 NO_KEY_NEEDED, ADMIN_MAY_READ, STEERS = "no_key_needed", "admin_may_read", "steers"
+KEY_DIGEST = "key_digest"  # in a request's state
 PROXY_HEADERS = (b"forwarded", b"via", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-real-ip")
 READABLE_HEADERS = ["x-request-id", "x-fitserve-context", "x-fitserve-degraded", "retry-after"]
 
@@ -54,25 +55,38 @@ class AccessControl:
         if route.get(STEERS):
             self._check_steering(headers)
         else:
-            if self._options.loopback:
+            if self._options.loopback or not self._key_digests:
                 self._check_origin(headers)
             if self._key_digests and not route.get(NO_KEY_NEEDED):
                 also = self._admin_digests if route.get(ADMIN_MAY_READ) else []
-                _check_key(headers, [*self._key_digests, *also], "API key", "invalid_api_key")
+                digest = _check_key(headers, [*self._key_digests, *also], "API key", "invalid_api_key")
+                scope["state"][KEY_DIGEST] = digest.hex()
         await self._app(scope, receive, send)
 
     def _check_host(self, host: str) -> None:
         """A page can point its own domain at 127.0.0.1, but it cannot change the Host that the browser sends."""
-        name = _host_name(host)
-        if not _is_loopback_address(name) and not any(fnmatchcase(name, pattern) for pattern in self._hosts):
+        address = _address_in(host)
+        if not (address and address.is_loopback) and not self._is_allowed_name(host):
             message = f"This server is on loopback and does not answer to {host[:100]!r}. Add it to --allowed-hosts."
             raise ApiError(message, status=403, code="host_not_allowed")
 
+    def _is_allowed_name(self, host: str) -> bool:
+        return any(fnmatchcase(_host_name(host), pattern) for pattern in self._hosts)
+
     def _check_origin(self, headers: Headers) -> None:
-        origin = _foreign_origin(headers)
-        if origin is not None and not (self._cors and self._cors.is_origin_allowed(origin)):
+        """Only a browser sends an Origin, so a program may call the server by any name."""
+        if b"origin" not in headers:
+            return
+        origin, host = headers[b"origin"].decode("latin-1"), _host_of(headers)
+        if self._cors and self._cors.is_origin_allowed(origin):
+            return
+        if _foreign_origin(headers) is not None:
             message = f"Pages from {origin[:100]!r} may not use this server. Add the origin to --cors-origins."
             raise ApiError(message, status=403, code="origin_not_allowed")
+        # Anyone can point a name here, and their page then passes for the server's own. An address cannot be pointed.
+        if not _address_in(host) and not self._is_allowed_name(host):
+            message = f"Without an API key, pages at {host[:100]!r} may not use this server. Add it to --allowed-hosts."
+            raise ApiError(message, status=403, code="host_not_allowed")
 
     def _check_steering(self, headers: Headers) -> None:
         if _foreign_origin(headers) is not None or headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
@@ -89,7 +103,8 @@ class AccessControl:
                 raise ApiError(message, status=403, code="steering_off")
 
 
-def _check_key(headers: Headers, digests: list[bytes], kind: str, code: str) -> None:
+def _check_key(headers: Headers, digests: list[bytes], kind: str, code: str) -> bytes:
+    """Returns the key's digest."""
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
     key = token.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
     offered = _digest(key)
@@ -98,6 +113,7 @@ def _check_key(headers: Headers, digests: list[bytes], kind: str, code: str) -> 
     if not key or not matches:
         problem = f"The {kind} is wrong." if key else f"This server needs an {kind}."
         raise ApiError(f"{problem} Send it as `Authorization: Bearer KEY`.", status=401, code=code)
+    return offered
 
 
 def _host_of(headers: Headers) -> str:
@@ -121,7 +137,7 @@ def _host_name(host: str) -> str:
     return host
 
 
-def _is_loopback_address(name: str) -> bool:
+def _address_in(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     with suppress(ValueError):
-        return ipaddress.ip_address(name).is_loopback
-    return False
+        return ipaddress.ip_address(_host_name(host))
+    return None

@@ -76,7 +76,14 @@ def _refuse(request: Request[Any, Any, Any], cause: Exception) -> Response[objec
         service = service_of(request)
         model, route = service.model_label(None), contract.path if contract else request.scope["path_template"]
         if request.method == "POST":
-            refused = Finished(request_id=request_id, route=route, model=model, status=error.status, error=error.code)
+            refused = Finished(
+                request_id=request_id,
+                route=route,
+                model=model,
+                status=error.status,
+                error=error.code,
+                reason=error.reason,
+            )
             refused.record(service.metrics.traffic)
         else:  # a page that polls without its key would flood the log
             service.metrics.traffic.count_request(model, route, error.status)

@@ -12,7 +12,7 @@ from fitserve.api.access import ADMIN_MAY_READ, NO_KEY_NEEDED, STEERS
 from fitserve.api.action import Action
 from fitserve.api.errors import ErrorBody, ErrorShape
 from fitserve.api.exchange import Exchange
-from fitserve.api.wire.unsupported import Unsupported
+from fitserve.api.wire.unsupported import ELSEWHERE, Unsupported
 
 T = TypeVar("T")
 
@@ -42,7 +42,9 @@ def model_route(
     also: Sequence[str] = (),
 ) -> Callable[[Callable[[T, Exchange], Awaitable[object]]], HTTPRouteHandler]:
     """A POST that runs as an `Exchange`, because Litestar's own handlers carry on after their client has left."""
-    kind, refused = request, unsupported or {}
+    kind = request
+    taken = ELSEWHERE.keys() & getattr(kind, "__struct_fields__", ())
+    refused = {name: field for name, field in (unsupported or {}).items() if name not in taken}
 
     def declare(answer: Callable[[T, Exchange], Awaitable[object]]) -> HTTPRouteHandler:
         async def handler(request: Request[Any, Any, Any]) -> ASGIApp:

@@ -1,6 +1,7 @@
 """Every failure, as a status and OpenAI's error object."""
 
 import logging
+import re
 from typing import Protocol
 
 from litestar.exceptions import HTTPException
@@ -13,6 +14,9 @@ log = logging.getLogger("fitserve.api")
 
 RETRY_AFTER_SECONDS = {429: 1, 503: 5}
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+QUOTE_NO_REQUEST = ("context_length_exceeded", "model_unavailable", "queue_full", "request_too_large", "server_busy")
+QUOTED = re.compile(r"""(?<!\w)['"](?:.*['"](?!\w)|.*)""", re.DOTALL)  # from the first quote to the last
+LONGEST_REASON = 200
 KNOWN_ERRORS: tuple[tuple[type[Exception], int, str], ...] = (
     (ChatError, 400, "invalid_request"),
     (errors.BadInputError, 400, "invalid_request"),
@@ -59,6 +63,13 @@ class ApiError(Exception):
             self.headers["retry-after"] = str(RETRY_AFTER_SECONDS[status])
         if status == 401:
             self.headers["www-authenticate"] = "Bearer"
+
+    @property
+    def reason(self) -> str:
+        """For the log, which holds nothing of a request. That stands in quotes, or after a colon."""
+        if self.code in QUOTE_NO_REQUEST:
+            return str(self)
+        return re.split(r": |\. |\n", QUOTED.sub("[...]", str(self)), maxsplit=1)[0].removesuffix(".")[:LONGEST_REASON]
 
 
 def as_api_error(error: Exception, request_id: str) -> ApiError:

@@ -1,6 +1,7 @@
 """One request to a model, from its body to its log line."""
 
 import asyncio
+import hashlib
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -12,6 +13,7 @@ from litestar import Request
 from litestar.types import Send
 
 from fitserve.api import events, limits
+from fitserve.api.access import KEY_DIGEST
 from fitserve.api.body import decode_body, decoded_size, read_body
 from fitserve.api.errors import ApiError, ErrorShape, as_api_error
 from fitserve.api.request_log import Finished
@@ -19,6 +21,7 @@ from fitserve.api.service import service_of
 from fitserve.api.traffic_memory import Allowance
 from fitserve.api.wire.unsupported import Unsupported
 from fitserve.errors import UnknownModelError
+from fitserve.request_parts import Task
 from fitserve.supervisor.interface import Model
 
 T = TypeVar("T")
@@ -56,6 +59,11 @@ class Exchange:
         """Ask as late as possible, since the lease may find a model that was not known before it."""
         return self.service.model_label(self._model_name) if self._routed_to is None else self._routed_to
 
+    def cache_scope(self, salt: str) -> str:
+        """Prefixes are shared only within one. That of a request with neither a key nor a salt is empty."""
+        key = self._request.scope["state"].get(KEY_DIGEST, "")
+        return hashlib.sha256(f"{key}:{salt}".encode()).hexdigest()[:32] if key or salt else ""
+
     async def run(
         self,
         kind: type[T],
@@ -63,7 +71,8 @@ class Exchange:
         answer: Callable[[T, "Exchange"], Awaitable[object]],
     ) -> None:
         """`answer` returns the JSON to send, or writes to `open_stream`. It is cancelled if the client leaves."""
-        status, code = CLIENT_LEFT, None
+        status = CLIENT_LEFT
+        error: ApiError | None = None
         try:
             if (body := await read_body(self._request, self.allowance, limits.BODY_BYTES)) is not None:
                 with self.service.answering():
@@ -74,12 +83,12 @@ class Exchange:
             if isinstance(cause, UnknownModelError):
                 self._routed_to = ""
             error = as_api_error(cause, self.id)
-            status, code = error.status, error.code
+            status = error.status
             await self._fail(error)
         finally:
             self._stop_keep_alives()
             self.allowance.release()
-            self._record(status, code)
+            self._record(status, error)
 
     async def compute(self, work: Callable[[], T], *, large: bool = False) -> T:
         """Off the event loop if it or the request is large."""
@@ -88,9 +97,9 @@ class Exchange:
         return work()
 
     @asynccontextmanager
-    async def lease(self, name: str | None) -> AsyncIterator[Model]:
+    async def lease(self, name: str | None, task: Task = "text") -> AsyncIterator[Model]:
         self._model_name = name
-        async with self.service.models.lease(name, self.id) as model:
+        async with self.service.models.lease(name, self.id, task) as model:
             self._routed_to = model.id
             try:
                 yield model
@@ -186,13 +195,14 @@ class Exchange:
         self._headers |= error.headers
         await self._finish(error.status, self._error_shape.of(error))
 
-    def _record(self, status: int, code: str | None) -> None:
+    def _record(self, status: int, error: ApiError | None) -> None:
         Finished(
             request_id=self.id,
             route=self._route,
             model=self.model_id,
             status=status,
-            error=code,
+            error=error.code if error else None,
+            reason=error.reason if error else None,
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self.cached_tokens,
             completion_tokens=self.completion_tokens,

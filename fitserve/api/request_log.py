@@ -10,6 +10,7 @@ LINE = (
     "%(route)s %(status)d %(model)s: %(prompt_tokens)d tokens in (%(cached_tokens)d cached), "
     "%(completion_tokens)d out, %(seconds).2f s, request %(request_id)s"
 )
+WHY = "; %(error)s: %(reason)s"
 
 
 class Finished(Struct, frozen=True, kw_only=True):
@@ -17,7 +18,8 @@ class Finished(Struct, frozen=True, kw_only=True):
     route: str
     model: str
     status: int
-    error: str | None  # the code, and never the message, which may quote the request
+    error: str | None  # the code
+    reason: str | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
@@ -26,4 +28,4 @@ class Finished(Struct, frozen=True, kw_only=True):
     def record(self, traffic: Traffic) -> None:
         traffic.count_request(self.model, self.route, self.status)
         fields = {"event": "request", **asdict(self)}
-        log.info(LINE, fields, extra={"fields": fields})
+        log.info(LINE + WHY if self.error else LINE, fields, extra={"fields": fields})

@@ -7,6 +7,7 @@ from msgspec.structs import fields
 
 from fitserve.api.errors import ApiError
 from fitserve.api.inputs import check_token_ids
+from fitserve.api.sampler_list import with_only
 from fitserve.api.wire.common import GenerationRequest
 from fitserve.messages import ModelInfo
 from fitserve.request_parts import Sampling
@@ -37,16 +38,24 @@ def sampling_for(
         raise ApiError(message, param="ignore_eos")
     check_token_ids(bias, info, "logit_bias")
     seed = int(info.sampling.get("seed", RANDOM_SEED)) if request.seed is None else request.seed
-    return Sampling(
+    sampling = Sampling(
         seed=secrets.randbits(63) if seed == RANDOM_SEED else seed,
         logit_bias=bias,
         cache_prompt=request.cache_prompt is not False,
+        cache_scope=request.cache_salt or "",  # `generate` adds the API key
         lora=_scales(request, info),
         ignore_eos=bool(request.ignore_eos),
         logprobs=logprobs,
         grammar=grammar,
         **values,
     )
+    return with_only(sampling, request.samplers) if request.samplers else sampling
+
+
+def reasoning_limit(request: GenerationRequest, info: ModelInfo) -> int | None:
+    """The request's, or else the configured one."""
+    configured = info.sampling.get("reasoning_budget")
+    return int(configured) if request.budget is None and configured is not None else request.budget
 
 
 def token_limit(count: int | None, param: str) -> int | None:

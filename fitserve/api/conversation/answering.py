@@ -1,12 +1,14 @@
 """Answer a conversation, in any dialect."""
 
+from msgspec.structs import replace
+
 from fitserve.api.conversation.dialect import Inquiry, Writer
 from fitserve.api.conversation.turn import prepare_turn
 from fitserve.api.exchange import Exchange
 from fitserve.api.generation import Choice, Order, generate
-from fitserve.api.sampling import answer_limit, sampling_for
+from fitserve.api.sampling import answer_limit, reasoning_limit, sampling_for
 from fitserve.api.wire.timings import PromptProgress
-from fitserve.chat import Delta
+from fitserve.chat import Delta, Reasoning
 from fitserve.request_parts import Token
 
 
@@ -19,9 +21,13 @@ async def answer(exchange: Exchange, inquiry: Inquiry, writer: Writer) -> object
         exchange.open_stream_if_kept_waiting(writer)
     async with exchange.lease(fields.model) as model:
         turn = await prepare_turn(exchange, model, inquiry.conversation)
+        sampling = sampling_for(fields, model.info, inquiry.logprobs, turn.grammar, fields.logit_bias or {})
+        if (tokens := reasoning_limit(fields, model.info)) is not None:
+            budget = turn.reply.budget(tokens, fields.reasoning_budget_message or "")
+            sampling = replace(sampling, reasoning_budget=budget)
         order = Order(
             prompts=[turn.prompt],
-            sampling=sampling_for(fields, model.info, inquiry.logprobs, turn.grammar, fields.logit_bias or {}),
+            sampling=sampling,
             max_tokens=answer_limit(inquiry.max_tokens, "max_tokens", model.info),
             stops=fields.stops,
             n=inquiry.n,
@@ -35,6 +41,8 @@ async def answer(exchange: Exchange, inquiry: Inquiry, writer: Writer) -> object
                     await stream.write(events)
 
             async def write(choice: Choice, deltas: list[Delta], tokens: list[Token]) -> None:
+                if fields.hides_reasoning:
+                    deltas = [delta for delta in deltas if not isinstance(delta, Reasoning)]
                 await send(writer.add(choice, deltas, tokens))
 
             async def progress(choice: Choice, reached: PromptProgress) -> None:

@@ -31,7 +31,7 @@ USUAL_LIMIT = 16  # tokens, as at OpenAI
     CompletionRequest,
     Completion,
     events=Completion,
-    unsupported=unsupported.CHOICES,
+    unsupported=unsupported.RAW_PROMPT,
     also=["/completions"],
 )
 async def create_completion(request: CompletionRequest, exchange: Exchange) -> Completion | None:

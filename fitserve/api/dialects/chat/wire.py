@@ -6,19 +6,13 @@ from msgspec import Meta, Struct
 
 from fitserve.api import limits
 from fitserve.api.wire.common import ChoicesRequest, TokenCount, TokenLogprob, TokenUsage, TopCount
-from fitserve.api.wire.formats import Effort, JsonObject, Parameters, ToolName
+from fitserve.api.wire.formats import JsonObject, Parameters, ToolName
 from fitserve.api.wire.timings import PromptProgress, Timings
-from fitserve.api.wire.unsupported import CHOICES, Unsupported
+from fitserve.api.wire.unsupported import CONVERSATION, Unsupported
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-UNSUPPORTED = CHOICES | {
-    "audio": Unsupported("Answers are text."),
-    "modalities": Unsupported("Answers are text.", (["text"],)),
-    "function_call": Unsupported("Use `tool_choice`.", ("none", "auto")),
-    "functions": Unsupported("Use `tools`."),
-    "moderation": Unsupported(),
-    "verbosity": Unsupported("Ask for it in the prompt.", ("medium",)),
-    "web_search_options": Unsupported("Offer search as a function in `tools`."),
+UNSUPPORTED = CONVERSATION | {
+    "prompt": Unsupported("Use `messages`, or /v1/completions."),
 }
 
 
@@ -96,8 +90,6 @@ class ChatRequest(ChoicesRequest, kw_only=True):
     parallel_tool_calls: bool | None = None
     add_generation_prompt: Annotated[bool | None, Meta(description="Open a turn for the assistant.")] = None
     continue_final_message: Annotated[bool | None, Meta(description="Write on from the last message.")] = None
-    reasoning_effort: Effort | None = None
-    chat_template_kwargs: Annotated[JsonObject | None, Meta(description="Variables for the chat template.")] = None
 
 
 class ChatLogprobs(Struct):

@@ -12,6 +12,7 @@ from fitserve.api.sampling import answer_limit, sampling_for
 from fitserve.api.service import Service, fitserve_version, service_of
 from fitserve.api.wire.common import GenerationRequest
 from fitserve.errors import UnknownModelError
+from fitserve.messages import TemplateFacts
 from fitserve.supervisor.status import ModelStatus
 
 RANDOM_SEED = 2**32 - 1  # as llama-server shows it
@@ -22,6 +23,22 @@ class GenerationDefaults(Struct):
     params: dict[str, Any]
 
 
+class TemplateCaps(Struct):
+    """What works through this server, which makes up for some of what a template lacks."""
+
+    supports_tools: bool
+    supports_tool_calls: bool
+    supports_parallel_tool_calls: bool
+    supports_system_role: bool
+    supports_string_content: bool
+    supports_typed_content: bool
+
+    @classmethod
+    def of(cls, facts: TemplateFacts | None) -> "TemplateCaps":
+        chats = facts is not None
+        return cls(chats, chats, bool(facts and facts.parallel_calls), chats, chats, chats)
+
+
 class Properties(Struct):
     default_generation_settings: GenerationDefaults
     total_slots: int
@@ -29,6 +46,8 @@ class Properties(Struct):
     model_path: str
     modalities: dict[str, bool]
     chat_template: str
+    chat_template_caps: TemplateCaps
+    tool_format: str | None
     bos_token: str
     eos_token: str
     build_info: str
@@ -56,6 +75,7 @@ async def properties(request: Request[Any, Any, Any]) -> Properties:
         info, settings = model.info, _status(service_of(request), model.id).effective
         sampling = sampling_for(GenerationRequest(), info, None, None, {})
         params = generation_settings(sampling, info, answer_limit(None, "", info))
+        facts = None if info.shape.embedding else await model.template_facts()
         return Properties(
             GenerationDefaults(model.context, params | {"seed": info.sampling.get("seed", RANDOM_SEED)}),
             total_slots=settings.parallel if settings else 0,
@@ -63,6 +83,8 @@ async def properties(request: Request[Any, Any, Any]) -> Properties:
             model_path=info.file_name,
             modalities={"vision": info.shape.has_projector, "audio": False},
             chat_template=info.chat_template or "",
+            chat_template_caps=TemplateCaps.of(facts),
+            tool_format=facts.tool_format if facts else None,
             bos_token=info.bos,
             eos_token=info.eos,
             build_info=f"fitserve {fitserve_version()}",
@@ -72,10 +94,8 @@ async def properties(request: Request[Any, Any, Any]) -> Properties:
 @plain_route("/slots", list[SlotState])
 async def slots(request: Request[Any, Any, Any]) -> list[SlotState]:
     """How many of a model's slots are busy. They share one context. Takes `?model=`."""
-    service, name = service_of(request), request.query_params.get("model")
-    if name and name not in (*service.models.ids, *service.models.aliases()):
-        await service.models.look_for_models()
-    status = _status(service, name)
+    service = service_of(request)
+    status = _status(service, await service.models.id_for(request.query_params.get("model")))
     if not (settings := status.effective) or status.state not in ("ready", "recovering"):
         return []
     busy = [(True, each.prompt_tokens, each.answer_tokens) for each in status.requests if each.state != "waiting"]
@@ -90,8 +110,8 @@ async def adapters(request: Request[Any, Any, Any]) -> list[AdapterState]:
         return [AdapterState(i, PurePath(each.path).name, each.scale) for i, each in enumerate(model.info.adapters)]
 
 
-def _status(service: Service, name: str | None) -> ModelStatus:
+def _status(service: Service, model_id: str) -> ModelStatus:
     statuses = {status.id: status for status in service.models.status()}
-    if (found := statuses.get(service.model_label(name))) is None:
-        raise UnknownModelError(name or "", list(statuses))
-    return found
+    if model_id not in statuses:
+        raise UnknownModelError(model_id, list(statuses))
+    return statuses[model_id]

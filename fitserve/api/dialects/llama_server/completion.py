@@ -24,7 +24,7 @@ from fitserve.api.infill import infill_prompt, joined
 from fitserve.api.inputs import check_token_ids, to_prompt, to_text
 from fitserve.api.sampling import answer_limit, sampling_for
 from fitserve.api.wire.timings import PromptProgress
-from fitserve.api.wire.unsupported import CHOICES
+from fitserve.api.wire.unsupported import RAW_PROMPT
 from fitserve.chat import Delta
 from fitserve.request_parts import Prompt, Text, Token
 from fitserve.supervisor.interface import Model
@@ -32,7 +32,7 @@ from fitserve.supervisor.interface import Model
 BAN = -100.0
 
 
-@model_route("/completion", NativeCompletionRequest, NativeCompletion, events=NativeCompletion, unsupported=CHOICES)
+@model_route("/completion", NativeCompletionRequest, NativeCompletion, events=NativeCompletion, unsupported=RAW_PROMPT)
 async def create_native_completion(request: NativeCompletionRequest, exchange: Exchange) -> object:
     """Continue a raw prompt, as llama-server does. Several prompts or choices give a list."""
     given = request.prompt
@@ -45,7 +45,7 @@ async def create_native_completion(request: NativeCompletionRequest, exchange: E
     return await _complete(request, exchange, read)
 
 
-@model_route("/infill", InfillRequest, NativeCompletion, events=NativeCompletion, unsupported=CHOICES)
+@model_route("/infill", InfillRequest, NativeCompletion, events=NativeCompletion, unsupported=RAW_PROMPT)
 async def infill(request: InfillRequest, exchange: Exchange) -> object:
     """Write what belongs between a prefix and a suffix, with a code model."""
 

@@ -18,6 +18,7 @@ from fitserve.request_parts import Alternative, Sampling, Token
 from fitserve.supervisor.interface import Model
 
 ANY_SLOT = -1
+NOT_SHOWN = ("logprobs", "grammar", "cache_scope", "reasoning")  # by the start of their names
 
 
 class NativeWriter:
@@ -95,7 +96,7 @@ class NativeWriter:
 def generation_settings(sampling: Sampling, info: ModelInfo, max_tokens: int | None) -> dict[str, Any]:
     biases = sampling.logit_bias | dict.fromkeys(info.end_ids if sampling.ignore_eos else (), -100)
     scales = [each.scale for each in info.adapters] if sampling.lora is None else sampling.lora
-    return {name: value for name, value in asdict(sampling).items() if not name.startswith(("logprobs", "grammar"))} | {
+    return {name: value for name, value in asdict(sampling).items() if not name.startswith(NOT_SHOWN)} | {
         "n_predict": -1 if max_tokens is None else max_tokens,
         "n_probs": sampling.logprobs or 0,
         "logit_bias": [{"token": token, "bias": None if bias <= -100 else bias} for token, bias in biases.items()],

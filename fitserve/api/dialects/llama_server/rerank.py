@@ -13,6 +13,7 @@ from fitserve.api.exchange import Exchange
 from fitserve.api.infill import joined
 from fitserve.api.wire.common import ModelRequest
 from fitserve.api.wire.embeddings import EmbeddingUsage
+from fitserve.api.wire.unsupported import RERANKING
 from fitserve.request_parts import Prompt, Text
 from fitserve.supervisor.interface import Model
 
@@ -54,13 +55,13 @@ class Ranking(Struct, tag_field="object", tag="list"):
     usage: EmbeddingUsage
 
 
-@model_route("/v1/rerank", RerankRequest, Ranking, also=OTHER_PATHS)
+@model_route("/v1/rerank", RerankRequest, Ranking, unsupported=RERANKING, also=OTHER_PATHS)
 async def rerank(request: RerankRequest, exchange: Exchange) -> Ranking | list[Score]:
     """Score each document for a query, with a reranking model. The best comes first."""
     if (request.documents is None) == (request.texts is None):
         raise ApiError("Give exactly one of `documents` and `texts`.", param="documents")
     texts = list(map(_text, request.documents or request.texts or ()))
-    async with exchange.lease(request.model) as model:
+    async with exchange.lease(request.model, "rerank") as model:
         if not model.info.reranks:
             raise ApiError(f"{model.id} cannot rerank. Serve a reranking model.", param="model")
         prompts = [await _pair(exchange, model, _text(request.query), text) for text in texts]

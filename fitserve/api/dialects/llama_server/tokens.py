@@ -22,11 +22,13 @@ from fitserve.api.endpoint import model_route
 from fitserve.api.errors import ApiError
 from fitserve.api.exchange import Exchange
 from fitserve.api.inputs import check_token_ids, to_text
+from fitserve.api.wire.unsupported import CONVERSATION
 from fitserve.chat import Conversation
 from fitserve.request_parts import Prompt, Text, TokenIds
 from fitserve.supervisor.interface import Model
 
 BYTES_PER_LISTED_TOKEN = 50
+CHANGE_THE_PROMPT = {name: CONVERSATION[name] for name in ("chat_template", "documents", "functions")}
 
 
 @model_route("/tokenize", TokenizeRequest, Tokens)
@@ -37,8 +39,6 @@ async def tokenize(request: TokenizeRequest, exchange: Exchange) -> Tokens:
     async with exchange.lease(request.model) as model:
         ids = (await _prompt(request, exchange, model)).ids
         exchange.prompt_tokens = len(ids)
-        if model.info.shape.embedding:
-            exchange.service.handed_out.note(model.id, ids)
         exchange.allowance.take(BYTES_PER_LISTED_TOKEN * len(ids))
         return Tokens(
             await _with_pieces(exchange, model, ids) if request.with_pieces else list(ids), len(ids), model.context
@@ -53,7 +53,7 @@ async def detokenize(request: DetokenizeRequest, exchange: Exchange) -> Detokeni
         return Detokenized(await to_text(exchange, model, request.tokens))
 
 
-@model_route("/apply-template", ChatRequest, AppliedTemplate)
+@model_route("/apply-template", ChatRequest, AppliedTemplate, unsupported=CHANGE_THE_PROMPT)
 async def apply_template(request: ChatRequest, exchange: Exchange) -> AppliedTemplate:
     """The prompt that a chat request makes, as text."""
     async with exchange.lease(request.model) as model:
@@ -61,13 +61,25 @@ async def apply_template(request: ChatRequest, exchange: Exchange) -> AppliedTem
         return AppliedTemplate(await to_text(exchange, model, prompt))
 
 
-@model_route("/v1/chat/completions/input_tokens", ChatRequest, InputTokens, also=["/chat/completions/input_tokens"])
+@model_route(
+    "/v1/chat/completions/input_tokens",
+    ChatRequest,
+    InputTokens,
+    unsupported=CHANGE_THE_PROMPT,
+    also=["/chat/completions/input_tokens"],
+)
 async def count_chat_tokens(request: ChatRequest, exchange: Exchange) -> InputTokens:
     """The length of the prompt that a chat request makes, whether or not it fits."""
     return await _counted(exchange, request.model, lambda: from_chat(request))
 
 
-@model_route("/v1/responses/input_tokens", ResponseRequest, InputTokens, also=["/responses/input_tokens"])
+@model_route(
+    "/v1/responses/input_tokens",
+    ResponseRequest,
+    InputTokens,
+    unsupported=CHANGE_THE_PROMPT,
+    also=["/responses/input_tokens"],
+)
 async def count_response_tokens(request: ResponseRequest, exchange: Exchange) -> InputTokens:
     """The length of the prompt that a request for a response makes, whether or not it fits."""
     return await _counted(exchange, request.model, lambda: from_responses(request, Toolbox(request)))

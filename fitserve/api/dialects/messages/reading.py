@@ -30,8 +30,8 @@ def from_messages(request: MessagesRequest) -> Conversation:
     output = (config and config.format) or request.output_format
     if output and continues:
         raise ApiError("An output format cannot go with a last assistant turn. Leave one out.", param="messages")
-    effort = config.effort if config else None
-    thinks = bool(request.thinking and request.thinking.type != "disabled")
+    effort = (config and config.effort) or request.effort
+    thinks = request.effort not in (None, "none")  # as at Anthropic, it is off unless something asks for it
     return Conversation(
         messages=messages,
         tools=tools.offered(mode),
@@ -39,7 +39,7 @@ def from_messages(request: MessagesRequest) -> Conversation:
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
         schema=output.schema if output else None,
         reasoning_effort="high" if effort in HIGHEST_EFFORTS else effort,
-        template_kwargs={"enable_thinking": thinks} | (request.chat_template_kwargs or {}),
+        template_kwargs={"enable_thinking": thinks} | request.template_variables,
         continues=continues,
     )
 

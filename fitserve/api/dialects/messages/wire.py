@@ -7,10 +7,10 @@ from msgspec import Meta, Struct
 from fitserve.api import limits
 from fitserve.api.wire.common import GenerationRequest, Stop, TokenCount
 from fitserve.api.wire.formats import Effort, JsonObject, Parameters, ToolName, ToolType
-from fitserve.api.wire.unsupported import GENERATION, Unsupported
+from fitserve.api.wire.unsupported import CONVERSATION, Unsupported
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"]
-UNSUPPORTED = GENERATION | {
+UNSUPPORTED = CONVERSATION | {
     "container": Unsupported("No code runs here."),
     "mcp_servers": Unsupported("Connect to them yourself, and offer their tools in `tools`."),
 }
@@ -63,10 +63,6 @@ class MessagesToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class ThinkingOptions(Struct):
-    type: Annotated[ToolType, Meta(description="Anything but `disabled` lets the model think.")]
-
-
 class OutputFormat(Struct):
     type: Literal["json_schema"]
     schema: JsonObject
@@ -84,10 +80,8 @@ class MessagesRequest(GenerationRequest, kw_only=True):
     stop_sequences: Annotated[list[Stop], Meta(max_length=limits.STOPS)] | None = None
     tools: Annotated[list[MessagesTool], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: MessagesToolChoice | None = None
-    thinking: ThinkingOptions | None = None
     output_config: OutputConfig | None = None
     output_format: Annotated[OutputFormat | None, Meta(description="The older name of output_config.format.")] = None
-    chat_template_kwargs: Annotated[JsonObject | None, Meta(description="Variables for the chat template.")] = None
 
     @property
     def stops(self) -> list[str]:

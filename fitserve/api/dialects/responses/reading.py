@@ -29,9 +29,8 @@ def from_responses(request: wire.ResponseRequest, toolbox: Toolbox) -> Conversat
         parallel_tool_calls=request.parallel_tool_calls is not False,
         schema=text.format.schema if isinstance(text.format, wire.SchemaFormat) else schema_of(text.format),
         strict_schema=isinstance(text.format, wire.SchemaFormat) and bool(text.format.strict),
-        reasoning_effort=request.reasoning.effort if request.reasoning else None,
-        template_kwargs=({"verbosity": text.verbosity} if text.verbosity else {})
-        | (request.chat_template_kwargs or {}),
+        reasoning_effort=request.effort,
+        template_kwargs=({"verbosity": text.verbosity} if text.verbosity else {}) | request.template_variables,
     )
 
 

@@ -7,8 +7,8 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from fitserve.api import limits
 from fitserve.api.errors import ErrorDetail
 from fitserve.api.wire.common import CompletionDetails, GenerationRequest, TokenCount, TokenLogprob, TopCount
-from fitserve.api.wire.formats import Effort, JsonObject, JsonObjectFormat, Parameters, TextFormat, ToolName, ToolType
-from fitserve.api.wire.unsupported import GENERATION, Unsupported
+from fitserve.api.wire.formats import JsonObject, JsonObjectFormat, Parameters, TextFormat, ToolName, ToolType
+from fitserve.api.wire.unsupported import CONVERSATION, Unsupported
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 LOGPROBS = "message.output_text.logprobs"
@@ -22,14 +22,13 @@ NEEDED_FIELDS = {
     "tool_search_output": "`call_id` and `tools`",
 }
 _STATELESS = Unsupported("Nothing is stored here: send the whole conversation as `input`.")
-UNSUPPORTED = GENERATION | {
+UNSUPPORTED = CONVERSATION | {
     "background": Unsupported("Use `stream`.", (False,)),
     "context_management": Unsupported("Shorten `input` yourself."),
     "conversation": _STATELESS,
-    "n": Unsupported("Use /v1/chat/completions for several choices.", (1,)),
     "previous_response_id": _STATELESS,
     "prompt": _STATELESS,
-    "moderation": Unsupported(),
+    "max_tool_calls": Unsupported("Use `parallel_tool_calls`."),
     "truncation": Unsupported("Shorten `input` yourself.", ("disabled",)),
 }
 
@@ -99,10 +98,6 @@ class TextOptions(Struct):
     )
 
 
-class ReasoningOptions(Struct):
-    effort: Effort | None = None
-
-
 class ResponseRequest(GenerationRequest, kw_only=True):
     input: str | Annotated[list[InputItem], Meta(min_length=1)]
     instructions: str | None = None
@@ -111,11 +106,9 @@ class ResponseRequest(GenerationRequest, kw_only=True):
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
-    reasoning: ReasoningOptions | None = None
     include: Annotated[list[str] | None, Meta(description=f"{LOGPROBS} turns logprobs on.")] = None
     top_logprobs: TopCount | None = None
     metadata: Annotated[dict[str, str] | None, Meta(description="Echoed in the answer.")] = None
-    chat_template_kwargs: Annotated[JsonObject | None, Meta(description="Variables for the chat template.")] = None
 
 
 class OutputText(Struct, tag="output_text"):

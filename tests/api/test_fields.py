@@ -1,0 +1,116 @@
+"""A field that would change the answer is honoured, or is refused by name."""
+
+import logging
+
+import pytest
+
+from tests.api.asking import GENERATING_ROUTES, user
+from tests.rig.server import wait_until
+
+ROUTES = GENERATING_ROUTES | {"/completion": {"prompt": "Hi"}}
+CONVERSATIONS = [route for route in GENERATING_ROUTES if route != "/v1/completions"]
+CHAT = "/v1/chat/completions"
+# With a value that asks for something, and one that does not.
+EVERYWHERE = {
+    "bad_words": (["g"], []),
+    "allowed_token_ids": ([5], None),
+    "include_stop_str_in_output": (True, False),
+    "skip_special_tokens": (False, True),
+    "return_token_ids": (True, False),
+    "min_keep": (5, 0),
+    "n_indent": (4, 0),
+    "t_max_predict_ms": (100, -1),
+    "adaptive_target": (0.5, -0.01),
+    "grammar_lazy": (True, False),
+    "top_a": (0.2, 0),
+    "transforms": (["middle-out"], []),
+    "vllm_xargs": ({"a": 1}, {}),
+}
+
+
+def post(stage, route, **fields):
+    return stage.http.post(route, json={"model": "talker"} | ROUTES.get(route, {}) | fields)
+
+
+def sampling(stage, route=CHAT, **fields):
+    assert post(stage, route, **fields).status_code == 200
+    return stage.models.answers[-1].sampling
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_other_servers_fields_are_refused_unless_they_ask_for_nothing(stage, route):
+    for name, (asking, _) in EVERYWHERE.items():
+        refusal = post(stage, route, **{name: asking})
+        assert (refusal.status_code, f"`{name}`" in refusal.text) == (400, True)
+    assert post(stage, route, **{name: neutral for name, (_, neutral) in EVERYWHERE.items()}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("/v1/responses", {"max_tokens": 5}),
+        ("/v1/messages", {"response_format": {"type": "json_object"}}),
+        ("/v1/messages", {"n": 2}),
+        ("/v1/completions", {"max_completion_tokens": 5}),
+        ("/v1/completions", {"thinking_budget_tokens": 5}),
+        ("/completion", {"logprobs": 2}),
+        (CHAT, {"echo": True}),
+        (CHAT, {"chat_template": "{{ messages }}"}),
+        (CHAT, {"reasoning_format": "none"}),
+        (CHAT, {"samplers": ["temperature", "top_k"]}),
+        ("/apply-template", {"documents": [{"text": "a"}], "messages": user("Hi")}),
+        ("/v1/embeddings", {"embd_normalize": -1, "input": "a"}),
+        ("/v1/embeddings", {"input_type": "query", "input": "a"}),
+        ("/v1/rerank", {"max_tokens_per_doc": 5, "query": "a", "documents": ["b"]}),
+    ],
+)
+def test_a_field_of_another_route_is_refused(stage, route, fields):
+    refusal = post(stage, route, **fields)
+    assert (refusal.status_code, f"`{next(iter(fields))}`" in refusal.text) == (400, True)
+
+
+def test_samplers_that_are_left_out_are_off_and_idle_ones_may_stand_anywhere(stage):
+    for samplers in (["top-k", "Temp"], "kt"):
+        chosen = sampling(stage, samplers=samplers, repeat_penalty=1.2)
+        assert (chosen.top_k, chosen.temperature) == (7, 0.25)
+        assert (chosen.top_p, chosen.min_p, chosen.repeat_penalty) == (1, 0, 1)
+    of_a_preset = ["penalties", "dry", "top_k", "typ_p", "tfs_z", "xtc", "top_p", "min_p", "temperature", "adaptive_p"]
+    assert sampling(stage, samplers=of_a_preset, seed=1, top_n_sigma=-1) == sampling(stage, seed=1)
+
+
+@pytest.mark.parametrize("route", CONVERSATIONS)
+def test_every_spelling_of_a_budget_reaches_the_worker_in_every_dialect(stage, route):
+    names = ("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget", "thinking_budget")
+    nested = [{"reasoning": {"max_tokens": 5}}, {"thinking": {"type": "enabled", "budget_tokens": 5}}]
+    for fields in (*({name: 5} for name in names), *nested):
+        budget = sampling(stage, route, **fields).reasoning_budget
+        assert (budget.tokens, budget.closer) == (5, "</think>")
+    assert sampling(stage, route, reasoning_budget_tokens=-1).reasoning_budget is None
+
+
+@pytest.mark.parametrize("route", CONVERSATIONS)
+def test_openrouters_words_for_reasoning_are_honoured(stage, route):
+    stage.models.steps = ["<think>", "Hmm", "</think>", "Yes"]
+    assert "Hmm" in post(stage, route, reasoning={"effort": "low"}).text
+    assert "[effort low]" in stage.models.prompt_text
+    for fields in ({"reasoning": {"exclude": True}}, {"include_reasoning": False}):
+        answer = post(stage, route, **fields).text
+        assert "Yes" in answer and "Hmm" not in answer
+
+
+def test_a_refusals_log_line_gives_the_reason_and_nothing_of_the_request(stage, caplog):
+    caplog.set_level(logging.INFO, "fitserve")
+    tool = {"type": "function", "function": {"name": "it's secret: 1. secret"}}
+    reasons = {
+        "unsupported_parameter: `top_a` is not supported": {"top_a": 1},
+        "model_not_found: The model [...] does not exist": {"model": "secret"},
+        "invalid_request: Invalid `messages[0].role`": {"messages": [{"role": "secret"}]},
+        "invalid_request: [...] cannot name a tool": {"tools": [tool]},
+        "invalid_request: `grammar` is not GBNF with a `root` rule": {"grammar": "secret ::= ("},
+    }
+    for reason, fields in reasons.items():
+        request = post(stage, CHAT, **fields).headers["x-request-id"]
+        assert wait_until(lambda id=request: [line for line in caplog.messages if id in line])[0].endswith(
+            f"; {reason}"
+        )
+    assert "secret" not in caplog.text
