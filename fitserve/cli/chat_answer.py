@@ -75,9 +75,15 @@ class Conversation:
             if answer.text:
                 self._turns = [*turns, asked, {"role": "assistant", "content": "".join(answer.text)}]
             self._tell_of_fallbacks(screen)
-        if answer.finish == "length":
+        if answer.finish == "length" and not answer.filled(self._context):
+            screen.remark("The answer was cut off at its limit on tokens; --max-tokens raises that.")
+        elif answer.finish == "length":
             screen.remark("The answer was cut off where the context ends.")
-        return answer.figures(self.model.effective.context if self.model.effective else 0)
+        return answer.figures(self._context)
+
+    @property
+    def _context(self) -> int:
+        return self.model.effective.context if self.model.effective else 0
 
     def _fits(self, turns: list[dict[str, str]], answer: "_Answer", *, may_shorten: bool) -> bool:
         body = {"model": self.model.id, "messages": [*self._system, *turns], **self._sampling}
@@ -120,6 +126,9 @@ class _Answer:
             if delta.content:
                 self.text.append(delta.content)
                 self._screen.answer(delta.content)
+
+    def filled(self, context: int) -> bool:
+        return self._usage is not None and self._usage.total_tokens >= context
 
     def figures(self, context: int) -> str:
         if not self._usage:

@@ -9,7 +9,7 @@ from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.estimates import GPUS, Estimate
 from fitserve.fit.memory import HOST
 from fitserve.fit.setting_row import Unit
-from fitserve.fit.settings import REPORTED, ROWS, Settings, is_lower
+from fitserve.fit.settings import REPORTED, ROWS, SHORT_OF_RAM, Settings, is_lower
 from fitserve.fit.shape import ModelShape
 from fitserve.fit.sizes import mib
 from fitserve.fit.wish import Wish
@@ -44,8 +44,10 @@ def changes_between(
     def reason(setting: str) -> str:
         if setting in reasons:
             return reasons[setting]
+        if ROWS[setting].lowered_because == SHORT_OF_RAM:
+            return "to stay within max_ram" if HOST in budget.capped else SHORT_OF_RAM
         if ROWS[setting].lowered_because:
-            return ROWS[setting].lowered_because
+            return for_memory if limit else ROWS[setting].lowered_because
         if setting == "context" and wish.context and chosen.devices:
             return f"{for_memory}; --pin context or --min-context moves layers instead"
         return for_memory

@@ -7,6 +7,7 @@ from fitserve.fit.budget import Limits, changes_in_words
 from fitserve.fit.memory import HOST, footprints
 from fitserve.fit.sharing import Claim, share_out
 from fitserve.supervisor.lifecycle import Lifecycle
+from fitserve.supervisor.log_lines import LogLines
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.states import LOADED, LimitsChanged, State, TryLimits, Verdict
 
@@ -23,7 +24,7 @@ async def change_limits(models: Sequence[Lifecycle], neighbours: Neighbours, lim
         return sum(size - held.get(name, 0) for name, size in shares.get(model.spec.id, {}).items() if name != HOST)
 
     async def refit(model: Lifecycle) -> None:
-        await model.ask(LimitsChanged())
+        await _apply_when_answers_fit(model)
         # After a crash it is the recovery that plans under them.
         await neighbours.until(
             lambda: not _holds_memory(model) or bool((fit := model.snapshot.fit) and fit.limits == limits)
@@ -34,6 +35,19 @@ async def change_limits(models: Sequence[Lifecycle], neighbours: Neighbours, lim
     with neighbours.under_new_limits(limits, shares):
         for model in sorted(models, key=growth):  # memory must be given up before it is taken
             await refit(model)
+
+
+async def _apply_when_answers_fit(model: Lifecycle) -> None:
+    """The wait is here, and not in the model's task, which must go on serving and recovering."""
+    try:
+        while True:
+            await model.ask(event := LimitsChanged())
+            if not event.too_short:
+                return
+            LogLines(model.spec.id).limit_waits(event.too_short[0], model.requests.needed_context)
+            await model.requests.until_all_fit(event.too_short[0])
+    finally:
+        model.requests.coming_context = None
 
 
 async def _claims(models: Sequence[Lifecycle], neighbours: Neighbours, limits: Limits) -> list[Claim]:

@@ -24,6 +24,7 @@ from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.planning import Planning
 from fitserve.supervisor.requests import InFlight
 from fitserve.supervisor.spec import Policy
+from fitserve.supervisor.states import LimitsChanged
 
 T = TypeVar("T")
 
@@ -115,7 +116,7 @@ class Refits:
                 return found
             await self._neighbours.evict(found, self._model.spec.id, idle_only=True)
 
-    async def for_new_limits(self) -> Refit | None:
+    async def for_new_limits(self, event: LimitsChanged) -> Refit | None:
         """Raises `NoFitError`."""
         fit = self._journal.fit
         job = await self._with_room_made(
@@ -123,6 +124,10 @@ class Refits:
         )
         assert job.next, "it has been planned"
         plan = job.next.plan
+        if plan.settings.context < min(fit.plan.settings.context, self._requests.needed_context):
+            event.too_short.append(plan.settings.context)
+            return None
+        self._requests.keep_within(plan.settings.context)
         fits = all(
             each.total <= plan.budget.of(each.device)
             for each in fit.plan.memory
@@ -139,7 +144,7 @@ class Refits:
         fit, floors = self._journal.fit, self._requests.floors
 
         def is_worth_loading(plan: Plan) -> bool:
-            long_enough = plan.settings.context >= min(fit.plan.settings.context, max(floors(), default=0))
+            long_enough = plan.settings.context >= min(fit.plan.settings.context, self._requests.needed_context)
             return long_enough and comeback.is_step_up(fit.plan, plan, [each.setting for each in fit.fallbacks])
 
         if not fit.lessons.restrict:
@@ -206,7 +211,8 @@ class Refits:
             return sorted([*kept, *self._requests.floors()], reverse=True)[:1]
 
         def is_worth_loading(plan: Plan) -> bool:
-            if plan.settings.context < min(fit.plan.settings.context, max(floors(), default=0)):
+            needed = max([self._requests.needed_context, *floors()])
+            if plan.settings.context < min(fit.plan.settings.context, needed):
                 return False
             if shrinks:
                 return bool(differences(fit.plan.settings, plan.settings))

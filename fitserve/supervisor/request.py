@@ -12,10 +12,10 @@ from fitserve.file_stamps import Stamps
 from fitserve.request_parts import Prompt, Sampling, Token
 from fitserve.supervisor.status import RequestStatus
 
-MOST_UNREAD = 4096  # tokens and their alternatives; a slower reader gives up its slot until it has caught up
 ROOM_FOR_AN_OPEN_ANSWER = 1024
 LONGEST_MEANT_ANSWER = 4096  # agents send far higher limits with every request, whatever the context
 ROOM_TO_GO_ON = 64
+ROOM_KEPT_BY_CHOICE = 8192  # of an open answer, by a refit that could as well wait for it
 
 Ending = Literal["stop", "length"] | ServeError
 
@@ -35,8 +35,13 @@ class Request:
         context: int,
         stamps: Stamps,
         on_change: Callable[["Request"], None],
+        most_unread: int,
     ) -> None:
-        """`on_change` is called when it ends, and when its reader has caught up."""
+        """`on_change` is called when it ends, and when its reader has caught up.
+
+        With `most_unread` tokens and alternatives waiting for its reader, it gives up its slot.
+        """
+        self._most_unread = most_unread
         self.id, self.prompt, self.sampling, self._on_change = id, prompt, sampling, on_change
         self.stamps = stamps  # of the files whose tokens these are
         self.max_tokens = min(max_tokens or context, context - len(prompt.ids))
@@ -66,7 +71,7 @@ class Request:
 
     @property
     def parked(self) -> bool:
-        return len(self._unread) * (1 + (self.sampling.logprobs or 0)) > MOST_UNREAD
+        return len(self._unread) * (1 + (self.sampling.logprobs or 0)) > self._most_unread
 
     @property
     def finish(self) -> Literal["stop", "length"] | None:
@@ -77,6 +82,12 @@ class Request:
         """The contexts that would let it finish, and at least go on."""
         left = self.max_tokens - len(self.answer)
         return self.length + min(left, self._room), self.length + min(left, ROOM_TO_GO_ON)
+
+    @property
+    def needed_context(self) -> int:
+        """Below this, a refit by choice could cut it short."""
+        left = self.max_tokens - len(self.answer)
+        return self.length + min(left, max(self._room, ROOM_KEPT_BY_CHOICE))
 
     async def read(self) -> list[Token]:
         while not self._unread and self._ending is None:

@@ -47,6 +47,8 @@ class InFlight:
         self._numbers = count(1)
         self._attached: _Attached | None = None
         self._longest = 0
+        self._ended = asyncio.Event()
+        self.coming_context: int | None = None  # while a limit waits, new requests must fit what it will leave
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -72,6 +74,21 @@ class InFlight:
         """The contexts that would let requests finish, or at least go on, the largest first."""
         return sorted({floor for request in self._requests for floor in request.floors}, reverse=True)
 
+    @property
+    def needed_context(self) -> int:
+        return max((request.needed_context for request in self._requests), default=0)
+
+    async def until_all_fit(self, context: int) -> None:
+        self.coming_context = context
+        while self.needed_context > context:
+            self._ended.clear()
+            await self._ended.wait()
+
+    def keep_within(self, context: int) -> None:
+        """An open answer then ends with that context, as it would have ended with the longer one."""
+        for request in self._requests:
+            request.max_tokens = min(request.max_tokens, context - len(request.prompt.ids))
+
     def note_length(self, tokens: int) -> None:
         self._longest = max(self._longest, tokens)
 
@@ -88,6 +105,7 @@ class InFlight:
         if request.ended:
             self.note_length(request.length)
             self._requests.pop(request, None)
+            self._ended.set()
             self._withdraw(request)
             (self._unread.add if request.unread_since else self._unread.discard)(request)
         self._submit()

@@ -81,7 +81,7 @@ class TryLimits(Posted):
 
 @dataclass(frozen=True, eq=False)
 class LimitsChanged(Posted):
-    pass
+    too_short: list[int] = field(default_factory=list)  # gets the context that they leave, if answers need more
 
 
 @dataclass(frozen=True, eq=False)

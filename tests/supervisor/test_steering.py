@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from fitserve.errors import BadInputError, UnavailableError, UnknownModelError
+from fitserve.errors import BadInputError, ContextExceededError, UnavailableError, UnknownModelError
 from fitserve.fit.budget import Limits
 from fitserve.fit.lessons import Lessons
 from fitserve.supervisor.ledger import Ledger
@@ -191,3 +191,20 @@ async def test_only_an_answer_that_went_on_counts_as_replayed(tmp_path):
             with pytest.raises(UnavailableError):
                 await read_all(answer)
         assert stage.status().replays == 1
+
+
+@on_a_loop
+async def test_a_limit_waits_for_an_answer_that_it_would_cut_and_newcomers_must_fit_it(tmp_path):
+    async with Stage(tmp_path, {"a": {"gpu_layers": -1, "pin": ("gpu_layers",)}}) as stage:
+        first = (await stage.ready()).context
+        long_prompt = [1] * (first - 6000)
+        async with stage.answer(long_prompt, 5000) as answer:  # which stays unread, and so cannot end
+            limit = asyncio.create_task(stage.limit(max_vram="6GiB"))
+            coming = await until(lambda: stage.life().requests.coming_context)
+            await stage.ask()
+            with pytest.raises(ContextExceededError):
+                await stage.ask([1] * coming)
+            assert (limit.done(), stage.status().effective.context) == (False, first)
+            assert await read_all(answer) == expected(long_prompt, 5000)
+        await limit
+        assert stage.status().effective.context == coming < len(long_prompt)
