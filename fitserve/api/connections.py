@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ PROGRESS_BYTES = 2**15  # less than this does not renew a sender's time, or a by
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, *arguments: Any, most_connections: int, **named: Any) -> None:
+    def __init__(self, *arguments: Any, most_connections: Callable[[], int], **named: Any) -> None:
         super().__init__(*arguments, **named)
         self._most_connections = most_connections
         self._sending_since: float | None = time.monotonic()  # set while a request is due or under way
@@ -29,7 +30,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if len(self.connections) > self._most_connections:
+        if len(self.connections) > self._most_connections():
             waiting = {
                 each: each.waits_since for each in self.connections if isinstance(each, Connection) and each.waits_since
             }
@@ -51,6 +52,11 @@ class Connection(HttpToolsProtocol):
         if len(self.pipeline) >= limits.PIPELINED:
             raise ValueError("too many pipelined requests")  # the parser makes a 400 of it
         super().on_message_begin()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) >= limits.HEADERS:  # a tiny one takes thirty times its size
+            raise ValueError("too many headers")
+        super().on_header(name, value)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0

@@ -13,7 +13,16 @@ from fitserve.api.errors import ApiError
 from fitserve.api.exchange import Exchange
 from fitserve.api.wire.common import CompletionDetails, PromptDetails, TokenUsage
 from fitserve.api.wire.timings import PromptProgress, Timings
-from fitserve.chat import CallArguments, CallStart, Content, Delta, Reasoning, ReplyParser, TextStream
+from fitserve.chat import (
+    CallArguments,
+    CallStart,
+    Content,
+    Delta,
+    Reasoning,
+    ReplyParser,
+    TextStream,
+    stops_with_control,
+)
 from fitserve.request_parts import Prompt, Sampling, Token
 from fitserve.supervisor.interface import Answer, Model, Question
 
@@ -21,6 +30,10 @@ from fitserve.supervisor.interface import Answer, Model, Question
 BYTES_PER_TOKEN = 40
 BYTES_PER_LOGPROB = 500
 BYTES_PER_STOP_CHARACTER = 200
+# And these in a worker.
+BYTES_PER_GRAMMAR_CHARACTER = 40
+BYTES_PER_BIAS = 100
+
 PROGRESS_SECONDS = 0.1
 
 
@@ -34,7 +47,7 @@ class Order(Struct, frozen=True, kw_only=True):
 
 
 class Choice:
-    def __init__(self, index: int, answer: Answer, order: Order) -> None:
+    def __init__(self, index: int, answer: Answer, order: Order, control_stops: Sequence[str]) -> None:
         self.index = index
         self.answer = answer
         self.token_count = self.reasoning_token_count = 0
@@ -44,7 +57,7 @@ class Choice:
         self.first_token_at: float | None = None
         self._started = self._last_token_at = time.monotonic()
         self._parser = order.new_parser() if order.new_parser else None
-        self._text = TextStream(list(order.stops), keep_control=self._parser is not None)
+        self._text = TextStream(list(order.stops), keep_control=self._parser is not None, control_stops=control_stops)
 
     @property
     def stop_string(self) -> str | None:
@@ -197,6 +210,13 @@ async def _read_telling(choice: Choice, on_progress: ProgressListener) -> list[T
     return tokens
 
 
+def _bytes_in_worker(order: Order) -> int:
+    """What one choice holds there, with its message on the way. The plan has its cache cells."""
+    pictures = max(sum(map(len, prompt.pictures)) for prompt in order.prompts)
+    grammar = BYTES_PER_GRAMMAR_CHARACTER * len(order.sampling.grammar or "")
+    return 2 * pictures + grammar + BYTES_PER_BIAS * len(order.sampling.logit_bias)
+
+
 def check_generates(model: Model) -> None:
     if model.info.shape.embedding:
         kind, route = ("a reranking", "/v1/rerank") if model.info.reranks else ("an embedding", "/v1/embeddings")
@@ -210,17 +230,20 @@ async def generate(exchange: Exchange, model: Model, order: Order) -> AsyncItera
         await model.check_grammar(order.sampling.grammar)
     exchange.allowance.take(BYTES_PER_STOP_CHARACTER * sum(map(len, order.stops)))
     generation, count = Generation(exchange, model.id, order), len(order.prompts) * order.n
+    exchange.allowance.take(min(count, model.most_in_worker) * _bytes_in_worker(order))
+    sampling = replace(order.sampling, cache_scope=exchange.cache_scope(order.sampling.cache_scope))
     questions = [
         Question(
             exchange.id if count == 1 else f"{exchange.id}-{index}",
             order.prompts[index // order.n],
-            replace(order.sampling, seed=order.sampling.seed + index % order.n),
+            replace(sampling, seed=sampling.seed + index % order.n),
         )
         for index in range(count)
     ]
+    control_stops = stops_with_control(order.stops, model.info.control_tokens)
     answers = await model.start(questions, order.max_tokens)
     try:
-        generation.choices = [Choice(index, answer, order) for index, answer in enumerate(answers)]
+        generation.choices = [Choice(index, answer, order, control_stops) for index, answer in enumerate(answers)]
         yield generation
     finally:
         for answer in reversed(answers):  # or each would make way for the next

@@ -1,4 +1,4 @@
-"""The most that requests and connections may hold. Each is well above real use."""
+"""The most that requests and connections may hold. `fit/traffic.py` has the bounds that follow the memory."""
 
 MIB = 2**20
 
@@ -19,10 +19,7 @@ TOKENIZED = 4_000_000  # by /tokenize, which no context bounds
 STEERING_BYTES = 64 * 1024
 
 HEADER_BYTES = 64 * 1024
+HEADERS = 128
 PIPELINED = 16
 SENDING_SECONDS = 30  # for the next 32 KiB of a request, or its end
 UNREAD_SECONDS = 300
-CONNECTIONS = 1024
-
-TRAFFIC_BYTES = 512 * MIB  # of the front's memory, for all requests and their answers together
-REQUEST_BYTES = 400 * MIB  # for one

@@ -11,7 +11,6 @@ from typing import Any
 from litestar import Request
 
 from fitserve.api.errors import ApiError, log
-from fitserve.api.handed_out import HandedOut
 from fitserve.api.metrics.registry import Metrics
 from fitserve.api.options import ApiOptions
 from fitserve.api.traffic_memory import TrafficMemory
@@ -26,8 +25,7 @@ class Service:
         self.options = options
         self.metrics = Metrics(models)
         self.started = int(time.time())
-        self.memory = TrafficMemory()
-        self.handed_out = HandedOut()
+        self.memory = TrafficMemory(lambda: models.traffic_bounds)
         self.large_work = ThreadPoolExecutor(1)  # one at a time, for the copies that it makes on the way
         self._requests = 0
         self._said: set[str] = set()
@@ -40,7 +38,7 @@ class Service:
 
     @contextmanager
     def answering(self) -> Iterator[None]:
-        if self._requests == self.options.most_requests:
+        if self.options.most_requests and self._requests >= self.options.most_requests():
             raise ApiError("The server has no connection to spare. Try again shortly.", status=503, code="server_busy")
         self._requests += 1
         try:

@@ -1,33 +1,36 @@
-"""A bound on the memory that all requests together hold in the front."""
+"""A bound on the memory that all requests together hold, in the front and in workers."""
+
+from collections.abc import Callable
 
 from fitserve.api import limits
 from fitserve.api.errors import ApiError
-
-UNCOUNTED_BYTES = 2**17  # of each request, so that small ones pass whatever large ones hold
+from fitserve.fit.traffic import TrafficBounds
 
 
 class TrafficMemory:
-    def __init__(self) -> None:
-        self.free = limits.TRAFFIC_BYTES
+    def __init__(self, bounds: Callable[[], TrafficBounds]) -> None:
+        self.bounds = bounds
+        self.used = 0
 
 
 class Allowance:
     """What one request holds of it. It asks before it allocates."""
 
     def __init__(self, memory: TrafficMemory) -> None:
-        self._memory = memory
+        self._memory, self._bounds = memory, memory.bounds()
         self._held = self._counted = 0
 
     def take(self, size: int) -> None:
-        counted = max(0, self._held + size - UNCOUNTED_BYTES)
-        if counted > limits.REQUEST_BYTES:
+        counted, most = max(0, self._held + size - self._bounds.uncounted), self._bounds.one_request
+        if counted > most:
             message = (
-                f"This request and its answer would take over {limits.REQUEST_BYTES // limits.MIB} MiB of the server's "
-                "memory. Stream the answer, or ask for fewer choices, tokens, logprobs or inputs."
+                f"This request and its answer would take over {most // limits.MIB} MiB of the server's memory. Send "
+                "less, stream the answer, ask for fewer choices, tokens or logprobs, or give the server more memory."
             )
             raise ApiError(message, status=413, code="request_too_large")
         # The more it holds, the more it must leave, so that large requests cannot shut smaller ones out.
-        if counted > self._counted and self._memory.free - (counted - self._counted) < counted // 4:
+        left = self._bounds.requests - self._memory.used - (counted - self._counted)
+        if counted > self._counted and left < counted // 4:
             raise ApiError(
                 "Other requests hold the memory for this one. Try again shortly.", status=503, code="server_busy"
             )
@@ -40,6 +43,6 @@ class Allowance:
         self._settle(0)
 
     def _settle(self, held: int) -> None:
-        counted = max(0, held - UNCOUNTED_BYTES)
-        self._memory.free += self._counted - counted
+        counted = max(0, held - self._bounds.uncounted)
+        self._memory.used += counted - self._counted
         self._held, self._counted = held, counted

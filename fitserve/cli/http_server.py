@@ -9,7 +9,6 @@ from functools import partial
 
 import uvicorn
 
-from fitserve.api import limits
 from fitserve.api.app import create_app
 from fitserve.api.connections import Connection
 from fitserve.api.options import ApiOptions
@@ -26,14 +25,18 @@ TICKS_A_SECOND = 10
 
 class HttpServer(uvicorn.Server):
     def __init__(self, models: Models, config: Config, listener: socket.socket) -> None:
-        most = most_connections(len(models.status()), config.max_queue)
+        by_files = most_connections(len(models.status()), models.traffic_bounds.connections)
+
+        def most() -> int:
+            return min(by_files, models.traffic_bounds.connections)
+
         options = ApiOptions(
             api_keys=config.api_keys,
             admin_key=config.admin_key,
             cors_origins=config.cors_origins,
             allowed_hosts=config.allowed_hosts,
             loopback=is_loopback(listener),
-            most_requests=most - min(FOR_PROBES, most // 2),
+            most_requests=lambda: most() - min(FOR_PROBES, most() // 2),
         )
         settings = uvicorn.Config(
             create_app(models, options),
@@ -62,9 +65,9 @@ class HttpServer(uvicorn.Server):
         return await super().on_tick(counter)
 
 
-def most_connections(models: int, max_queue: int) -> int:
+def most_connections(models: int, wanted: int) -> int:
     """Within the limit on open files, which is raised if it can be, and short of those that a restart needs."""
-    wanted, reserved = max(limits.CONNECTIONS, 2 * max_queue), FILES_FOR_THE_SERVER + FILES_FOR_A_MODEL * models
+    reserved = FILES_FOR_THE_SERVER + FILES_FOR_A_MODEL * models
     allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= allowed < 2 * wanted + reserved:  # twice, since a crowd is accepted before any of it is turned away
         with suppress(ValueError, OSError):

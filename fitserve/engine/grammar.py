@@ -4,6 +4,7 @@ import ctypes
 import re
 import threading
 from array import array
+from collections.abc import Callable
 from ctypes import c_bool, c_int32, c_void_p
 from typing import Any
 
@@ -15,6 +16,8 @@ from fitserve.engine.vocabulary import Vocabulary, encode
 from fitserve.errors import BadInputError
 
 SPECIAL = b"\xff"  # llguidance's mark for a token that ordinary text cannot match
+LEXER_IS_FULL = "too many states"
+BYTES_PER_STATE, FEWEST_STATES = 400, 10_000
 LONGEST_TOKENIZED = 2048  # bytes
 
 
@@ -39,17 +42,32 @@ _TOKENIZE = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int32, c_void_p, c_i
 
 
 class Constraint:
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, new_matcher: Callable[[], llguidance.LLMatcher], answer: list[int]) -> None:
+        self._new_matcher, self._matcher = new_matcher, new_matcher()
+        self._answer: list[int] = []
+        self.accept(answer)
 
     def mask(self, logits: Floats) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        bitmask = self._matcher.compute_bitmask()
+        if self._start_over_if_full():
+            bitmask = self._matcher.compute_bitmask()
         self._check()
+        bits = np.frombuffer(bitmask, np.uint8)
         np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_), -np.inf)
 
     def accept(self, tokens: list[int]) -> None:
+        self._answer += tokens
         self._matcher.consume_tokens(tokens)
+        self._start_over_if_full()
         self._check()
+
+    def _start_over_if_full(self) -> bool:
+        """The lexer keeps every state that any mask has tried. A new one needs only those of the answer itself."""
+        if not (self._matcher.is_error() and LEXER_IS_FULL in self._matcher.get_error()):
+            return False
+        self._matcher = self._new_matcher()
+        self._matcher.consume_tokens(self._answer)
+        return True
 
     @property
     def complete(self) -> bool:
@@ -66,10 +84,11 @@ class Grammars:
         self._lock = threading.Lock()
         self._tokenizer: llguidance.LLTokenizer | None = None
 
-    def constraint(self, grammar: str, answer: list[int]) -> Constraint:
-        constraint = Constraint(llguidance.LLMatcher(self._prepared_tokenizer(), grammar, log_level=0))
-        constraint.accept(answer)
-        return constraint
+    def constraint(self, grammar: str, answer: list[int], memory: int = 0) -> Constraint:
+        """`memory` bounds its lexer's states."""
+        states = max(FEWEST_STATES, memory // BYTES_PER_STATE) if memory else None
+        tokenizer, limits = self._prepared_tokenizer(), llguidance.LLParserLimits(max_lexer_states=states)
+        return Constraint(lambda: llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits), answer)
 
     def _prepared_tokenizer(self) -> llguidance.LLTokenizer:
         """It takes about a second, so it waits for the first request that needs it."""

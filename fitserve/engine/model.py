@@ -58,7 +58,7 @@ class Model:
         self._devices, self._threads, self.stamps = devices, threads, files.stamps
         self.file = ModelFile(files.model, devices, like, pooling)
         self._adapters, self._adapter_handles = Adapters(files.adapters, self.file), list[object]()
-        self._head_file = HeadFile(self.file, files.head, devices)
+        self._head_file = HeadFile(self.file, files.head, devices, is_named=files.head_is_named)
         self._estimator = Estimator(self.file, devices, self._head_file)
         self._draft_file = ModelFile(files.draft, devices) if files.draft else None
         self._draft_estimator = self._draft_file and Estimator(self._draft_file, devices)
@@ -77,6 +77,7 @@ class Model:
         )
 
         self.held: Memory = ()
+        self.grammar_bytes = 0  # for each answer
         self.context: Context | None = None
         self.scheduler: Scheduler | None = None
         self.spill_watch: SpillWatch | None = None
@@ -263,7 +264,7 @@ class Model:
 
     def sequence(self, order: Generate, entry: "Entry | None" = None) -> Sequence:
         grammar = order.sampling.grammar
-        constraint = self.grammars.constraint(grammar, order.answer.tolist()) if grammar else None
+        constraint = self.grammars.constraint(grammar, order.answer.tolist(), self.grammar_bytes) if grammar else None
         tiles = [tile for data in order.prompt.pictures for tile in self.split(data)[1]]
         sequence = Sequence(order, self.file.vocabulary, constraint, tiles)
         if entry and (archive := self.archive):

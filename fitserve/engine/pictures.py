@@ -2,9 +2,10 @@
 
 import ctypes
 import hashlib
+import io
 import os
-import weakref
-from typing import Any
+import threading
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -24,19 +25,20 @@ from fitserve.intake.pictures import decoded
 mtmd, mtmd_library = multimodal()
 
 TEXT_CHUNK = 0
-PROOF_SIDES = (4096, 2048, 1024, 512, 224)  # a projector scales a picture down to the most that it takes
+PROOF_SIDES = (2048, 1024, 512, 224)  # the intake lets no more pixels through than the first has
 
 
-class Tile:
-    """Part of a picture that the projector encodes in one go. Its ids are negative, and depend on its pixels."""
+class Tile(NamedTuple):
+    """Part of a picture that the projector encodes in one go. Its pixels are made anew then, being large."""
 
-    def __init__(self, chunk: int, identity: bytes) -> None:
-        self.chunk = mtmd.mtmd_input_chunk_copy(chunk)
-        weakref.finalize(self, mtmd.mtmd_input_chunk_free, self.chunk)
-        self.cells: int = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
-        self.positions: int = mtmd.mtmd_input_chunk_get_n_pos(chunk)
-        noise = np.frombuffer(hashlib.shake_128(identity).digest(4 * self.cells), np.int32)
-        self.ids: list[int] = (noise | np.int32(-(2**31))).tolist()
+    picture: bytes  # the file
+    chunk: int  # its place among the picture's
+    ids: list[int]  # negative, and different for each picture
+    positions: int
+
+    @property
+    def cells(self) -> int:
+        return len(self.ids)
 
 
 class ProjectorFile:
@@ -73,6 +75,8 @@ class ProjectorFile:
 
 class Projector:
     def __init__(self, file: ProjectorFile, model: ModelFile, settings: Settings, threads: int) -> None:
+        self._one_picture = threading.Lock()  # pictures are split off the decode thread
+        self._held: tuple[bytes, int] | None = None  # a file, and the engine's chunks of it
         engine_log.forget()
         self._handle = mtmd.mtmd_init_from_file(file.path, model.header.handle, file.params(settings, threads))
         failure = engine_log.error("the engine could not load the projector", Cause.NOT_MEMORY).failure
@@ -83,50 +87,76 @@ class Projector:
             raise EngineError(failure)
 
     def free(self) -> None:
+        self._drop_pixels()
         mtmd.mtmd_free(self._handle)
 
     def split(self, data: bytes) -> tuple[list[int], list[Tile]]:
         """The picture's ids, the model's markers included, and its tiles."""
-        return self._split(decoded(data), hashlib.sha256(data).digest())
-
-    def _split(self, image: Image.Image, digest: bytes) -> tuple[list[int], list[Tile]]:
-        pixels = (ctypes.c_uint8 * (3 * image.width * image.height)).from_buffer_copy(image.tobytes())
-        bitmap, chunks = mtmd.mtmd_bitmap_init(image.width, image.height, pixels), mtmd.mtmd_input_chunks_init()
-        marker = mtmd.mtmd_default_marker()
-        try:
-            text = mtmd.mtmd_input_text(marker, len(marker), False, True)
-            if mtmd.mtmd_tokenize(self._handle, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1):
-                raise BadInputError(f"the projector cannot take a picture of {image.width}x{image.height} pixels")
-            ids: list[int] = []
-            tiles = []
+        digest, ids, tiles = hashlib.sha256(data).digest(), list[int](), []
+        with self._one_picture:
+            chunks = self._chunks_of(data)
             for index in range(mtmd.mtmd_input_chunks_size(chunks)):
                 chunk = mtmd.mtmd_input_chunks_get(chunks, index)
                 if mtmd.mtmd_input_chunk_get_type(chunk) == TEXT_CHUNK:
                     count = ctypes.c_size_t()
                     ids += mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))[: count.value]
                 else:
-                    tiles.append(Tile(chunk, digest + b"%d" % index))
-                    ids += tiles[-1].ids
-            return ids, tiles
-        finally:
-            mtmd.mtmd_input_chunks_free(chunks)
-            mtmd.mtmd_bitmap_free(bitmap)
+                    tile_ids = _ids_for(digest + b"%d" % index, mtmd.mtmd_input_chunk_get_n_tokens(chunk))
+                    tiles.append(Tile(data, index, tile_ids, mtmd.mtmd_input_chunk_get_n_pos(chunk)))
+                    ids += tile_ids
+        return ids, tiles
 
     def read(self, tile: Tile, context: Context, slot: int, position: int) -> None:
-        after, batch = ctypes.c_int32(), min(context.settings.batch, context.settings.context)
-        arguments = self._handle, context.handle, tile.chunk, position, slot, batch, False, ctypes.byref(after)
-        if mtmd.mtmd_helper_eval_chunk_single(*arguments):
-            raise engine_log.error("the engine failed to read a picture")
+        after, batch = ctypes.c_int32(), context.largest_batch
+        with self._one_picture:
+            chunk = mtmd.mtmd_input_chunks_get(self._chunks_of(tile.picture), tile.chunk)
+            arguments = self._handle, context.handle, chunk, position, slot, batch, False, ctypes.byref(after)
+            if mtmd.mtmd_helper_eval_chunk_single(*arguments):
+                raise engine_log.error("the engine failed to read a picture")
 
     def prove(self, context: Context) -> None:
         """Read the largest tile that the context can hold."""
         if not context.settings.projector_on_gpu:  # on a CPU that takes seconds, and has no pool to grow
             return
         for side in PROOF_SIDES:
-            tile = max(self._split(Image.new("RGB", (side, side)), b"")[1], key=lambda each: each.cells)
+            Image.new("RGB", (side, side)).save(file := io.BytesIO(), "JPEG")
+            tile = max(self.split(file.getvalue())[1], key=lambda each: each.cells)
             if tile.cells <= context.settings.context:
                 self.read(tile, context, slot=0, position=0)
                 return
+
+    def _chunks_of(self, data: bytes) -> int:
+        """Only one picture's pixels are held at a time, which is what the plan has room for."""
+        if self._held and self._held[0] == data:
+            return self._held[1]
+        self._drop_pixels()
+        bitmap, (width, height) = _bitmap_of(data)
+        chunks, marker = mtmd.mtmd_input_chunks_init(), mtmd.mtmd_default_marker()
+        text = mtmd.mtmd_input_text(marker, len(marker), False, True)
+        failed = mtmd.mtmd_tokenize(self._handle, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1)
+        mtmd.mtmd_bitmap_free(bitmap)
+        if failed:
+            mtmd.mtmd_input_chunks_free(chunks)
+            raise BadInputError(f"the projector cannot take a picture of {width}x{height} pixels")
+        self._held = data, chunks
+        return int(chunks)
+
+    def _drop_pixels(self) -> None:
+        if self._held:
+            mtmd.mtmd_input_chunks_free(self._held[1])
+        self._held = None
+
+
+def _bitmap_of(data: bytes) -> tuple[int, tuple[int, int]]:
+    image = decoded(data)
+    pixels = ctypes.c_char_p(image.tobytes())
+    return mtmd.mtmd_bitmap_init(*image.size, ctypes.cast(pixels, ctypes.POINTER(ctypes.c_uint8))), image.size
+
+
+def _ids_for(identity: bytes, cells: int) -> list[int]:
+    noise = np.frombuffer(hashlib.shake_128(identity).digest(4 * cells), np.int32)
+    ids: list[int] = (noise | np.int32(-(2**31))).tolist()
+    return ids
 
 
 def _device_for(settings: Settings) -> str | None:

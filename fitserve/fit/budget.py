@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from fitserve.fit.memory import HOST, Device, Hardware
 from fitserve.fit.sizes import Amount, MiB, amount_text
+from fitserve.fit.traffic import Traffic
 
 # Backends with a driver's context also keep a pool that no dry run shows. Under max_vram, no margin covers it.
 SCRATCH_POOL = 64 * MiB
@@ -18,6 +19,9 @@ class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_vram: Amount | None = None
     max_ram: Amount | None = None
     margin: Amount | None = None
+
+    def ram_of(self, total: int) -> int | None:
+        return self.max_ram.of(total) if self.max_ram else None
 
 
 def changes_in_words(before: Limits, after: Limits) -> str:
@@ -49,6 +53,8 @@ class Budget(Struct, frozen=True):
     host: int
     host_limited: bool = False
     capped: tuple[str, ...] = ()  # where max_vram or max_ram allows less than is free
+    traffic: Traffic | None = None  # whose peak must fit on the host too
+    beyond_cap: int = 0  # host memory that a failure keeps from the model, and not from traffic
 
     def of(self, device: str) -> int:
         return self.host if device == HOST else next(each.bytes for each in self.devices if each.name == device)

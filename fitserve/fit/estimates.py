@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget, with_host_share
 from fitserve.fit.lessons import Ceilings
-from fitserve.fit.memory import HOST, Memory, footprints, usage_on
+from fitserve.fit.memory import HOST, Memory, Usage, footprints, usage_on
 from fitserve.fit.plan import EngineRefusesError
 from fitserve.fit.settings import Settings
 from fitserve.fit.shape import ModelShape
@@ -19,6 +19,7 @@ GPUS = "GPUs"
 
 # Host memory that the engine takes but does not report.
 BYTES_PER_VOCABULARY_ENTRY = 400
+GRAMMAR_BYTES_PER_VOCABULARY_ENTRY = 360  # the intake's copy of the tokenizer for grammars
 BYTES_PER_LOGIT = 4
 BYTES_PER_CACHE_CELL = 64
 
@@ -110,7 +111,19 @@ class Estimates:
         }
         unreported = self._shape.vocab_size * (BYTES_PER_VOCABULARY_ENTRY + BYTES_PER_LOGIT * settings.outputs)
         unreported += BYTES_PER_CACHE_CELL * settings.context
-        return self.budget.host - with_host_share(sizes, self.budget.devices)[HOST] - unreported - settings.prompt_cache
+        taken = with_host_share(sizes, self.budget.devices)[HOST] + unreported + settings.prompt_cache
+        return self.budget.host - taken - self._for_traffic(host)
+
+    def _for_traffic(self, host: Usage) -> int:
+        """A peak of traffic may borrow the pages of mapped weights, which the system reads back afterwards."""
+        if not self.budget.traffic:
+            return 0
+        bounds = self.budget.traffic.bounds
+        peak = bounds.total + GRAMMAR_BYTES_PER_VOCABULARY_ENTRY * self._shape.vocab_size
+        if self._shape.has_projector:
+            peak += bounds.pictures
+        borrowed = 0 if self.paging else host.mapped
+        return max(0, peak - borrowed - self.budget.beyond_cap)
 
     def _mapped_twice(self, settings: Settings) -> int:
         """An embedding table that is also the output matrix is counted on the host and on the last device."""

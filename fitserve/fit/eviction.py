@@ -11,6 +11,7 @@ from fitserve.fit.budget import Budget, Corrections, Limits, budget_for
 from fitserve.fit.memory import HOST, Hardware
 from fitserve.fit.plan import NoFitError, Plan
 from fitserve.fit.sharing import sacrifices
+from fitserve.fit.traffic import Traffic
 from fitserve.fit.wish import Wish
 
 
@@ -32,6 +33,7 @@ class Machine(Struct, frozen=True):
     limits: Limits
     corrections: Corrections
     neighbours: tuple[Neighbour, ...] = ()
+    traffic: Traffic | None = None
 
     def credible_withheld(self) -> dict[str, int]:
         """A device cannot be withholding what it has given to a neighbour, so at most what is left."""
@@ -48,7 +50,13 @@ class Machine(Struct, frozen=True):
         devices = tuple(replace(each, free=each.free + freed[each.name]) for each in self.hardware.devices)
         host = self.hardware.host
         host = replace(host, free=host.free + freed[HOST], own=host.own - freed[HOST])
-        return budget_for(Hardware(devices, host), self.limits, self.corrections, held, promised)
+        budget = budget_for(Hardware(devices, host), self.limits, self.corrections, held, promised)
+        if not self.traffic:
+            return budget
+        cap = self.corrections.caps.get(HOST)
+        uncapped = budget_for(Hardware((), host), self.limits, replace(self.corrections, caps={}), held, promised)
+        traffic = self.traffic.within(self.limits.ram_of(host.total), cap)
+        return replace(budget, traffic=traffic, beyond_cap=uncapped.host - budget.host)
 
 
 def candidates(neighbours: Collection[Neighbour], *, idle_since: float | None = None) -> list[str]:

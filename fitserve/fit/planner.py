@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from msgspec.structs import replace
@@ -36,7 +37,29 @@ Estimator = Callable[[Settings], Estimate | None]
 
 
 def make_plan(wish: Wish, shape: ModelShape, budget: Budget, ceilings: Ceilings, dry_run: DryRun) -> Plan:
-    """Raises `NoFitError` if nothing fits."""
+    """Traffic gets less room where that spares the model a cramped plan. Raises `NoFitError` if nothing fits."""
+    dry_run = cache(dry_run)
+    smaller = budget.traffic.smaller() if budget.traffic else []
+    plans, refusal = [], NoFitError()
+    for traffic in (budget.traffic, *smaller):
+        try:
+            plans.append(_plan_for_soft_minimum(wish, shape, replace(budget, traffic=traffic), ceilings, dry_run))
+        except NoFitError as error:
+            refusal = error
+            continue
+        if not _is_cramped(plans[-1], wish):
+            return plans[-1]
+    if not plans:
+        raise refusal
+    return plans[0]
+
+
+def _is_cramped(plan: Plan, wish: Wish) -> bool:
+    needed = wish.context or max(MODEST_CONTEXT, wish.soft_min_context or 0)
+    return plan.pages_from_disk or plan.settings.context < min(needed, plan.wanted.context)
+
+
+def _plan_for_soft_minimum(wish: Wish, shape: ModelShape, budget: Budget, ceilings: Ceilings, dry_run: DryRun) -> Plan:
     soft = min(wish.soft_min_context or 0, wish.context or longest_context(wish, shape), longest_context(wish, shape))
     if soft > (wish.min_context or 0):
         with suppress(NoFitError):

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from fitserve.chat import ChatTemplate, Conversation, ReplyFormat, answer_grammar
 from fitserve.errors import BadInputError
-from fitserve.messages import ModelInfo
+from fitserve.messages import ModelInfo, TemplateFacts
 from fitserve.request_parts import Mark, Part, Picture, Text, TokenIds, visible_bytes
 
 T = TypeVar("T")
@@ -22,6 +22,7 @@ COUNTED_FROM = 2**20  # characters; a shorter text is simply tokenized, so that 
 PICTURE = "<__media__>"  # as llama-server shows one in a prompt
 WINDOW = 2**14
 SAVED_AT_A_CUT = 8  # tokens, generously
+PICTURES_MAY_GROW_BY = 8 * 2**20  # bytes, in being encoded anew
 LONGEST_GRAMMAR = 16 * 2**20  # characters
 GRAMMAR_STACK_BYTES = 4 * 2**20  # half of the worker's, so that what passes here cannot overflow there
 
@@ -58,6 +59,7 @@ class Tokenized(NamedTuple):
 
 class Call(ABC, Generic[T]):
     subject = "the prompt"  # what to tell the client to change
+    uses_grammars = False
 
     @abstractmethod
     def run(self, tools: Tools) -> T: ...
@@ -68,6 +70,7 @@ class Tokenize(Call[Tokenized]):
     parts: Sequence[Part]
     add_special: bool
     most_tokens: int
+    most_pixels: int
     marks: Sequence[Mark] = ()  # in visible bytes
 
     def run(self, tools: Tools) -> Tokenized:
@@ -82,7 +85,9 @@ class Tokenize(Call[Tokenized]):
         _check_length(tools.tokenizer, (part.text for run in texts for part in run), self.most_tokens)
         runs = [tools.tokenizer.tokenize(run) for run in texts]
         if pictures:
-            _check_pictures(pictures, runs[-1])
+            if not runs[-1]:
+                raise BadInputError("a prompt cannot end with a picture; add some text after it")
+            pictures = _shrunk(pictures, self.most_pixels)
         whole = _with_special(tools.tokenizer, runs) if self.add_special else runs
         added = int(whole[0][:1] != runs[0][:1])
         marks = _in_tokens(self.marks, tools.tokenizer, chain(*runs), added) if self.marks else []
@@ -101,6 +106,7 @@ class Render(Call[Rendered]):
     subject = "the conversation or its tools"
     conversation: Conversation
     most_tokens: int
+    most_pixels: int
 
     def run(self, tools: Tools) -> Rendered:
         # Rendering makes many copies, so first count what every template shows.
@@ -110,7 +116,7 @@ class Render(Call[Rendered]):
         turn = tools.template.prepare(self.conversation)
         if len(turn.grammar or "") > LONGEST_GRAMMAR:
             raise BadInputError("The tools' schemas refer to each other too much to be enforced. Send smaller ones.")
-        prompt = Tokenize(turn.parts, True, self.most_tokens, turn.marks).run(tools)
+        prompt = Tokenize(turn.parts, True, self.most_tokens, self.most_pixels, turn.marks).run(tools)
         return Rendered(prompt, turn.grammar, turn.reply, turn.relaxed)
 
 
@@ -123,6 +129,13 @@ class ApplyTemplate(Call[str]):
         return "".join(
             part.text if isinstance(part, Text) else PICTURE for part in tools.template.prepare(self.conversation).parts
         )
+
+
+class ProbeTemplate(Call[TemplateFacts | None]):
+    subject = "the model's chat template"
+
+    def run(self, tools: Tools) -> TemplateFacts | None:
+        return tools.template.facts()
 
 
 @dataclass
@@ -146,6 +159,7 @@ class Detokenize(Call[list[bytes]]):
 @dataclass
 class CheckGrammar(Call[None]):
     subject = "the schema"
+    uses_grammars = True
     grammar: str
 
     def run(self, tools: Tools) -> None:
@@ -171,13 +185,13 @@ def _in_tokens(marks: Sequence[Mark], tokenizer: Tokenizer, ids: Iterable[int], 
     return [Mark(added + bisect_left(lengths, length), mark.place) for length, mark in zip(reached, marks, strict=True)]
 
 
-def _check_pictures(pictures: list[bytes], ending: list[int]) -> None:
-    from fitserve.intake.pictures import decoded  # most servers never need Pillow
+def _shrunk(pictures: list[bytes], most_pixels: int) -> list[bytes]:
+    from fitserve.intake.pictures import shrunk  # most servers never need Pillow
 
-    if not ending:
-        raise BadInputError("a prompt cannot end with a picture; add some text after it")
-    for data in dict.fromkeys(pictures):
-        decoded(data)
+    smaller = {data: shrunk(data, most_pixels) for data in dict.fromkeys(pictures)}
+    if sum(len(new) - len(old) for old, new in smaller.items()) > PICTURES_MAY_GROW_BY:
+        raise BadInputError(f"the pictures are too large together; scale each down to {most_pixels:,} pixels")
+    return [smaller[data] for data in pictures]
 
 
 def _with_special(tokenizer: Tokenizer, runs: list[list[int]]) -> list[list[int]]:

@@ -12,6 +12,7 @@ import socket
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,8 @@ from fitserve.process.child import die_with_parent
 if TYPE_CHECKING:
     from fitserve.intake.calls import Tokenizer
 
-STACK_BYTES = 64 * 2**20  # some tokenizers recurse once for each letter of a word
+PLAIN, WITH_GRAMMARS = b".", b"g"  # what the front asks for
+ANY_GRAMMAR = "start: /./"
 
 
 def start_forker(control: int, info: ModelInfo, tokenizer: "Tokenizer", check_grammar: Callable[[str], None]) -> None:
@@ -31,15 +33,17 @@ def start_forker(control: int, info: ModelInfo, tokenizer: "Tokenizer", check_gr
     def fork_on_request() -> None:
         _let_go_of_files(keep=control)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for them
-        with suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_STACK, (STACK_BYTES, resource.getrlimit(resource.RLIMIT_STACK)[1]))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         gc.freeze()  # collecting would copy the pages that are shared
         front = socket.socket(fileno=control)
-        while links := socket.recv_fds(front, 1, 1)[1]:
+        while (request := socket.recv_fds(front, 1, 1))[1]:
+            wanted, (link,), *_ = request
+            if wanted == WITH_GRAMMARS:
+                with suppress(ServeError):  # the call then says what is wrong
+                    check_grammar(ANY_GRAMMAR)  # which builds its tokenizer, once for all forks
             import_module("fitserve.intake.calls")  # once for all forks, and neither in the worker nor at its start
-            _fork(lambda: answer_calls(front, links[0]))
-            os.close(links[0])
+            _fork(partial(answer_calls, front, link))
+            os.close(link)
 
     def answer_calls(front: socket.socket, link: int) -> None:
         front.close()

@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -12,6 +13,8 @@ import psutil
 
 from fitserve.errors import BadInputError
 from fitserve.fit.sizes import MiB, mib
+from fitserve.fit.traffic import QUICK_INTAKES, TrafficBounds
+from fitserve.intake.forker import PLAIN, WITH_GRAMMARS
 from fitserve.messages import LENGTH_BYTES
 
 if TYPE_CHECKING:
@@ -19,28 +22,36 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-KEPT_IDLE = 2
 FORK_SECONDS = 30
 LOW_PRIORITY = 10
 LOOKS = 4  # at its CPU time, within a lane's seconds
 PATIENCE = 5  # times those seconds, for one that gets no CPU
+QUICK_STACK = 2 * MiB
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lane:
     call_bytes: float  # the largest call that may start here
     seconds: float  # of CPU time
-    memory: int
     slots: asyncio.Semaphore = field(default_factory=asyncio.Semaphore)
 
 
-def new_lanes() -> tuple[Lane, ...]:
-    """A call that outlasts or outgrows a lane goes on to the next, so that quick ones never wait behind it."""
-    return (
-        Lane(call_bytes=64 * 1024, seconds=1, memory=192 * MiB, slots=asyncio.Semaphore(2)),
-        Lane(call_bytes=2 * MiB, seconds=2, memory=192 * MiB),
-        Lane(call_bytes=float("inf"), seconds=120, memory=640 * MiB),
-    )
+class Lanes:
+    """The whole server's. A call that outlasts or outgrows one goes on to the next, so quick ones never wait for it."""
+
+    def __init__(self, bounds: Callable[[], TrafficBounds]) -> None:
+        self.bounds = bounds
+        self.quick = (
+            Lane(call_bytes=64 * 1024, seconds=1, slots=asyncio.Semaphore(QUICK_INTAKES - 1)),
+            Lane(call_bytes=2 * MiB, seconds=2),
+        )
+        self.slow = Lane(call_bytes=float("inf"), seconds=120)
+        self.idle: list[_Process] = []  # the oldest first; each may have grown as much as one at work
+        self.at_work = 0  # in the quick lanes
+
+    def make_room(self) -> None:
+        while self.idle and self.at_work + len(self.idle) > QUICK_INTAKES:
+            self.idle.pop(0).kill()
 
 
 class IntakeGoneError(Exception):
@@ -56,6 +67,8 @@ class _Process:
         self._reader, self._writer, self._process = reader, writer, psutil.Process(pid)
         self._at_birth: int = getattr(self._process.memory_info(), "data", 0)
         self._allowed = 0
+        self.owner: Intake | None = None
+        self.has_grammars = False
         self._reply: asyncio.Task[object] | None = None
 
     @property
@@ -66,6 +79,17 @@ class _Process:
     def result(self) -> object:
         return self._reply.result() if self._reply else None
 
+    def allow(self, memory: int, stack: int) -> None:
+        if memory == self._allowed or sys.platform != "linux":
+            return
+        self._allowed = memory
+        for kind, size in ((psutil.RLIMIT_DATA, self._at_birth + memory), (psutil.RLIMIT_STACK, stack)):
+            with suppress(psutil.Error, ValueError):
+                self._process.rlimit(kind, (size, self._process.rlimit(kind)[1]))
+
+    def forget_result(self) -> None:
+        self._reply = None
+
     def send(self, call: bytes) -> None:
         self._reply = asyncio.create_task(self._exchange(call))
 
@@ -73,9 +97,6 @@ class _Process:
         """Returns whether it has answered or crashed within the lane's time."""
         assert self._reply, "it has been sent a call"
         with suppress(psutil.Error, ValueError):
-            if lane.memory != self._allowed and sys.platform == "linux":
-                self._allowed, most = lane.memory, self._process.rlimit(psutil.RLIMIT_DATA)[1]
-                self._process.rlimit(psutil.RLIMIT_DATA, (self._at_birth + lane.memory, most))
             if lowly:  # the engine's threads spin, so all of them wait for one that loses its core
                 self._process.nice(LOW_PRIORITY)
         # Its own CPU time counts, so that a busy machine does not make a quick call look slow.
@@ -108,35 +129,41 @@ class _Process:
 
 
 class Intake:
-    """One worker's intake processes. The lanes are the whole server's."""
+    """One worker's intake processes."""
 
-    def __init__(self, lanes: tuple[Lane, ...]) -> None:
+    def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
         self._control, self.workers_end = socket.socketpair()
         self._control.setblocking(False)
-        self._idle: list[_Process] = []
-        self._closed = False
+        self._closed = self._has_grammars = False
 
     async def run(self, call: "Call[T]") -> T:
         """Raises what the call raises, `BadInputError` if no lane can do it, or `IntakeGoneError`."""
-        data = pickle.dumps(call, pickle.HIGHEST_PROTOCOL)
-        *quick, last = (lane for lane in self._lanes if len(data) <= lane.call_bytes)
+        data, lanes = pickle.dumps(call, pickle.HIGHEST_PROTOCOL), self._lanes
+        self._has_grammars |= call.uses_grammars
         process: _Process | None = None
         crashed = False
         try:
-            for lane in (*quick, last):
+            for lane in (*(lane for lane in lanes.quick if len(data) <= lane.call_bytes), lanes.slow):
+                is_slow = lane is lanes.slow
                 if process and (crashed or lane.slots.locked()):  # it may not work outside a lane
                     process.kill()
                     process = None
                 async with lane.slots:
-                    if process is None:
-                        process = await self._take(fresh=crashed or lane is last)
-                        process.send(data)
-                    answered = await process.work(lane, lowly=lane is last)
+                    lanes.at_work += not is_slow
+                    try:
+                        is_new = process is None
+                        process = process or await self._take(fresh=crashed or is_slow)
+                        self._limit(process, is_slow)
+                        if is_new:
+                            process.send(data)
+                        answered = await process.work(lane, lowly=is_slow)
+                    finally:
+                        lanes.at_work -= not is_slow
                 crashed = answered and isinstance(process.result, _Crash)
                 if answered and not crashed:
                     result = process.result
-                    if lane is not last:  # there it has grown, and lost its priority
+                    if not is_slow:  # there it has grown, and lost its priority
                         self._keep(process)
                         process = None
                     if isinstance(result, Exception):
@@ -146,31 +173,56 @@ class Intake:
             if process:
                 process.kill()
         self._keep(await self._take(fresh=True))  # raises if the processes only went down with their worker
-        problem = f"crashes or needs over {mib(last.memory)}" if crashed else f"takes over {last.seconds:g} s"
-        raise BadInputError(f"Reading {call.subject} {problem}. Send less, and avoid very long words and deep nesting.")
+        most = mib(lanes.bounds().slow_intake)
+        problem = f"crashes or needs over {most}" if crashed else f"takes over {lanes.slow.seconds:g} s"
+        raise BadInputError(
+            f"Reading {call.subject} {problem}. Send less, and avoid very long words, deep nesting and huge images."
+        )
 
     def close(self) -> None:
         self._closed = True
         self._control.close()
         self.workers_end.close()
-        while self._idle:
-            self._idle.pop().kill()
+        for process in self._idle():
+            self._lanes.idle.remove(process)
+            process.kill()
+
+    def _idle(self) -> list[_Process]:
+        return [process for process in self._lanes.idle if process.owner is self]
+
+    def _limit(self, process: _Process, is_slow: bool) -> None:
+        bounds = self._lanes.bounds()
+        if is_slow:
+            process.allow(bounds.slow_intake, bounds.slow_stack)
+        else:
+            process.allow(bounds.quick_intake, QUICK_STACK)
+        self._lanes.make_room()
 
     def _keep(self, process: _Process) -> None:
-        self._idle.append(process)
-        if self._closed or len(self._idle) > KEPT_IDLE:
-            self._idle.pop(0).kill()
+        process.forget_result()
+        if self._closed:
+            process.kill()
+        else:
+            self._lanes.idle.append(process)
+            self._lanes.make_room()
 
     async def _take(self, *, fresh: bool) -> _Process:
-        while self._idle and not fresh:
-            if (process := self._idle.pop()).alive:
+        for process in () if fresh else reversed(self._idle()):
+            self._lanes.idle.remove(process)
+            if process.alive and process.has_grammars == self._has_grammars:
                 return process
             process.kill()
+        has_grammars = self._has_grammars
+        process = await self._fork(WITH_GRAMMARS if has_grammars else PLAIN)
+        process.owner, process.has_grammars = self, has_grammars
+        return process
+
+    async def _fork(self, kind: bytes) -> _Process:
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=MiB)
         try:
             with theirs:
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+                socket.send_fds(self._control, [kind], [theirs.fileno()])
             async with asyncio.timeout(FORK_SECONDS):
                 return _Process(reader, writer, int.from_bytes(await reader.readexactly(LENGTH_BYTES), "little"))
         except BaseException as error:

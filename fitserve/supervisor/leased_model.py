@@ -18,8 +18,8 @@ from fitserve.errors import (
 )
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.start import longest_context
+from fitserve.fit.traffic import TrafficBounds
 from fitserve.intake import calls
-from fitserve.intake.own_ids import AreOwnIds
 from fitserve.intake.pool import IntakeGoneError
 from fitserve.process.worker import RefusedError, WorkerFailedError
 from fitserve.request_parts import Part, Prompt, TokenIds
@@ -27,6 +27,7 @@ from fitserve.supervisor.interface import Question, Rendered
 from fitserve.supervisor.lifecycle import Lifecycle
 from fitserve.supervisor.model_worker import Connection
 from fitserve.supervisor.request import Request, room_for_answer
+from fitserve.supervisor.requests import SUBMITTED_FOR_EACH_SLOT
 from fitserve.supervisor.spec import Policy
 from fitserve.supervisor.states import LongerPrompt
 
@@ -40,27 +41,34 @@ INTAKE_IS_GONE = Failure(Cause.UNKNOWN, words="the worker can start no more inta
 
 
 class LeasedModel:
-    def __init__(self, model: Lifecycle, policy: Policy, let_go: Callable[[], None]) -> None:
+    def __init__(self, model: Lifecycle, policy: Policy, bounds: TrafficBounds, let_go: Callable[[], None]) -> None:
         assert model.snapshot.worker.info, "a lease is granted on a loaded model"
         self.id, self.info = model.spec.id, model.snapshot.worker.info
         self._model, self._policy, self._let_go = model, policy, let_go
+        self._bounds = bounds
         self._stamps = model.snapshot.worker.stamps
 
     @property
     def context(self) -> int:
-        return self._model.snapshot.context
+        context = self._model.snapshot.context
+        return min(context, self._model.requests.coming_context or context)
+
+    @property
+    def most_in_worker(self) -> int:
+        fit = self._model.snapshot.fit
+        return SUBMITTED_FOR_EACH_SLOT * (fit.plan.settings.parallel if fit else 1)
 
     @property
     def degraded(self) -> bool:
         return self._model.snapshot.degraded
 
     async def tokenize(self, parts: Sequence[Part], *, add_special: bool, most_tokens: int | None = None) -> Prompt:
-        call = calls.Tokenize(parts, add_special, most_tokens or self._longest_prompt)
+        call = calls.Tokenize(parts, add_special, most_tokens or self._longest_prompt, self._bounds.pixels)
         with self._within(most_tokens):
             return await self._with_pictures(await self._intake(call), call.most_tokens)
 
     async def render(self, conversation: Conversation, *, most_tokens: int | None = None) -> Rendered:
-        call = calls.Render(conversation, most_tokens or self._longest_prompt)
+        call = calls.Render(conversation, most_tokens or self._longest_prompt, self._bounds.pixels)
         with self._within(most_tokens):
             tokenized, grammar, reply, relaxed = await self._intake(call)
             prompt = replace(await self._with_pictures(tokenized, call.most_tokens), is_chat=True)
@@ -72,8 +80,8 @@ class LeasedModel:
     async def write_grammar(self, source: dict[str, Any] | str, *, strict: bool) -> tuple[str, set[str]]:
         return await self._intake(calls.WriteGrammar(source, strict))
 
-    async def are_own_ids(self, inputs: Sequence[list[int]], *, is_batch: bool) -> bool:
-        return await self._intake(AreOwnIds(inputs, is_batch))
+    async def template_facts(self) -> m.TemplateFacts | None:
+        return await self._intake(calls.ProbeTemplate())
 
     async def detokenize(self, ids: Sequence[int]) -> list[bytes]:
         return await self._intake(calls.Detokenize(ids))
@@ -85,7 +93,10 @@ class LeasedModel:
         await self._admit([question.prompt for question in questions], room_for_answer(max_tokens))
         requests = self._model.requests
         make_room_in_queue(self._model, self._policy, lambda: requests.queued + len(questions))
-        started = [Request(*each, max_tokens, self.context, self._stamps, requests.changed) for each in questions]
+        started = [
+            Request(*question, max_tokens, self.context, self._stamps, requests.changed, self._bounds.unread_tokens)
+            for question in questions
+        ]
         requests.add(started)
         self._let_go()  # from here on they hold the model, and only while their readers keep up
         return started
@@ -101,7 +112,7 @@ class LeasedModel:
     def _longest_prompt(self) -> int:
         """That the model takes now, or could be refitted for."""
         wish = self._model.spec.wish
-        grows = self._policy.grow_context and not wish.names("context")
+        grows = self._policy.grow_context and not wish.names("context") and not self._model.requests.coming_context
         return longest_context(wish, self.info.shape) if grows else self.context
 
     async def _admit(self, prompts: Sequence[Prompt], answer: int) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
@@ -24,7 +24,7 @@ from fitserve.fit.speed import Speedometer
 from fitserve.fit.wish import Wish
 from fitserve.hardware.cores import usable_cores
 from fitserve.hardware.unused_gpus import unused_gpu_advice
-from fitserve.intake.pool import Intake, Lane
+from fitserve.intake.pool import Intake, Lanes
 from fitserve.process.card_view import CardView
 from fitserve.process.cards import Cards
 from fitserve.process.worker import RefusedError, Worker, WorkerFailedError
@@ -49,7 +49,7 @@ class Connection(NamedTuple):
 
 class ModelWorker:
     def __init__(
-        self, spec: ModelSpec, policy: Policy, source: Source, neighbours: Neighbours, lanes: tuple[Lane, ...] = ()
+        self, spec: ModelSpec, policy: Policy, source: Source, neighbours: Neighbours, lanes: Lanes | None = None
     ) -> None:
         """Without `lanes` it only plans, and takes no client's input."""
         self.spec, self._policy, self._source, self._neighbours, self._lanes = spec, policy, source, neighbours, lanes
@@ -92,6 +92,9 @@ class ModelWorker:
     async def locate(self) -> m.ModelFiles:
         return (await self._source.locate()).files
 
+    async def also_without_projector(self, work: Callable[[], Awaitable[None]]) -> None:
+        await self._source.also_without_projector(work)
+
     async def changed_files(self) -> list[str]:
         """Since the latest worker opened them."""
         return await changed_files(self.facts.stamps)
@@ -122,6 +125,8 @@ class ModelWorker:
         wants_gpu = self.spec.wish.devices != () and not self._policy.assumed_gpus
         warnings = unused_gpu_advice(engine.backends, engine.failed, seen) if wants_gpu else []
         warnings += [] if self._can_estimate else [ROUGH_ESTIMATES]
+        if self._source.projector_problem:
+            warnings.append(self._source.projector_problem)
         self.facts = replace(self.facts, engine=engine.engine, warnings=tuple(warnings))
 
     async def move_to(self, source: Source) -> None:
@@ -172,7 +177,7 @@ class ModelWorker:
 
     async def _read_files(self, worker: Worker, descriptor: int | None = None) -> bool:
         """False if the head crashed the worker. The next one goes without it."""
-        files, fingerprint = self._located
+        files, fingerprint = self._located.files, self._located.fingerprint
         self.facts = replace(self.facts, pid=worker.pid, stamps=files.stamps)
         spec = self.spec
         opened = await worker.call(m.Open(files, self._threads, spec.chat_template, descriptor, spec.pooling), m.Opened)
@@ -227,7 +232,9 @@ class ModelWorker:
         self._loaded = ()
 
     def machine(self, hardware: Hardware, lessons: Lessons) -> Machine:
-        return Machine(hardware, self.limits, lessons.corrections, self._neighbours.of(self.spec.id))
+        return Machine(
+            hardware, self.limits, lessons.corrections, self._neighbours.of(self.spec.id), self._neighbours.traffic
+        )
 
     def budget(self, hardware: Hardware, lessons: Lessons) -> Budget:
         return self.machine(hardware, lessons).budget()
@@ -280,10 +287,11 @@ class ModelWorker:
         uses_nodes = any(each.remote and each.name in settings.devices for each in plan.budget.devices)
         worker.expect(serving=False, uses_nodes=uses_nodes)
         self._loaded = ()
-        quota, facts = self._policy.disk_cache, self.facts
-        disk_cache = quota.cache_for(facts.engine, facts.fingerprint, facts.stamps.values()) if quota else None
+        quota = self._policy.disk_cache
+        disk_cache = await asyncio.to_thread(quota.cache_for, self.facts.engine, self._located) if quota else None
+        grammars = plan.budget.traffic.bounds.grammars if plan.budget.traffic else 0
         try:
-            actual = await load_in_steps(worker, m.Load(settings, disk_cache))
+            actual = await load_in_steps(worker, m.Load(settings, disk_cache, grammars))
         except RefusedError as error:
             raise WorkerFailedError(Failure(Cause.NOT_MEMORY, words=str(error))) from error
         if paths := await self.changed_files():

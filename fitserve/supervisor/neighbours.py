@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from fitserve.fit.budget import Limits, with_host_share
 from fitserve.fit.eviction import Neighbour
 from fitserve.fit.memory import HOST, footprints
+from fitserve.fit.traffic import USUAL_QUEUE, Traffic, TrafficBounds
+from fitserve.hardware.host import read_host
 from fitserve.supervisor.inbox import Inbox
 from fitserve.supervisor.snapshot import Snapshot
 from fitserve.supervisor.spec import ModelSpec
@@ -17,7 +19,10 @@ CLAIMING = frozenset({State.LOADING, State.PLANNING, State.REFITTING})
 
 
 class Neighbours:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, max_queue: int = USUAL_QUEUE) -> None:
+        host = read_host()
+        self.traffic = Traffic(host.total if host.limited else host.free, max_queue)
+        self._host_total = host.total
         self.limits = limits  # on all of them together
         # Two loads at once would each plan with the memory that the other is about to take.
         self.turn = asyncio.Lock()
@@ -34,6 +39,15 @@ class Neighbours:
     @property
     def snapshots(self) -> Mapping[str, Snapshot]:
         return self._snapshots
+
+    @property
+    def traffic_bounds(self) -> TrafficBounds:
+        """Within the limits, and within the room that each loaded model's plan has left."""
+        plans = [
+            snapshot.fit.plan for snapshot in self._snapshots.values() if snapshot.fit and snapshot.state in LOADED
+        ]
+        left = [plan.budget.traffic.memory for plan in plans if plan.budget.traffic]
+        return self.traffic.within(self.limits.ram_of(self._host_total), *left).bounds
 
     def add(self, spec: ModelSpec) -> None:
         self.inboxes[spec.id], self._snapshots[spec.id] = Inbox(), Snapshot()

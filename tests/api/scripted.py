@@ -19,6 +19,8 @@ from fitserve.errors import UnknownModelError
 from fitserve.fit.budget import Limits
 from fitserve.fit.settings import Settings
 from fitserve.fit.shape import ModelShape
+from fitserve.fit.sizes import GiB
+from fitserve.fit.traffic import traffic_bounds
 from fitserve.messages import ModelInfo
 from fitserve.request_parts import Picture, Prompt, Token
 from fitserve.supervisor.interface import Rendered
@@ -108,6 +110,7 @@ class ScriptedModel:
 
     context = CONTEXT
     degraded = False
+    most_in_worker = 8
 
     def __init__(self, name, models, info):
         self.id, self.info, self._models = name, info, models
@@ -120,8 +123,8 @@ class ScriptedModel:
     async def write_grammar(self, source, *, strict):
         return answer_grammar(source, strict=strict)
 
-    async def are_own_ids(self, inputs, *, is_batch):
-        return True
+    async def template_facts(self):
+        return self._template.facts()
 
     async def tokenize(self, parts, *, add_special, most_tokens=None):
         pictures = [part.data for part in parts if isinstance(part, Picture)]
@@ -145,6 +148,8 @@ class ScriptedModel:
 
 
 class ScriptedModels:
+    traffic_bounds = traffic_bounds(64 * GiB)
+
     def __init__(self):
         infos = {
             "talker": model_info(),
@@ -174,7 +179,7 @@ class ScriptedModels:
         return bytes(self.answers[-1].prompt.ids.tolist()).decode()
 
     @asynccontextmanager
-    async def lease(self, name, request_id=""):
+    async def lease(self, name, request_id="", task="text"):
         ended = self.lease_ended
         self.lease_asked.set()
         try:
@@ -187,6 +192,13 @@ class ScriptedModels:
             yield self._models[self._id_of(name)]
         finally:
             ended.set()
+
+    async def id_for(self, name):
+        await self.look_for_models()
+        return self._id_of(name)
+
+    async def files_ids(self):
+        return {}
 
     def aliases(self):
         return {"chatty": "talker"}

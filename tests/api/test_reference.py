@@ -10,7 +10,7 @@ from fitserve.api.dialects.chat import wire as chat
 from fitserve.api.dialects.messages import wire as messages
 from fitserve.api.dialects.responses import wire as responses
 from fitserve.api.wire import unsupported
-from fitserve.intake.pool import new_lanes
+from fitserve.intake.pool import Lanes
 
 MANUAL = Path(__file__).parents[2] / "docs/api.md"
 
@@ -31,7 +31,14 @@ def test_page_has_every_route_and_loads_nothing(stage):
 
 def test_manual_names_every_route_refused_field_and_limit(stage):
     manual = MANUAL.read_text()
-    refused = unsupported.GENERATION | chat.UNSUPPORTED | responses.UNSUPPORTED | messages.UNSUPPORTED
+    refused = (
+        unsupported.RAW_PROMPT
+        | unsupported.EMBEDDINGS
+        | unsupported.RERANKING
+        | chat.UNSUPPORTED
+        | responses.UNSUPPORTED
+        | messages.UNSUPPORTED
+    )
     assert [path for path in stage.http.get("/openapi.json").json()["paths"] if f" {path}`" not in manual] == []
     assert [name for name in refused if f"`{name}`" not in manual] == []
 
@@ -41,7 +48,7 @@ def test_manual_names_every_route_refused_field_and_limit(stage):
         return f"{value} s" if name.endswith("_SECONDS") else f"{value:,}"
 
     figures = [shown(name, value) for name, value in vars(limits).items() if name.isupper() and name != "MIB"]
-    figures += [shown("_SECONDS", new_lanes()[-1].seconds), shown("_BYTES", new_lanes()[-1].memory)]
+    figures += [shown("_SECONDS", Lanes(lambda: None).slow.seconds)]
     assert [figure for figure in figures if f"| {figure} |" not in manual] == []
 
 

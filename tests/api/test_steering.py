@@ -142,9 +142,8 @@ def test_an_action_outlasts_its_client(stage, steering_lines):
     assert stage.models.actions == [("unload", "talker")]
 
 
-def test_a_server_with_no_room_for_requests_is_still_steered(monkeypatch):
-    monkeypatch.setattr(limits, "TRAFFIC_BYTES", 0)
-    with serving(ScriptedModels(), most_requests=0) as url, httpx.Client(base_url=url, trust_env=False) as http:
+def test_a_server_with_no_room_for_requests_is_still_steered():
+    with serving(ScriptedModels(), most_requests=lambda: 0) as url, httpx.Client(base_url=url, trust_env=False) as http:
         paths = ("/v1/completions", "/models/unload")
         assert [http.post(path, json={"model": "talker"}).status_code for path in paths] == [503, 200]
 

@@ -8,6 +8,7 @@ import threading
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
 from fitserve.api import limits
 from fitserve.cli import http_server
@@ -29,7 +30,7 @@ class Front:
 
     @property
     def held(self):
-        return limits.TRAFFIC_BYTES - self.server.config.app.state.service.memory.free
+        return self.server.config.app.state.service.memory.used
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
@@ -40,11 +41,9 @@ class Front:
 
 @pytest.fixture
 def front(monkeypatch):
-    small = {"TRAFFIC_BYTES": 16 * MIB, "REQUEST_BYTES": 12 * MIB, "CONNECTIONS": 40}
-    for name, value in small.items():
-        monkeypatch.setattr(limits, name, value)
     monkeypatch.setattr(http_server, "TICKS_A_SECOND", 1)
     models = ScriptedModels()
+    models.traffic_bounds = replace(models.traffic_bounds, requests=16 * MIB, connections=40)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port, server = listener.getsockname()[1], http_server.HttpServer(models, Config(max_queue=0), listener)
         (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
@@ -142,7 +141,7 @@ def test_silent_connections_make_way_and_busy_ones_leave_room_for_probes(front):
 def test_connections_leave_the_files_that_a_restart_needs(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (256, 256))
     monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
-    assert http_server.most_connections(models=2, max_queue=256) == 256 - 64 - 2 * 16
+    assert http_server.most_connections(models=2, wanted=1024) == 256 - 64 - 2 * 16
 
 
 def test_endless_headers_and_pipelines_are_refused(front):

@@ -92,7 +92,7 @@ def test_a_device_that_misbehaves_is_left_out(tmp_path, cause, mib, fault):
 
 
 def test_a_containers_limit_is_kept_at_the_first_try(tmp_path):
-    container = rig.Container(tmp_path / "cgroup", 480)
+    container = rig.Container(tmp_path / "cgroup", 560)
     with real(tmp_path, "-c=8192", container=container) as server:
         assert complete(server).choices[0].text == ALPHABET[:8]
         assert (container.kills, server.metric("load_attempts_total"), server.metric("degraded")) == (0, 1, 0)

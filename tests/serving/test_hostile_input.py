@@ -32,7 +32,7 @@ def with_schema(server, schema):
 
 
 def test_a_chain_of_references_is_refused_and_a_short_one_is_not(server):
-    with pytest.raises(openai.BadRequestError, match="the schema crashes"):
+    with pytest.raises(openai.BadRequestError, match=r"the schema.* crashes"):
         with_schema(server, hostile.chain_of_references())
     assert with_schema(server, hostile.chain_of_references(90)).choices[0].text.startswith("[")
 
@@ -55,6 +55,8 @@ def test_a_long_word_that_a_schema_forces_in_mid_answer_is_written(server):
 
 def test_a_huge_prompt_is_refused_within_the_containers_limit(server):
     with pytest.raises(openai.BadRequestError, match="more than 2048 tokens"):
+        complete(server, "a" * (16 * 2**20))
+    with pytest.raises(openai.APIStatusError, match=r"413.*give the server more memory"):
         complete(server, "a" * (60 * 2**20))
 
 

@@ -18,8 +18,14 @@ from tests.supervisor.stage import Stage, on_a_loop, until
 @pytest.fixture(autouse=True)
 def short_lanes(monkeypatch, request):
     last = getattr(request, "param", 60)
-    lanes = (dataclasses.replace(lane, seconds=s) for lane, s in zip(pool.new_lanes(), (0.2, 0.02, last), strict=True))
-    monkeypatch.setattr(roster, "new_lanes", lambda: tuple(lanes))
+
+    def short(bounds):
+        lanes = pool.Lanes(bounds)
+        lanes.quick = [dataclasses.replace(lane, seconds=s) for lane, s in zip(lanes.quick, (0.2, 0.02), strict=True)]
+        lanes.slow = dataclasses.replace(lanes.slow, seconds=last)
+        return lanes
+
+    monkeypatch.setattr(roster, "Lanes", short)
 
 
 async def tokenize(stage, text):
@@ -34,7 +40,7 @@ def intake_processes(stage):
 
 @pytest.mark.parametrize(
     ("text", "short_lanes", "says"),
-    [("<crash>", 60, "crashes"), ("<swell>", 60, "needs over 640 MiB"), ("<spin>", 0.02, "takes over 0.02 s")],
+    [("<crash>", 60, "crashes"), ("<swell>", 60, r"needs over \d+ MiB"), ("<spin>", 0.02, "takes over 0.02 s")],
     indirect=["short_lanes"],
 )
 @on_a_loop
@@ -73,8 +79,8 @@ async def test_a_prompt_far_past_the_context_is_refused_before_its_end_is_read(t
             await model.render(Conversation([Message("user", text)]))
         with pytest.raises(ContextExceededError, match="has 200000 tokens"):
             await model.tokenize([Text(text[:200_000], False)], add_special=True)
-        with pytest.raises(ChatError, match="the role 'nobody'"):
-            await model.render(Conversation([Message("nobody", "Hi")]))
+        with pytest.raises(ChatError, match="no chat template"):
+            await model.render(Conversation([Message("user", "Hi")]))
 
 
 @pytest.mark.parametrize("victim", ["worker", "forker", "intake process"])

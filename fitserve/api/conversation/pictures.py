@@ -1,4 +1,4 @@
-"""Images in a request. The worker decodes them and checks their pixels."""
+"""Images in a request. An intake process decodes them and checks their pixels."""
 
 import base64
 
@@ -38,9 +38,13 @@ def hide_pictures_in_results(conversation: Conversation) -> bool:
     return found
 
 
-def check_pictures(conversation: Conversation, sees_pictures: bool) -> None:
+def pictures_in(conversation: Conversation) -> list[Picture]:
     contents = [message.content for message in conversation.messages if isinstance(message.content, list)]
-    count = sum(isinstance(part, Picture) for content in contents for part in content)
+    return [part for content in contents for part in content if isinstance(part, Picture)]
+
+
+def check_pictures(conversation: Conversation, sees_pictures: bool) -> None:
+    count = len(pictures_in(conversation))
     if count and not sees_pictures:
         raise ApiError("This model cannot see images: it has no projector. Send text, or serve a vision model.")
     if count > limits.PICTURES:

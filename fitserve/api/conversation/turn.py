@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fitserve.api import limits
-from fitserve.api.conversation.pictures import check_pictures, hide_pictures_in_results
+from fitserve.api.conversation.pictures import check_pictures, hide_pictures_in_results, pictures_in
 from fitserve.api.errors import ApiError
 from fitserve.api.exchange import Exchange
 from fitserve.api.generation import check_generates
@@ -14,12 +14,20 @@ from fitserve.chat import Conversation
 from fitserve.messages import ModelInfo
 from fitserve.supervisor.interface import Model, Rendered
 
+PICTURE_COPIES = 3  # between the front and an intake process
+
 
 async def prepare_turn(
     exchange: Exchange, model: Model, read: Callable[[], Conversation], most_tokens: int | None = None
 ) -> Rendered:
-    turn = await model.render(await checked(exchange, model, read), most_tokens=most_tokens)
-    exchange.allowance.take(turn.prompt.ids.itemsize * len(turn.prompt.ids) + len(turn.grammar or ""))
+    conversation = await checked(exchange, model, read)
+    on_their_way = PICTURE_COPIES * sum(len(picture.data) for picture in pictures_in(conversation))
+    exchange.allowance.take(on_their_way)
+    turn = await model.render(conversation, most_tokens=most_tokens)
+    exchange.allowance.give_back(on_their_way)
+    prompt = turn.prompt
+    exchange.allowance.take(prompt.ids.itemsize * len(prompt.ids) + sum(map(len, prompt.pictures)))
+    exchange.allowance.take(len(turn.grammar or ""))
     tell_of_relaxing(exchange, turn.relaxed)
     return turn
 
@@ -41,7 +49,8 @@ async def checked(exchange: Exchange, model: Model, read: Callable[[], Conversat
 def _as_configured(conversation: Conversation, info: ModelInfo) -> Conversation:
     """A request that names an effort has said whether to think."""
     implied = ("reasoning_effort", "enable_thinking") if conversation.reasoning_effort else ()
-    defaults = {name: value for name, value in info.template_kwargs.items() if name not in implied}
+    no_thinking = {"enable_thinking": False} if info.sampling.get("reasoning_budget") == 0 else {}
+    defaults = {name: value for name, value in (no_thinking | info.template_kwargs).items() if name not in implied}
     conversation = replace(conversation, template_kwargs=defaults | conversation.template_kwargs)
     ending = [each.role == "assistant" and not each.tool_calls for each in conversation.messages[-2:]]
     if not (info.prefill_assistant and conversation.may_prefill and ending[-1:] == [True]):
