@@ -50,6 +50,13 @@ def test_an_unknown_error_comes_with_its_line(tmp_path, capsys):
     assert (found["cause"], found["lines"]) == ("unknown", ["error: the moon is wrong"])
 
 
+def test_a_plain_error_is_not_memory_and_comes_with_its_line(tmp_path, capsys):
+    (tmp_path / "log").write_text("Error: bind: address already in use\n")
+    explain.run(Namespace(file=str(tmp_path / "log"), json=True))
+    found = json.loads(capsys.readouterr().out)
+    assert (found["cause"], found["lines"]) == ("not_memory", ["Error: bind: address already in use"])
+
+
 @pytest.mark.parametrize(
     ("name", "message"), [("absent", "No such file"), (".", "cannot read"), ("log.gz", "zcat"), ("m.gguf", "a model")]
 )

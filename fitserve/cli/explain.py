@@ -11,9 +11,8 @@ from typing import BinaryIO
 
 from fitserve.cli.errors import CommandError
 from fitserve.decoding import encoding_of
-from fitserve.diagnosis.advice import advice
-from fitserve.diagnosis.incidents import diagnose
-from fitserve.fit.causes import Cause, Failure
+from fitserve.diagnosis.explanation import Explanation, explain
+from fitserve.fit.causes import Cause
 from fitserve.fit.sizes import MiB, mib
 
 # Read as text these hold no failure, which would be a wrong answer.
@@ -29,25 +28,26 @@ NOT_LOGS = {
 
 
 def run(arguments: argparse.Namespace) -> int:
-    failure = read_failure(arguments.file)
+    failure, advice = explanation = read_log(arguments.file)
     if arguments.json:
-        fields = {"cause": failure.cause, "device": failure.device, "bytes": failure.bytes, "advice": advice(failure)}
-        lines = {"lines": failure.words.splitlines()} if failure.cause is Cause.UNKNOWN else {}  # all there is to go on
+        fields = {"cause": failure.cause, "device": failure.device, "bytes": failure.bytes, "advice": advice}
+        says_little = failure.cause in (Cause.UNKNOWN, Cause.NOT_MEMORY)
+        lines = {"lines": failure.words.splitlines()} if says_little else {}
         print(json.dumps({**fields, **lines}))
     else:
         encoding = sys.stdout.encoding or "utf-8"
-        print(report(failure).encode(encoding, "replace").decode(encoding))
+        print(report(explanation).encode(encoding, "replace").decode(encoding))
     return 0
 
 
-def read_failure(file: str | None) -> Failure:
+def read_log(file: str | None) -> Explanation:
     try:
         if file is not None and file != "-":
             with Path(file).expanduser().open("rb") as stream:
-                return diagnose(text_of(stream, file))
+                return explain(text_of(stream, file))
         if sys.stdin is None or (file is None and sys.stdin.isatty()):
             raise CommandError("explain needs a log: name a file, or pipe one in")
-        return diagnose(text_of(sys.stdin.buffer, "the input"))
+        return explain(text_of(sys.stdin.buffer, "the input"))
     except OSError as error:
         reason = error.strerror or error
         raise CommandError(f"cannot read {file or 'the input'}: {reason}; name a log file, or pipe one in") from error
@@ -65,16 +65,15 @@ def text_of(stream: BinaryIO, name: str) -> Iterator[str]:
         data = stream.read(MiB)
 
 
-def report(failure: Failure) -> str:
+def report(explanation: Explanation) -> str:
+    failure, advice = explanation
     rows = [f"cause   {failure.cause}"]
     if failure.device:
         rows.append(f"device  {failure.device}")
     if failure.bytes is not None:
         rows.append(f"size    {mib(failure.bytes)}")
     rows.append(
-        textwrap.fill(
-            advice(failure), 100, initial_indent="advice  ", subsequent_indent=" " * 8, break_on_hyphens=False
-        )
+        textwrap.fill(advice, 100, initial_indent="advice  ", subsequent_indent=" " * 8, break_on_hyphens=False)
     )
     if failure.words:
         rows += ["", textwrap.indent(failure.words, "> ")]

@@ -2,6 +2,7 @@
 
 import re
 
+from fitserve.diagnosis.plain_errors import plain_error_in
 from fitserve.diagnosis.rules.kernel import XID_HARDWARE, xid
 from fitserve.fit.causes import CONTEXT, DEVICES, LAYERS, UBATCH, Cause, Failure
 from fitserve.fit.memory import HOST
@@ -17,6 +18,17 @@ BAD_HARDWARE = (
     f"check its power, slot and cooling. Until then, leave it out with {DEVICES}."
 )
 HARDWARE_SIGNS = re.compile(f"{xid(*XID_HARDWARE)}|fallen off the bus|lost from bus|uncorrectable ecc", re.IGNORECASE)
+NOT_MEMORY = "This is not a lack of memory."
+
+# Failures of fitserve's worker that have no cause of their own, by their words.
+WORKER_TROUBLES = {
+    "the worker hung": "The worker made no progress, and was ended. If it was only slow, raise --hang-seconds. If not, "
+    "look for a GPU reset in `dmesg | fitserve explain`, and for whatever froze the process.",
+    "the worker was killed, with no sign": "Something outside fitserve killed the worker, and the host was not short "
+    "of RAM. Look in the system's log for who sent SIGKILL.",
+    "the worker exited with": "The worker crashed, and its last words name no cause. Run fitserve with --verbose and "
+    "read the lines before the crash. If it recurs, report it with the output of `fitserve check --json`.",
+}
 
 
 def advice(failure: Failure) -> str:
@@ -29,4 +41,9 @@ def advice(failure: Failure) -> str:
         return RUNTIME_ON_HOST
     if failure.cause is Cause.DEVICE_LOST and HARDWARE_SIGNS.search(failure.words):
         return BAD_HARDWARE
+    if failure.cause is Cause.NOT_MEMORY and (plain := plain_error_in(failure.words)):
+        return f"{NOT_MEMORY} {plain.advice}"
+    if failure.cause is Cause.UNKNOWN:
+        troubles = (text for words, text in WORKER_TROUBLES.items() if words in failure.words)
+        return next(troubles, failure.cause.row.advice)
     return failure.cause.row.advice

@@ -26,6 +26,11 @@ def cleaned(chunks: Iterable[str]) -> Iterator[str]:
         yield text
 
 
+def printable(text: str) -> str:
+    """In one line, with nothing that a terminal would obey."""
+    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
+
+
 def _whole_lines(chunks: Iterable[str]) -> Iterator[str]:
     parts: list[str] = []
     length = 0

@@ -3,13 +3,16 @@
 One failure leaves several messages: the driver's, the allocator's, the one that says what the memory was for, and the
 wrapper's echo. They are gathered into an incident. Of a log with several runs, the last incident is the answer, even
 if a later run went well; only a failure that its own run worked around is forgotten. Errors that no rule knows
-are the answer only where there is no incident, so that noise after a crash does not hide its cause.
+are the answer only where there is no incident, so that noise after a crash does not hide its cause, or where the last
+run ends in a plain one, such as a port in use.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
+from fitserve.diagnosis.cleaning import cleaned
+from fitserve.diagnosis.plain_errors import NETWORK, is_plainly_not_memory, plain_error_in
 from fitserve.diagnosis.rules import RULES, WORKER_RULES
 from fitserve.diagnosis.rules.rule import Role
 from fitserve.diagnosis.scan import Message, Scanner
@@ -35,20 +38,31 @@ _ANY_LOG = Scanner(RULES, finds_stray_errors=True)
 _WORKER_LOG = Scanner(WORKER_RULES, finds_stray_errors=False)
 
 
+class Finding(NamedTuple):
+    failure: Failure
+    is_stray: bool  # only an error that no rule knows, or a hint
+
+
 def diagnose(chunks: Iterable[str]) -> Failure:
     """Reads the chunks once, in constant memory. They may be cut anywhere."""
-    return _Reader().conclude(_ANY_LOG.messages(chunks))
+    return examine(cleaned(chunks)).failure
+
+
+def examine(cleaned_text: Iterable[str]) -> Finding:
+    return _Reader().conclude(_ANY_LOG.messages(cleaned_text))
 
 
 def diagnose_worker(chunks: Iterable[str]) -> Failure:
     """For a worker of our own. Its calls and its exit say whether it failed, so a stray error must not."""
-    return _Reader().conclude(_WORKER_LOG.messages(chunks))
+    return _Reader().conclude(_WORKER_LOG.messages(cleaned(chunks))).failure
 
 
 def _size(message: Message) -> int | None:
     captured = message.captured
     if "bytes" in captured:
         return int(captured["bytes"])
+    if "mib" in captured:
+        return int(captured["mib"].replace(",", "")) * MiB
     if "size" not in captured:
         return None
     # The engine writes MB for MiB, and a comma for the point in some locales.
@@ -93,6 +107,12 @@ class _Incident:
         explained = self.cause() not in (Cause.NONE, Cause.UNKNOWN)
         return "\n".join(self.lines if explained else [*errors, *self.lines][:MAX_LINES])
 
+    def is_plain_error(self) -> bool:
+        """A failed connection does not count, since it follows many a crash."""
+        if self.cause() is not Cause.NONE or not self.errors:
+            return False
+        return is_plainly_not_memory(self.words()) and plain_error_in(self.words()) is not NETWORK
+
     def note(self, message: Message, backend: str) -> None:
         size, captured = _size(message), message.captured
         if size is not None:
@@ -123,11 +143,14 @@ class _Reader:
         self.warned = False
         self.stopping = False
 
-    def conclude(self, messages: Iterable[Message]) -> Failure:
+    def conclude(self, messages: Iterable[Message]) -> Finding:
         for message in messages:
             self.read(message)
+        ends_in_a_plain_error = self.incident.is_plain_error()
         self.close_incident()
-        return self.last or self.last_error or self.last_hint or Failure(Cause.NONE)
+        if self.last and not ends_in_a_plain_error:
+            return Finding(self.last, is_stray=False)
+        return Finding(self.last_error or self.last_hint or Failure(Cause.NONE), is_stray=True)
 
     def close_incident(self) -> None:
         incident, self.incident = self.incident, _Incident()

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from fitserve.diagnosis.cleaning import cleaned
+from fitserve.diagnosis.cleaning import printable
 from fitserve.diagnosis.rules.rule import Role, Rule
 from fitserve.diagnosis.stray_errors import stray_errors
 
@@ -40,7 +40,7 @@ class Message(Struct, frozen=True):
         if (newline := self.text.find(b"\n", self.start, last)) >= 0:
             last = newline
         line = self.text[first:last].decode(errors="ignore")
-        return " ".join("".join(char if char.isprintable() else " " for char in line).split()), self.offset + last
+        return printable(line), self.offset + last
 
 
 class _Search(Struct, frozen=True):
@@ -59,9 +59,9 @@ class Scanner:
     def __init__(self, rules: Iterable[Rule], *, finds_stray_errors: bool) -> None:
         self._rules, self._finds_stray_errors = rules, finds_stray_errors
 
-    def messages(self, chunks: Iterable[str]) -> Iterator[Message]:
+    def messages(self, cleaned: Iterable[str]) -> Iterator[Message]:
         covered = 0
-        for number, (text, first, last) in enumerate(_blocks(cleaned(chunks))):
+        for number, (text, first, last) in enumerate(_blocks(cleaned)):
             offset = number * BLOCK
             for _, rule, match in sorted(self._matches(text, first, last), key=lambda each: (each[2].start(), each[0])):
                 if offset + match.start() >= covered:

@@ -36,6 +36,19 @@ def _opening(words: str) -> Sign:
 
 
 _NO_ERROR = r'(?![ \\"]*(?:[-+]?\d*[.,]\d|0\b|\d{3}: |none\b|null\b|false\b|<nil>|success|no error|"(?![^,}\s])))'
+# A shell or a library may print these with no word such as "error".
+SYSTEM_ERRORS = (
+    "address already in use",
+    "command not found",
+    "could not resolve host",
+    "no space left on device",
+    "no such file or directory",
+    "permission denied",
+    "port is already allocated",
+    "too many open files",
+    "unknown flag",
+    "unrecognized option",
+)
 ENGINE_LEVEL = _sign("e ", r"(?:(?<=\.\d{3} e )|(?:(?<=^e )|(?<=[\d:|] e ))(?=[\w ()]{2,60}: ))", is_level=True)
 SIGNS = (
     ENGINE_LEVEL,
@@ -51,6 +64,7 @@ SIGNS = (
     _sign("failed", r'(?:(?<=^failed)|(?<=[:\]|] failed)|(?<=\d failed)|(?<="failed)) (?:to|with) ', Role.COMPLAINT),
     _sign("failed", r'(?<!\d failed)(?::(?! ?0\b)|!| \(| with | for |\.?(?=[\r"]|$))', Role.COMPLAINT),
     *map(_opening, ("cannot", "can't", "could not", "couldn't", "unable to", "invalid", "unsupported")),
+    *(_sign(words, "", Role.COMPLAINT) for words in SYSTEM_ERRORS),
 )
 
 # What the engine gets past by itself, and says without the level of a warning or with none at all.

@@ -232,9 +232,8 @@ class Cause(StrEnum):
         Row(
             blames=Blame.DEVICE | Blame.HOST | Blame.REQUEST,
             remedies=((r.once_smaller,),),
-            advice="The engine failed in a way that no rule names. Run it again with --verbose (llama.cpp: -v, "
-            "Ollama: OLLAMA_DEBUG=1, LocalAI: DEBUG=true) and read the lines before the failure. "
-            f"A lower {CONTEXT} rules out memory.",
+            advice="Something failed in a way that no rule names. Run it again with --verbose (llama.cpp: -v, "
+            "Ollama: OLLAMA_DEBUG=1, LocalAI: DEBUG=true) and read the lines before the failure.",
         ),
     )
     NOT_MEMORY = (

@@ -78,3 +78,13 @@ SERVER_ERRORS = (
         r"gin\] [^|\n]{10,40}\|  ?500 ",
     ),
 )
+
+# In a log of more than the engine, these would pass for a lost node, a GPU's failed step or a kill for memory.
+LOOKALIKES = (
+    *rules(
+        Role.ERROR,
+        r"failed to connect to [\w.-]{1,100}:(?:80|443|3128|8080|11434)(?![\d:/])",
+        r"failed with status 5\b(?<!buffer \d failed with status 5)(?<!buffer \d\d failed with status 5)",
+    ),
+    *rules(Role.STOPPING, r"failed (?:liveness|startup) probe", r"failed to exit within \d"),
+)

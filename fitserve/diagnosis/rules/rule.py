@@ -1,8 +1,9 @@
 """The form of a rule.
 
 A pattern is written in lower case and starts with plain text, which is what makes the search fast. It may capture
-`bytes` (exact), `size` and `unit` (rounded), `device` (a name), `index` (a CUDA-like device) or `backend`.
-Where two matches overlap, the one that starts first counts, then the one listed first.
+`bytes` (exact), `size` and `unit` (rounded), `mib` (with commas between thousands), `device` (a name), `index` (a
+CUDA-like device) or `backend`. Where two matches overlap, the one that starts first counts, then the one
+listed first.
 """
 
 from enum import Enum, auto
