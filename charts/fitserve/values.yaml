@@ -67,7 +67,11 @@ listen:
   host: 0.0.0.0
   port: 8080
 
+# Without apiKey, the chart refuses an Ingress, a LoadBalancer or a NodePort. true says that you mean it.
+exposeWithoutKey: false
+
 service:
+  # A LoadBalancer or a NodePort serves every path, /metrics included.
   type: ClusterIP
   port: 8080
   annotations: {}
@@ -85,8 +89,8 @@ ingress:
   className: ""
   host: ""
   tlsSecret: ""
-  # false leaves out /metrics too, which needs no key.
-  metrics: true
+  # true routes /metrics too, which needs no key.
+  metrics: false
   annotations: {}
 
 networkPolicy:

@@ -15,6 +15,11 @@
 {{- if .Values.nodes.count -}}
 {{- $_ := set $config "rpc" (include "fitserve.nodeEndpoints" . | splitList ",") -}}
 {{- end -}}
+{{- /* Without a key, the server takes a web page's requests only under a name that it knows as its own. */ -}}
+{{- if and .Values.ingress.enabled (not (include "fitserve.hasKey" .)) -}}
+{{- $hosts := $config.allowed_hosts | default list | toStrings -}}
+{{- $_ := set $config "allowed_hosts" (append $hosts .Values.ingress.host | uniq) -}}
+{{- end -}}
 {{- include "fitserve.tomlKeys" $config | trim }}
 {{- range .Values.config.models }}
 

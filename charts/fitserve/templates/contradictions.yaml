@@ -21,3 +21,7 @@
 {{- if gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas) -}}
 {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" -}}
 {{- end -}}
+{{- $exposure := include "fitserve.exposure" . -}}
+{{- if and $exposure (not (include "fitserve.hasKey" .)) (not .Values.exposeWithoutKey) -}}
+{{- fail (printf "%s without an API key lets anyone who reaches it use the server: name a Secret in apiKey.secret, or set exposeWithoutKey=true if you mean that" $exposure) -}}
+{{- end -}}

@@ -75,7 +75,7 @@ spec:
             {{- if .Values.apiKey.secret }}
             {{- include "fitserve.secretVariable" (list "FITSERVE_API_KEY" .Values.apiKey) | nindent 12 }}
             {{- end }}
-            {{- if (.Values.adminKey).secret }}
+            {{- if .Values.adminKey.secret }}
             {{- include "fitserve.secretVariable" (list "FITSERVE_ADMIN_KEY" .Values.adminKey) | nindent 12 }}
             {{- end }}
             {{- if .Values.hubToken.secret }}

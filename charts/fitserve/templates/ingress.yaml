@@ -1,7 +1,7 @@
 {{- if .Values.ingress.enabled }}
-{{- /* An Ingress cannot exclude a path, so this lists all but those that steer. Older releases' values lack `metrics`. */}}
+{{- /* An Ingress cannot exclude a path, so this lists all but those that steer. */}}
 {{- $paths := .Files.Get "files/ingress-paths.yaml" | fromYaml }}
-{{- $leftOut := eq (toString .Values.ingress.metrics) "false" | ternary "/metrics" "" }}
+{{- $leftOut := empty .Values.ingress.metrics | ternary "/metrics" "" }}
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:

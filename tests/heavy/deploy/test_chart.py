@@ -8,6 +8,9 @@ import pytest
 from tests.api.test_ingress_paths import STEERING_PATHS, routes_not_reached_by
 from tests.heavy.deploy.chart import CHART, ON, WITH_EVERY_EXTRA, WITH_GPU_AND_NODES, helm, pod_of, render
 
+INGRESS = {"ingress": ON | {"host": "llm.example"}}
+KEY, ON_PURPOSE = {"apiKey": {"secret": "keys"}}, {"exposeWithoutKey": True}
+
 
 def config_of(values):
     return tomllib.loads(render(values)["ConfigMap/fitserve"]["data"]["fitserve.toml"])
@@ -32,6 +35,7 @@ def test_lint_passes(values):
         ({"config": {"api_key": "would-be-in-a-ConfigMap"}}, "api_key"),
         ({"config": {"admin_key": "would-be-in-a-ConfigMap"}}, "admin_key"),
         ({"ingress": {"metrics": "no"}}, "metrics"),
+        ({"exposeWithoutKey": "false"}, "exposeWithoutKey"),
         ({"config": {"models": [{"id": "chat"}]}}, "model"),
         ({"ingress": ON}, "host"),
     ],
@@ -106,11 +110,70 @@ def test_the_grace_period_outlasts_the_drain():
     assert pod["terminationGracePeriodSeconds"] > 120 + int(container["lifecycle"]["preStop"]["exec"]["command"][1])
 
 
-@pytest.mark.parametrize(("values", "left_out"), [({}, set()), ({"metrics": False}, {"/metrics"})])
-def test_the_ingress_reaches_every_route_but_those_that_steer(values, left_out):
-    (rule,) = render({"ingress": ON | {"host": "llm.example"} | values})["Ingress/fitserve"]["spec"]["rules"]
-    paths = [(each["pathType"], each["path"]) for each in rule["http"]["paths"]]
+@pytest.mark.parametrize(("values", "left_out"), [({}, {"/metrics"}), ({"metrics": True}, set())])
+def test_the_ingress_reaches_every_route_but_metrics_and_those_that_steer(values, left_out):
+    (rule,) = render(KEY | {"ingress": INGRESS["ingress"] | values})["Ingress/fitserve"]["spec"]["rules"]
+    paths = [(entry["pathType"], entry["path"]) for entry in rule["http"]["paths"]]
     assert routes_not_reached_by(paths) == STEERING_PATHS | left_out
+
+
+def notes_of(values):
+    result = helm("install", "fitserve", CHART, "--dry-run=client", values=values)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.partition("NOTES:")[2]
+
+
+@pytest.mark.parametrize(
+    ("exposed", "words"),
+    [
+        (INGRESS, "an Ingress"),
+        ({"service": {"type": "LoadBalancer"}}, "a LoadBalancer Service"),
+        ({"service": {"type": "NodePort"}}, "a NodePort Service"),
+    ],
+)
+def test_it_is_exposed_only_with_a_key_or_on_purpose(exposed, words):
+    refused = helm("template", CHART, values=exposed)
+    assert refused.returncode != 0
+    assert f"{words} without an API key" in refused.stderr
+    assert "apiKey.secret" in refused.stderr and "exposeWithoutKey" in refused.stderr
+    assert "anyone" not in notes_of(exposed | KEY)
+    assert f"It has {words} and no key" in notes_of(exposed | ON_PURPOSE)
+
+
+def key_variable(**fields):
+    return {"env": [{"name": "FITSERVE_API_KEY"} | fields]}
+
+
+@pytest.mark.parametrize(
+    ("values", "is_key"),
+    [
+        (key_variable(valueFrom={"secretKeyRef": {"name": "keys", "key": "a"}}), True),
+        (key_variable(value="vault:keys#a"), True),
+        ({"config": {"api_key_file": "/models/keys"}}, True),
+        (key_variable(valueFrom={"secretKeyRef": {"name": "keys", "key": "a", "optional": True}}), False),
+        (key_variable(value=""), False),
+        ({"env": [{"name": "OTHER", "value": "1"}]}, False),
+        ({"adminKey": {"secret": "keys"}}, False),
+        ({"networkPolicy": ON}, False),
+    ],
+)
+def test_only_an_api_key_that_is_sure_to_be_there_counts(values, is_key):
+    result = helm("template", CHART, values=INGRESS | values)
+    assert (result.returncode == 0, "without an API key" in result.stderr) == (is_key, not is_key)
+
+
+@pytest.mark.parametrize(
+    ("values", "hosts"),
+    [
+        (INGRESS | ON_PURPOSE, ["llm.example"]),
+        (INGRESS | ON_PURPOSE | {"config": {"allowed_hosts": ["a", "llm.example"]}}, ["a", "llm.example"]),
+        (INGRESS | ON_PURPOSE | {"config": {"allowed_hosts": "a,b"}}, ["a,b", "llm.example"]),
+        (INGRESS | KEY, None),
+        (ON_PURPOSE, None),
+    ],
+)
+def test_without_a_key_the_server_knows_the_ingress_host_as_its_own(values, hosts):
+    assert config_of(values).get("allowed_hosts") == hosts
 
 
 def test_only_the_server_may_reach_the_nodes():
