@@ -4,7 +4,6 @@ import shlex
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
-from urllib.parse import urlsplit
 
 from fitserve.launch.agents import AGENTS, Endpoint
 from fitserve.launch.errors import LaunchError
@@ -12,23 +11,18 @@ from fitserve.process.child import STOP_SIGNALS
 
 NO_KEY = "unused"  # agents insist on one
 ADMIN_KEY = "FITSERVE_ADMIN_KEY"
-PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 
 
 class AgentCommand:
     def __init__(
         self, name: str, endpoint: Endpoint, key: str | None, arguments: Sequence[str], environ: Mapping[str, str]
     ) -> None:
-        flags, variables = AGENTS[name].invoke(endpoint, environ)
-        self._words, self._environ = [name, *flags, *arguments], environ
+        words, variables = AGENTS[name].invoke(endpoint, arguments, environ)
+        self._words, self._environ = [name, *words], environ
         self._key_variable, self._has_key = AGENTS[name].key_variable, key is not None
-        self._variables = {**variables, self._key_variable: key or NO_KEY}
+        self._variables = {**variables, **_without_proxy(endpoint.host, environ), self._key_variable: key or NO_KEY}
         if ADMIN_KEY in environ:  # an agent runs whatever its model writes
             self._variables[ADMIN_KEY] = None
-        if any(each.lower() in PROXIES for each in environ):  # prompts for a local model must not go through one
-            direct = environ.get("no_proxy") or environ.get("NO_PROXY")
-            hosts = direct if direct == "*" else ",".join(filter(None, [direct, urlsplit(endpoint.url).hostname]))
-            self._variables |= {"no_proxy": hosts, "NO_PROXY": hosts}
 
     def as_script(self) -> str:
         values = {name: None if value is None else shlex.quote(value) for name, value in self._variables.items()}
@@ -48,3 +42,11 @@ class AgentCommand:
             signal.signal(number, lambda got, _: None if got == signal.SIGINT else agent.send_signal(got))
         status = agent.wait()
         return status if status >= 0 else 128 - status
+
+
+def _without_proxy(host: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Keep the server out of any proxy's reach, even with none in the environment: an agent's settings may name one."""
+    direct = environ.get("no_proxy") or environ.get("NO_PROXY")
+    hosts = f"{direct},{host}" if direct else host
+    # Most programs read no_proxy first, and know "*" only alone. Codex reads NO_PROXY, where "*" matches no address.
+    return {"no_proxy": "*" if direct == "*" else hosts, "NO_PROXY": hosts}

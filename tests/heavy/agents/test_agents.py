@@ -4,32 +4,10 @@ import json
 
 import pytest
 
+from tests.heavy.agents.desk import FINISHED, READS, TASK, UNATTENDED, call, reading
 from tests.rig.server import free_port
 
 pytestmark = pytest.mark.timeout(900)  # the first test on a machine installs the agents
-
-TASK = "Look at the notes."
-UNATTENDED = {
-    "claude": ("-p", TASK),
-    "codex": ("exec", "--skip-git-repo-check", TASK),
-    "opencode": ("run", "--pure", TASK),
-    "pi": ("-p", TASK),
-}
-READS = {"claude": ("Read", "file_path"), "opencode": ("read", "filePath"), "pi": ("read", "path")}
-FINISHED = "All is done."
-
-
-def call(name, **arguments):
-    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
-
-
-def reading(agent, path):
-    if agent == "codex":  # its shell needs namespaces, which a container may lack
-        return call("view_image", path=str(path))
-    name, parameter = READS[agent]
-    return call(name, **{parameter: str(path)})
 
 
 def requests_in(log):
