@@ -52,6 +52,8 @@ class Tensor(ctypes.Structure):
         ("shape", ctypes.c_int64 * 4),
         ("strides_and_operation", c_size_t * 13),
         ("sources", c_void_p * 3),
+        ("other_sources_view_and_data", c_void_p * 10),
+        ("name", ctypes.c_char * 64),
     )
 
 

@@ -25,7 +25,7 @@ def offsets(struct, ours, **fields):
 
 A = assumed_gpu
 IN_THE_HEADERS = {
-    **offsets("ggml_tensor", library.Tensor, type="type", buffer="buffer", shape="ne", sources="src"),
+    **offsets("ggml_tensor", library.Tensor, type="type", buffer="buffer", shape="ne", sources="src", name="name"),
     **offsets("ggml_init_params", library.InitParams, buffer="mem_buffer", no_alloc="no_alloc"),
     **offsets("ggml_backend_dev_props", library.DeviceProperties, free="memory_free", total="memory_total"),
     **offsets("ggml_backend_dev_props", library.DeviceProperties, pci_id="device_id", mmap_support="caps.mmap_support"),
@@ -34,6 +34,7 @@ IN_THE_HEADERS = {
     **words("ggml_backend_device", iface__get_buffer_type=A.BUFFER_TYPE, iface__offload_op=A.OFFLOAD_OP),
     **words("ggml_backend_device", iface__supports_buft=A.SUPPORTS_BUFFER_TYPE),
     **words("ggml_backend_buffer_type", iface__get_alloc_size=A.ALLOC_SIZE, iface__is_host=A.IS_HOST, device=A.OWNER),
+    "GGML_MAX_NAME": library.Tensor.name.size,
     "sizeof(ggml_backend_device)": A.DEVICE_WORDS * WORD,
     "sizeof(ggml_backend_buffer_type)": A.BUFFER_TYPE_WORDS * WORD,
     "sizeof(llama_model_params)": ctypes.sizeof(library.llama.llama_model_params),
