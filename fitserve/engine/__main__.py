@@ -29,13 +29,16 @@ def main() -> None:
 
     try:
         from fitserve.engine.channel import Channel
+        from fitserve.messages import Notice
 
         channel = Channel(sys.stdin.buffer, outgoing)
-        if folder := _option("--engine"):
-            try:
-                other_build.use(Path(folder))
-            except BadInputError as error:
-                channel.refuse_all(str(error))
+        try:
+            if folder := _option("--engine"):
+                other_build.use(Path(folder), warn=lambda text: channel.send(Notice(text)))
+            else:
+                other_build.use_installed()
+        except BadInputError as error:
+            channel.refuse_all(str(error))
 
         from fitserve.engine.library import llama
         from fitserve.engine.log import INFO, engine_log

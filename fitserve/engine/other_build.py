@@ -1,17 +1,38 @@
-"""Make the binding load another build of the engine. This must run before the binding is imported."""
+"""Load the installed build of the engine or another, or say why it cannot be. This runs before the binding's import."""
 
 import ctypes
 import os
-from contextlib import suppress
+import re
+import shlex
+import sys
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fitserve.errors import BadInputError
+
+T = TypeVar("T")
 
 PLACES = ("", "lib", "lib64", "bin", "build/bin", "llama_cpp/lib")
 SUFFIXES = ("so", "dylib")
 LIBRARY_VARIABLES = ("LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB")
+TOOLKIT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")
+
+MISSING_LIBRARY = re.compile(r"([\w.+-]+): cannot open shared object file")
+CUDA_LIBRARY = re.compile(r"lib(?:cudart|cublas|cublasLt)\.so\.(\d+)")
+REINSTALL = "install what it needs, or install the engine again with ENGINE=source, as docs/installing.md says"
+ROCM_FIX = "install ROCm's HIP runtime and hipBLAS, in the release that the engine was built for"
+LIBRARY_FIXES = {
+    "libcuda": "install NVIDIA's driver, or give the container a GPU (docker run --gpus all), or use a CPU build",
+    "libvulkan": "install the Vulkan loader and a driver (on Debian: apt install libvulkan1 mesa-vulkan-drivers)",
+    "libgomp": "install GCC's OpenMP runtime (on Debian: apt install libgomp1)",
+    "libamdhip64": ROCM_FIX,
+    "libhipblas": ROCM_FIX,
+    "librocblas": ROCM_FIX,
+}
 
 
 class Version(NamedTuple):
@@ -30,23 +51,34 @@ class Version(NamedTuple):
 PINNED = Version("1.0.0", "f5e6915")  # the llama.cpp in our llama-cpp-python, whose structs the binding mirrors
 
 
-def use(folder: Path) -> None:
+def use_installed() -> None:
+    """Raises `BadInputError`, with the cause and the fix, if the engine does not load."""
+    try:
+        _with_cuda_libraries(partial(import_module, "fitserve.engine.library"))
+    except (OSError, RuntimeError, ImportError, AttributeError) as error:
+        problem = _missing_library(error) or f"cannot be loaded ({error}); {REINSTALL}"
+        raise BadInputError(f"the engine {problem}") from None
+
+
+def use(folder: Path, warn: Callable[[str], None]) -> None:
     """Raises `BadInputError`, having called nothing of a foreign build but its version."""
     found = (folder / place / f"libllama.{suffix}" for place in PLACES for suffix in SUFFIXES)
     if not (path := next(filter(Path.is_file, found), None)):
         raise BadInputError(f"--engine {folder} holds no libllama; name a build made with -DBUILD_SHARED_LIBS=ON")
     advice = f"build llama.cpp at commit {PINNED.commit}"
     try:
-        if not (version := version_of(_load(path))).matches(PINNED):
+        library, backend_problems = _load(path)
+        if not (version := version_of(library)).matches(PINNED):
             raise BadInputError(f"--engine {folder} is llama.cpp {version}, and fitserve needs {PINNED}; {advice}")
         os.environ.update(dict.fromkeys(LIBRARY_VARIABLES, str(path.parent)))
         import_module("fitserve.engine.library")
     except OSError as error:
-        raise BadInputError(
-            f"--engine {folder} cannot be loaded ({error}); install what it needs, or {advice}"
-        ) from None
+        problem = _missing_library(error) or f"cannot be loaded ({error}); install what it needs, or {advice}"
+        raise BadInputError(f"--engine {folder} {problem}") from None
     except AttributeError as error:
         raise BadInputError(f"--engine {folder} is not llama.cpp {PINNED} ({error}); {advice}") from None
+    for problem in backend_problems:
+        warn(f"--engine {folder} runs without {problem}")
 
 
 def version_of(library: ctypes.CDLL) -> Version:
@@ -58,10 +90,63 @@ def version_of(library: ctypes.CDLL) -> Version:
     return Version(text("llama_version").partition("-")[0], text("ggml_commit").removesuffix("-dirty"))
 
 
-def _load(path: Path) -> ctypes.CDLL:
-    """What it links to comes first, since an installed build has no search path and would find the system's."""
+def _load(path: Path) -> tuple[ctypes.CDLL, list[str]]:
+    """Load libllama, and say which separate backends lack CUDA's libraries. The engine would skip those in silence.
+
+    What it links to comes first, since an installed build has no search path and would find the system's.
+    """
+    problems = {}
     for pattern in ("libggml-base", "libggml-*", "libggml"):
         for library in sorted(path.parent.glob(pattern + path.suffix)):
-            with suppress(OSError):
-                ctypes.CDLL(str(library))
-    return ctypes.CDLL(str(path))
+            try:
+                _with_cuda_libraries(partial(ctypes.CDLL, str(library)))
+            except OSError as error:
+                if CUDA_LIBRARY.match(_missing_name(error)):
+                    problems[library] = f"{library.name}, which {_missing_library(error)}"
+    return _with_cuda_libraries(partial(ctypes.CDLL, str(path))), list(problems.values())
+
+
+def _with_cuda_libraries(load: Callable[[], T]) -> T:
+    """Call `load`, and give it CUDA's libraries from places that the system's loader does not search."""
+    given = set()
+    while True:
+        try:
+            return load()
+        except (OSError, RuntimeError) as error:
+            name = _missing_name(error)
+            path = _find_cuda_library(name) if CUDA_LIBRARY.match(name) else None
+            if path is None or path in given:
+                raise
+            given.add(path)
+            _with_cuda_libraries(partial(ctypes.CDLL, str(path)))  # the loader then knows it by its name
+
+
+def _find_cuda_library(name: str) -> Path | None:
+    """Among NVIDIA's Python packages, or else in a toolkit."""
+    packages = (folder for entry in sys.path for folder in sorted(Path(entry).glob("nvidia/*/lib")))
+    toolkits = [Path(os.environ[variable]) for variable in TOOLKIT_VARIABLES if os.environ.get(variable)]
+    toolkits += sorted(Path("/usr/local").glob("cuda*"))
+    folders = [*packages, *(toolkit / place for toolkit in toolkits for place in ("lib64", "lib"))]
+    return next((folder / name for folder in folders if os.access(folder / name, os.R_OK)), None)
+
+
+def _missing_name(error: Exception) -> str:
+    missing = MISSING_LIBRARY.search(str(error))
+    return missing[1] if missing else ""
+
+
+def _missing_library(error: Exception) -> str:
+    """What the engine needs and how to get it. Empty unless the error is about a library that fitserve knows."""
+    name = _missing_name(error)
+    if cuda := CUDA_LIBRARY.match(name):
+        requirement = f"cuda-toolkit[cudart,cublas]=={cuda[1]}.*"
+        return f"needs CUDA {cuda[1]}'s runtime and cuBLAS, but {name} is missing; run: {_install_command(requirement)}"
+    if fix := LIBRARY_FIXES.get(name.partition(".")[0]):
+        return f"needs {name}, which is missing; {fix}"
+    return ""
+
+
+def _install_command(requirement: str) -> str:
+    if find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", requirement])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, requirement])  # uv's environments lack pip
