@@ -39,5 +39,6 @@ USER 10001:10001
 WORKDIR /var/lib/fitserve
 VOLUME /var/lib/fitserve
 EXPOSE 8080
-ENTRYPOINT ["fitserve"]
+# A worker that dies orphans its intake processes, which only an init reaps. -s lets tini do so under another init too.
+ENTRYPOINT ["tini", "-s", "--", "fitserve"]
 CMD ["serve"]

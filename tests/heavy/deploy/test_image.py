@@ -5,16 +5,18 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.heavy.deploy.chart import CHART, ROOT, pod_of, render
 from tests.heavy.deploy.daemons import get, running
 from tests.rig import model
 from tests.rig.files import ENGINE_VERSION, run
-from tests.rig.server import free_port
+from tests.rig.server import free_port, wait_until
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 COPIED = re.findall(r"^COPY (?!--from)(.+) \S+$", DOCKERFILE, re.MULTILINE)
@@ -23,6 +25,9 @@ SOURCES = [name for line in COPIED for name in line.split()]
 
 def instruction(name):
     return re.findall(rf"^{name} (.+)$", DOCKERFILE.rpartition("\nFROM ")[2], re.MULTILINE)
+
+
+ENTRYPOINT = json.loads(instruction("ENTRYPOINT")[0])
 
 
 def cached_wheel():
@@ -65,7 +70,7 @@ def test_an_unprivileged_user_serves_from_the_clean_prefix(root, tmp_path_factor
         user = {"user": uid, "group": gid, "extra_groups": []}
     variables = (line.replace("=/", f"={root}/").replace("$PATH", os.defpath) for line in instruction("ENV"))
     environment = dict(line.split("=") for line in variables)
-    command = json.loads(instruction("ENTRYPOINT")[0]) + json.loads(instruction("CMD")[0])
+    command = ENTRYPOINT + json.loads(instruction("CMD")[0])
     port = free_port()
 
     with running(
@@ -86,6 +91,54 @@ def test_an_unprivileged_user_serves_from_the_clean_prefix(root, tmp_path_factor
     assert (home / "state/ledger.sqlite3").stat().st_uid != 0
 
 
+@pytest.fixture
+def environment(tmp_path):
+    """In which the entry point finds the tests' own fitserve."""
+    path = f"{Path(sys.executable).parent}:{os.defpath}"
+    return os.environ | {"PATH": path, "FITSERVE_STATE_DIR": str(tmp_path)}
+
+
+def test_the_init_reaps_what_a_dead_worker_leaves(environment, tmp_path):
+    port = free_port()
+    command = *ENTRYPOINT, "serve", model("tiny-sliding"), f"--port={port}"
+    log = tmp_path / "server.log"
+    with running(*command, log=log, ready=lambda: get(port, "/readyz").is_success, env=environment) as process:
+        init = psutil.Process(process.pid)
+        (front,) = init.children()
+        (worker,) = (child for child in front.children() if "fitserve.engine" in child.cmdline())
+        orphans = worker.children(recursive=True)
+        assert orphans
+
+        init.suspend()  # to see that they come to it, and not to this machine's own init
+        try:
+            worker.kill()
+            wait_until(lambda: orphans[0].status() == psutil.STATUS_ZOMBIE and orphans[0].ppid() == init.pid)
+        finally:
+            init.resume()
+        wait_until(lambda: init.children() == [front] and not any(orphan.is_running() for orphan in orphans))
+
+        process.terminate()
+        assert process.wait(30) == 0
+
+
+@pytest.mark.parametrize(("words", "status"), [(["serve", "/absent.gguf", "--port=0"], 1), (["--version"], 0)])
+def test_the_exit_status_passes_through_the_init(environment, words, status):
+    assert subprocess.run([*ENTRYPOINT, *words], env=environment, capture_output=True).returncode == status
+
+
+@pytest.mark.parametrize("variant", ["cpu", "cuda", "vulkan"])
+def test_each_variant_installs_the_init(tmp_path, variant):
+    (tmp_path / "apt-get").symlink_to(shutil.which("echo"))
+    command = [ROOT / "scripts/image-packages", "run", variant]
+    assert ENTRYPOINT[0] in subprocess.check_output(command, env={"PATH": str(tmp_path)}, text=True).split()
+
+
+def test_the_charts_server_and_nodes_go_through_the_init():
+    objects = render({"nodes": {"count": 1}}).values()
+    pods = [pod_of(workload)["spec"] for workload in objects if workload["kind"] in ("Deployment", "StatefulSet")]
+    assert [container.get("command") for pod in pods for container in pod["containers"]] == [None, None]
+
+
 def test_the_context_has_all_that_is_copied():
     allowed = re.findall(r"^!(.+)$", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     assert sorted(allowed) == sorted(SOURCES)
@@ -95,7 +148,7 @@ def test_the_chart_expects_this_image():
     pod = pod_of(render({})["Deployment/fitserve"])["spec"]
     (container,) = pod["containers"]
     assert instruction("USER") == ["{runAsUser}:{runAsGroup}".format_map(pod["securityContext"])]
-    assert {f"{each['name']}={each['value']}" for each in container["env"]} <= set(instruction("ENV"))
+    assert {f"{entry['name']}={entry['value']}" for entry in container["env"]} <= set(instruction("ENV"))
     assert instruction("VOLUME")[0] in [mount["mountPath"] for mount in container["volumeMounts"]]
 
 
