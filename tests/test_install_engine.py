@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tarfile
@@ -17,6 +18,7 @@ from pathlib import Path
 import pytest
 
 from fitserve.engine.library import FOLDER
+from tests.rig.files import run
 
 SCRIPT = Path(__file__).parent.parent / "scripts" / "install-engine"
 VERSION = version("llama-cpp-python")
@@ -32,6 +34,28 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
         wheel.writestr(info + "/RECORD", "")
     return name
 """
+FULL_GPU = """
+void llama_backend_init() {}
+long ggml_backend_dev_by_type() { return 1; }
+long ggml_backend_dev_init() { return 0; }
+long ggml_init() { return 0; }
+"""
+
+
+def write_wheel(folder, name, release, files, metadata=""):
+    """With a page that lists it, as an index has."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path, info = folder / f"{name}-{release}-py3-none-any.whl", f"{name}-{release}.dist-info"
+    files = files | {
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {release}\n{metadata}",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/RECORD": "",
+    }
+    with zipfile.ZipFile(path, "w") as wheel:
+        for file, content in files.items():
+            wheel.writestr(file, content)
+    (folder / "index.html").write_text(f'<a href="{path.name}">{path.name}</a>')
+    return path
 
 
 class Machine:
@@ -66,7 +90,23 @@ class Machine:
         (self.folder / "bin" / name).write_text(f"#!/bin/sh\necho '{prints}'\n")
         (self.folder / "bin" / name).chmod(0o755)
 
-    def install(self, **variables: str) -> subprocess.CompletedProcess:
+    def add_cuda(self, *, toolkit: bool) -> None:
+        self.add_program("nvidia-smi", "GPU 0: NVIDIA L4 (UUID: GPU-1) CUDA Version: 12.4")
+        if toolkit:
+            self.add_program("nvcc", "release 12.4")
+
+    def add_wheel_that_needs_cuda(self) -> None:
+        """A cu124 wheel that sees a full GPU once it has CUDA's runtime, and NVIDIA's package of that runtime."""
+        runtime, source = "libcudart.so.99", self.folder / "full_gpu.c"
+        source.write_text(FULL_GPU)
+        run("cc", "-shared", "-fPIC", source, f"-Wl,-soname,{runtime}", "-o", runtime, cwd=self.folder)
+        run("cc", "-shared", "-fPIC", source, "-Wl,--no-as-needed", runtime, "-o", "libllama.so", cwd=self.folder)
+        with zipfile.ZipFile(next(self.folder.glob("prebuilt/cu124/*/*.whl")), "a") as wheel:
+            wheel.write(self.folder / "libllama.so", "llama_cpp/lib/libllama.so")
+        files = {f"nvidia/cuda_runtime/lib/{runtime}": (self.folder / runtime).read_bytes()}
+        write_wheel(self.folder / "source/cuda-toolkit", "cuda_toolkit", "12.4.1", files)
+
+    def install(self, *command: object, **variables: str) -> subprocess.CompletedProcess:
         environment = {
             "PATH": str(self.folder / "bin"),
             "HOME": str(self.folder),
@@ -75,8 +115,8 @@ class Machine:
             "PIP_INDEX_URL": (self.folder / "source").as_uri(),
             "ENGINE_INDEX": (self.folder / "prebuilt").as_uri(),
         }
-        command = [sys.executable, SCRIPT, self.folder / "venv/bin/python"]
-        return subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+        words = [sys.executable, SCRIPT, *(command or [self.folder / "venv/bin/python"])]
+        return subprocess.run(words, env=environment | variables, capture_output=True, text=True)
 
     def flags(self) -> str:
         return (self.site / "engine_flags.txt").read_text()
@@ -132,7 +172,53 @@ def test_the_wheel_follows_the_driver_and_a_compile_says_why_none_would_do(machi
     if driver == "11.8":
         machine.add_working_wheel("cu118")
     said = machine.install(ENGINE_INDEX=index).stdout
-    assert [each for each in reasons if each in said] == reasons and "-DGGML_CUDA=ON" in machine.flags()
+    assert [reason for reason in reasons if reason in said] == reasons and "-DGGML_CUDA=ON" in machine.flags()
+
+
+@pytest.fixture
+def closed_index():
+    """A port that is ours, and on which nothing listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
+
+
+@pytest.mark.parametrize(
+    ("engine", "backend"),
+    [("auto", "CUDA"), ("prebuilt-cu124", "CUDA"), ("prebuilt-vulkan", "VULKAN"), ("prebuilt", "RPC")],
+)
+def test_with_the_index_down_the_same_backend_is_compiled_and_stays(machine, closed_index, engine, backend):
+    machine.add_cuda(toolkit=True)
+    assert machine.install(ENGINE=engine, ENGINE_INDEX=closed_index).returncode == 0
+    assert machine.flags().endswith(f"-DGGML_{backend}=ON")
+    assert machine.install(ENGINE_INDEX=closed_index).stdout == ""
+
+
+def test_a_gpu_that_an_outage_left_idle_gets_its_wheel_and_libraries_later(machine, closed_index):
+    machine.add_cuda(toolkit=False)
+    machine.add_wheel_that_needs_cuda()
+    assert "NVIDIA L4 STAYS UNUSED" in machine.install(ENGINE_INDEX=closed_index).stdout.splitlines()[-1]
+    assert machine.flags() == "-DGGML_RPC=ON"
+
+    assert "STAYS UNUSED" not in machine.install().stdout
+    assert machine.flags() == "prebuilt"
+    assert (machine.site / "nvidia/cuda_runtime/lib/libcudart.so.99").exists()
+
+
+def test_no_other_source_of_pips_stands_in_for_a_gpus_wheel(machine, closed_index):
+    wheel = write_wheel(machine.folder / "other/llama-cpp-python", "llama_cpp_python", VERSION, {})
+    config = machine.folder / "pip.conf"
+    config.write_text(f"[global]\nextra-index-url = {wheel.parents[1].as_uri()}\nfind-links = {wheel.parent}\n")
+    result = machine.install(ENGINE="prebuilt-cu124", ENGINE_INDEX=closed_index, PIP_CONFIG_FILE=str(config))
+    assert result.returncode == 1 and "out of reach" in result.stderr.splitlines()[-1]
+
+
+def test_a_tool_is_not_run_without_an_engine_and_its_failure_is_ours(machine, closed_index):
+    assert "uv is not on PATH" in machine.install("uv", "tool", "install", ".").stderr
+    machine.add_program("uv", "uv ran'; exit '7")
+    result = machine.install("uv", "tool", "install", ".", ENGINE="prebuilt-cu124", ENGINE_INDEX=closed_index)
+    assert result.returncode == 1 and "uv ran" not in result.stdout
+    assert machine.install("uv", "tool", "install", ".", ENGINE="prebuilt-cu124").returncode == 7
 
 
 def test_a_prebuilt_wheel_stays_chosen(machine):
