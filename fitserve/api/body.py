@@ -27,7 +27,7 @@ HALF_AN_EMOJI = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 BYTES_PER_VALUE = 100
-MOST_DECODED_BYTES = 256 * limits.MIB  # so that any body within the limits passes when it is alone
+BASE64_STRING = re.compile(rb'(?<!\\)"(?:data:[\w/+.-]{1,100};base64,)?[A-Za-z0-9+/=]{4096,}+"')
 QUOTED_LENGTH = 300  # a decoder's message can quote a value of any size
 
 
@@ -49,9 +49,12 @@ async def read_body(request: Request[Any, Any, Any], allowance: Allowance | None
 
 def decoded_size(body: bytes | bytearray) -> int:
     """Check the JSON's limits, and estimate the memory that it takes from here to its prompt."""
-    # One character past ASCII can make every character of its string four bytes wide.
-    copies = 2 if body.isascii() and b"\\u" not in body else 6
-    return min(MOST_DECODED_BYTES, copies * len(body) + BYTES_PER_VALUE * _count_values(body))
+    size = 2 * len(body) + BYTES_PER_VALUE * _count_values(body)
+    if not body.isascii() or b"\\u" in body:
+        # One character past ASCII can make every character of its string four bytes wide.
+        pictures = sum(match.end() - match.start() for match in BASE64_STRING.finditer(body))
+        size += 4 * (len(body) - pictures)
+    return size
 
 
 def decode_body(body: bytes | bytearray, kind: type[T], unsupported: Mapping[str, Unsupported]) -> T:

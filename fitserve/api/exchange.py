@@ -133,7 +133,8 @@ class Exchange:
 
     async def _decode(self, body: bytearray, kind: type[T], unsupported: Mapping[str, Unsupported]) -> T:
         self._is_large = len(body) > LARGE_BYTES
-        self.allowance.take(await self.compute(lambda: decoded_size(body)))
+        self.allowance.take(copies := 2 * len(body))  # which measuring it makes
+        self.allowance.take(await self.compute(lambda: decoded_size(body)) - copies)
         request = await self.compute(lambda: decode_body(body, kind, unsupported))
         body.clear()
         return request

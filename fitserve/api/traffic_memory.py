@@ -1,16 +1,25 @@
 """A bound on the memory that all requests together hold, in the front and in workers."""
 
+import asyncio
 from collections.abc import Callable
 
 from fitserve.api import limits
 from fitserve.api.errors import ApiError
 from fitserve.fit.traffic import TrafficBounds
+from fitserve.process import heap
 
 
 class TrafficMemory:
     def __init__(self, bounds: Callable[[], TrafficBounds]) -> None:
         self.bounds = bounds
         self.used = 0
+        self._freed = 0  # since the heap last gave memory back
+
+    def released(self, size: int) -> None:
+        self._freed += size
+        if self._freed > self.bounds().requests // 4:
+            self._freed = 0
+            asyncio.get_running_loop().call_soon(heap.give_back)  # once the request's own frames are gone
 
 
 class Allowance:
@@ -40,6 +49,7 @@ class Allowance:
         self._settle(max(0, self._held - size))
 
     def release(self) -> None:
+        self._memory.released(self._counted)
         self._settle(0)
 
     def _settle(self, held: int) -> None:

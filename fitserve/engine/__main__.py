@@ -9,9 +9,11 @@ from pathlib import Path
 
 from fitserve.engine import other_build
 from fitserve.errors import BadInputError
+from fitserve.process import heap
 from fitserve.process.card_view import CardView
 from fitserve.process.child import die_with_parent, leave_stopping_to_the_front
 
+MAPPED_BLOCK_BYTES = 4 * 2**20  # more than the arrays that sampling makes for each token
 THREAD_STACK_BYTES = 8 * 2**20  # what Linux usually gives; compiling a grammar recurses
 
 
@@ -20,6 +22,7 @@ def main() -> None:
     die_with_parent()
     with suppress(OSError):  # when memory runs out, the kernel should take this process and leave the front
         Path("/proc/self/oom_score_adj").write_text("1000")
+    heap.map_blocks_over(MAPPED_BLOCK_BYTES)
     threading.stack_size(THREAD_STACK_BYTES)
     outgoing = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever the engine prints must not corrupt a message

@@ -135,15 +135,21 @@ def context_breakdown(context: int) -> list[list[int]]:
     return entries
 
 
-def projector_usage(library: Any, path: bytes, params: ctypes.Structure) -> tuple[list[list[int]], int]:
-    """Each device's handle and bytes, and how many tokens of an image must fit in one ubatch."""
+class ProjectorUsage(NamedTuple):
+    sizes: list[list[int]]  # each device's handle and bytes
+    min_ubatch: int = 1  # more where an image must fit in one
+    image_tokens: int = 0  # the most, where that depends on an image's size
+
+
+def projector_usage(library: Any, path: bytes, params: ctypes.Structure) -> ProjectorUsage:
     if LAYOUT is None or not hasattr(library, PROJECTOR_USAGE):
-        return [], 1
+        return ProjectorUsage([])
     returned = declare(library, PROJECTOR_USAGE, Returned, c_char_p, type(params))(path, params)
     after_map = LAYOUT.size * WORD
     image_tokens = ctypes.c_int.from_buffer(returned, after_map).value
     in_one_ubatch = ctypes.c_bool.from_buffer(returned, after_map + ctypes.sizeof(ctypes.c_int)).value
-    return _drain(library, LAYOUT, returned, values=1), max(1, image_tokens) if in_one_ubatch else 1
+    sizes = _drain(library, LAYOUT, returned, values=1)
+    return ProjectorUsage(sizes, max(1, image_tokens) if in_one_ubatch else 1, max(0, image_tokens))
 
 
 def model_tensors(model: int) -> list[int]:

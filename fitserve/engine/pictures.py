@@ -18,13 +18,16 @@ from fitserve.engine.log import engine_log
 from fitserve.engine.model_file import ModelFile
 from fitserve.errors import BadInputError
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.memory import Memory, Usage, combined
+from fitserve.fit.memory import HOST, Memory, Usage, combined
 from fitserve.fit.settings import Settings
+from fitserve.fit.traffic import MOST_PIXELS
 from fitserve.intake.pictures import decoded
 
 mtmd, mtmd_library = multimodal()
 
 TEXT_CHUNK = 0
+SAMPLED_TOKENS = (64, 144, 256)  # squares, within the size of every projector's own dry run
+MOST_TOKENS = MOST_PIXELS // 28**2
 PROOF_SIDES = (2048, 1024, 512, 224)  # the intake lets no more pixels through than the first has
 
 
@@ -67,10 +70,25 @@ class ProjectorFile:
     def _usage(self, settings: Settings) -> tuple[Memory, int]:
         key = _device_for(settings), settings.flash_attn
         if key not in self._usages:
-            sizes, min_ubatch = projector_usage(mtmd_library, self.path, self.params(settings, threads=1))
-            memory = combined(Usage(self._devices.name_of(device), weights=size) for device, size in sizes)
-            self._usages[key] = memory, min_ubatch
+            sizes, min_ubatch, tokens = projector_usage(mtmd_library, self.path, self.params(settings, threads=1))
+            usages = [Usage(self._devices.name_of(device), weights=size) for device, size in sizes]
+            if tokens > SAMPLED_TOKENS[-1] and not settings.projector_on_gpu:  # on a GPU, the load proves it
+                growth = self._bytes_for(min(tokens, MOST_TOKENS), settings) - sum(size for _, size in sizes)
+                usages.append(Usage(HOST, compute=max(0, growth)))
+            self._usages[key] = combined(usages), min_ubatch
         return self._usages[key]
+
+    def _bytes_for(self, tokens: int, settings: Settings) -> int:
+        """The engine's dry run is of a smaller image than the largest, and attention grows with the square."""
+        sizes = []
+        for sample in SAMPLED_TOKENS:
+            params = self.params(settings, threads=1)
+            params.image_min_tokens, params.image_max_tokens = 1, sample
+            sizes.append(sum(size for _, size in projector_usage(mtmd_library, self.path, params).sizes))
+        if not all(sizes):
+            return 0
+        parabola, line = (np.polyfit(SAMPLED_TOKENS, sizes, degree) for degree in (2, 1))
+        return int(max(np.polyval(parabola, tokens), np.polyval(line, tokens)))
 
 
 class Projector:

@@ -13,7 +13,7 @@ QUICK_INTAKES = 3  # processes, beside the one for slow calls
 INTAKE_PROCESSES_BYTES = 40 * MiB  # what forks copy of their parent's pages, and their libraries
 CONNECTION_BYTES = 224 * KiB  # headers, and what is read or written ahead
 UNREAD_TOKEN_BYTES = 130
-BYTES_PER_PIXEL = 40  # in a worker, from a picture's decoding to the projector's input
+BYTES_PER_PIXEL = 32  # in a worker, from a picture's decoding to the projector's input
 MOST_PIXELS = 2048 * 2048  # about the most that a projector looks at
 
 

@@ -52,9 +52,9 @@ def test_every_buffer_is_read(engine, count):
 
 @with_each_abi
 def test_a_projectors_sizes_and_the_fields_after_them_are_read(engine):
-    sizes, min_ubatch = projector_usage(engine, b"projector.gguf")
+    sizes, min_ubatch, _ = projector_usage(engine, b"projector.gguf")
     assert (sorted(sizes), min_ubatch) == ([[1, 100], [2, 200]], 256)
-    assert projector_usage(engine, b"") == ([], 1)
+    assert projector_usage(engine, b"") == ([], 1, 0)
 
 
 @with_each_abi

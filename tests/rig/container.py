@@ -19,7 +19,7 @@ class Container:
     def __init__(self, folder: Path, limit_mib: int, *, limit_known: bool = True) -> None:
         self.folder = folder
         self.limit = limit_mib * 2**20
-        self.kills = 0
+        self.kills = self.peak = 0
         self.environment = {"FITSERVE_CGROUP_DIR": str(folder)}
         folder.mkdir(parents=True, exist_ok=True)
         replace(folder / "memory.max", self.limit if limit_known else "max")
@@ -40,7 +40,8 @@ class Container:
 
     def _watch(self, process: subprocess.Popen, done: threading.Event) -> None:
         while not done.wait(0.02) and process.poll() is None:
-            used = _anonymous_bytes(process.pid)
+            used = anonymous_bytes(process.pid)
+            self.peak = max(self.peak, used)
             self._publish(used)
             if used > self.limit:
                 self.kills += 1
@@ -52,12 +53,13 @@ class Container:
         replace(self.folder / "memory.stat", f"anon {used}\nfile 0\nactive_file 0\ninactive_file 0")
 
 
-def _anonymous_bytes(pid: int) -> int:
+def anonymous_bytes(pid: int) -> int:
+    """Of a process and all below it. As in a cgroup, pages that forks share count once."""
     total = 0
     with contextlib.suppress(psutil.Error):
         leader = psutil.Process(pid)
         for process in (leader, *leader.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                memory = process.memory_info()
-                total += memory.rss - memory.shared
+            with contextlib.suppress(OSError, IndexError):
+                rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                total += 1024 * int(rollup.split("Pss_Anon:")[1].split()[0])
     return total

@@ -175,6 +175,7 @@ HOLLOW = {
     "qwen3-30b-a3b": qwen3_moe(48, 2048, 768, 32),
     "qwen35-9b-1m": qwen35(32, 1048576, 4096, 12288, 16, 32),
     "qwen35-9b-head": with_head(qwen35(32, 262144, 4096, 12288, 16, 32)),
+    "thin": llama(16, 64, 64, 8),  # 64 KiB of cache a token, and next to nothing to compute
     "looped": with_keys(llama(4, 1024, 2048, 8), "nanbeige", num_loops=2),
     "wide-heads": llama(16, 1280, 2048, 8, dim=160),  # a size for which CUDA has no attention kernel
     "large-table": gemma4_with_table(4096),

@@ -68,3 +68,35 @@ def _fill(writer: gguf.GGUFWriter, shapes: dict[str, tuple[int, ...]]) -> None:
         data = np.ones(shape) if name.endswith("norm.weight") else rng.normal(0, shape[0] ** -0.5, shape[::-1])
         writer.add_tensor(name, data.astype(np.float32))
     finish(writer)
+
+
+def write_projector(
+    path: Path, kind: str = "gemma3", width: int = 32, feed_forward: int = 32, output: int = 64
+) -> Path:
+    """Of one layer. Gemma 3's scales every picture to one size, and Qwen2-VL's makes more tokens of a larger one."""
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_string("clip.projector_type", kind)
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_bool("clip.use_gelu", True)
+    keys = {"embedding_length": width, "attention.head_count": 1, "feed_forward_length": feed_forward, "block_count": 1}
+    for key, value in (keys | {"projection_dim": output, "image_size": 224, "patch_size": 14}).items():
+        writer.add_uint32(f"clip.vision.{key}", value)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    for name in ("mean", "std"):
+        writer.add_array(f"clip.vision.image_{name}", [0.5] * 3)
+
+    shapes = {"v.patch_embd.weight": (14, 14, 3, width)}
+    matrices = {f"v.blk.0.attn_{name}": (width, width) for name in ("q", "k", "v", "out")}
+    matrices |= {"v.blk.0.ffn_up": (width, feed_forward), "v.blk.0.ffn_down": (feed_forward, width)}
+    if kind == "gemma3":
+        shapes |= {"v.patch_embd.bias": (width,), "v.position_embd.weight": (width, 256)}
+        shapes |= {"mm.input_projection.weight": (output, width), "mm.soft_emb_norm.weight": (width,)}
+    else:
+        shapes |= {"v.patch_embd.weight.1": (14, 14, 3, width)}
+        matrices |= {"mm.0": (4 * width, 4 * width), "mm.2": (4 * width, output)}
+    for name, shape in matrices.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[1:]}
+    for name in ("v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln"):
+        shapes |= {f"{name}.weight": (width,), f"{name}.bias": (width,)}
+    _fill(writer, shapes)
+    return path
