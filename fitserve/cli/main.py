@@ -110,7 +110,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add_flags(check, server=False)
 
-    explain = command("explain", "name the cause in a llama.cpp, Ollama or LocalAI log", json=True)
+    explain = command("explain", "name the cause in a log of fitserve, llama.cpp, Ollama or LocalAI", json=True)
     explain.add_argument("file", nargs="?", metavar="FILE", help="the log (default: standard input)")
 
     history = command("history", "show the attempts that the ledger remembers", json=True)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from fitserve.config import Config, ModelConfig, add_flags, load, parse_endpoint
+from fitserve.config import Config, ConfigError, ModelConfig, add_flags, load, parse_endpoint
 from fitserve.fit.budget import Limits
 from fitserve.fit.sizes import Amount, GiB
 from fitserve.fit.wish import Wish

@@ -11,10 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from prometheus_client import CollectorRegistry
 
 import fitserve
 from fitserve.api.errors import as_api_error
-from fitserve.api.request_log import LINE, Finished
+from fitserve.api.metrics.traffic import Traffic
+from fitserve.api.request_log import Finished
 from fitserve.cli.logs import JsonFormatter, TextFormatter
 from fitserve.diagnosis.advice import WORKER_TROUBLES
 from fitserve.diagnosis.explanation import explain
@@ -81,9 +83,8 @@ def request(status, error=None):
 
 
 def refuse(status, code, reason):
-    fields = dict.fromkeys(("prompt_tokens", "cached_tokens", "completion_tokens", "seconds"), 0)
-    line = LINE % (fields | {"route": "/v1/completions", "status": status, "model": "m", "request_id": "ab12"})
-    say(logging.INFO, f"{line}; {code}: {reason}", event="request", status=status, error=code, reason=reason)
+    refused = Finished(request_id="ab12", route="/v1/completions", model="m", status=status, error=code, reason=reason)
+    refused.record(Traffic(CollectorRegistry()))
 
 
 def say(level, message, **fields):
