@@ -101,3 +101,22 @@ def test_further_hosts_and_keys(options):
     with serving(ScriptedModels(), api_keys=("one", "two"), **options) as url:
         headers = {"Host": "llm.example:443", "Authorization": "Bearer two"}
         assert httpx.get(f"{url}/v1/models", headers=headers, trust_env=False).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("host", "origin", "status"),
+    [
+        ("any.name:8080", None, 200),
+        ("192.0.2.7:8080", "http://192.0.2.7:8080", 200),
+        ("localhost:8080", "http://localhost:8080", 200),
+        ("llm.example", "https://llm.example", 200),
+        ("localhost:8080", "https://evil.test", 403),
+        ("192.0.2.7:8080", "null", 403),
+        ("evil.test:8080", "http://evil.test:8080", 403),  # its name was pointed at this server
+    ],
+)
+def test_without_a_key_foreign_pages_are_refused_on_every_address(host, origin, status):
+    with serving(ScriptedModels(), loopback=False, allowed_hosts=("llm.example",)) as url:
+        headers = {"Host": host} | ({"Origin": origin} if origin else {})
+        body = {"model": "talker", "prompt": "Hi"}
+        assert httpx.post(f"{url}/v1/completions", json=body, headers=headers, trust_env=False).status_code == status

@@ -152,3 +152,7 @@ def test_endless_headers_and_pipelines_are_refused(front):
     with front.connect() as link:
         link.sendall(b"GET /health HTTP/1.1\r\n\r\n" * 100)
         assert is_closed(link)
+    for count, status in ((limits.HEADERS, b"200"), (limits.HEADERS + 1, b"400")):
+        with front.connect() as link:
+            link.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n" + b"a: b\r\n" * (count - 1) + b"\r\n")
+            assert link.recv(1000)[9:12] == status

@@ -80,3 +80,9 @@ def test_a_regex_between_quotes_matches_just_what_it_does_bare():
 def test_a_grammar_that_cannot_be_enforced_is_refused_by_its_tools_name(lark):
     with pytest.raises(ChatError, match="'edit' cannot be enforced"):
         turn_for(model_of(FAMILIES["hermes"].template), lark, "auto")
+
+
+def test_llama_3_cannot_hold_a_tools_grammar_and_a_schema_open_together():
+    tool = Tool("edit", "", PARAMETERS, strict=True, lark=LISTS)
+    with pytest.raises(ChatError, match="Leave one out"):
+        model_of(FAMILIES["llama3.1"].template).prepare(ask(tools=[tool], schema={"type": "object"}))

@@ -1,7 +1,10 @@
 import random
+import re
 
+import numpy as np
 import pytest
 
+from fitserve.engine.grammar import Grammars
 from fitserve.engine.library import llama
 from fitserve.engine.vocabulary import Vocabulary
 from fitserve.request_parts import Text
@@ -49,3 +52,30 @@ def test_bos_is_neither_missing_nor_doubled(vocabulary):
     bos = vocabulary.control_tokens[vocabulary.bos]
     assert written.count(bos) == 1
     assert plain.count(bos) == llama.llama_vocab_get_add_bos(vocabulary.handle)
+
+
+@pytest.mark.parametrize("vocabulary", ["bert-bge"], indirect=True)
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [
+        ("사과", [1461, 30006, 29991, 30012]),
+        ("किताब", [1315, 29877, 29859, 29876, 29865]),
+        ("Crème BRÛLÉE", [13675, 21382, 7987, 9307, 2063]),
+    ],
+)
+def test_wordpiece_keeps_every_letter_as_berts_own_tokenizer_does(vocabulary, text, ids):
+    assert vocabulary.tokenize([Text(text, False)]) == ids
+
+
+@pytest.mark.parametrize("vocabulary", ["llama-spm"], indirect=True)
+def test_a_grammar_with_more_states_than_its_lexer_may_hold_is_still_enforced(vocabulary):
+    pattern, rng = "[a-z]*[a-m][a-z]{18}0", np.random.default_rng(0)
+    constraint = Grammars(vocabulary).constraint(f"start: /{pattern}/", [], memory=1)
+    first, text = constraint._matcher, ""
+    while not constraint.complete:
+        logits = rng.random(vocabulary.size, np.float32)
+        logits[vocabulary.tokenize([Text("0", False)])[-1]] = 2 if len(text) > 100 else -np.inf
+        constraint.mask(logits)
+        constraint.accept([token := int(logits.argmax())])
+        text += vocabulary.piece(token).decode()
+    assert re.fullmatch(pattern, text) and constraint._matcher is not first

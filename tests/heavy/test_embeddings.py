@@ -5,6 +5,7 @@ import numpy as np
 import openai
 import pytest
 
+from tests.cli.support import fitserve
 from tests.heavy.converted import embedding_model, reference_embeddings, reranking_model
 from tests.heavy.support import MAY_BUILD_MODELS, ONE_THREAD
 from tests.rig import gpu_environment, model, shapes
@@ -20,6 +21,9 @@ TEXTS = [
     "x",
     "Crème brûlée à Zürich, naïve café",
     "東京は日本の首都です。",
+    "사과",
+    "서울은 한국의 수도입니다",
+    "किताब पढ़ो, कुत्ता",
     "def add(a, b):\n\treturn a + b  # sums",
     "  SHOUTING, with   odd spacing!?  ",
     "Memory runs out in the middle of an answer, and the server steps down. " * 12,
@@ -133,10 +137,5 @@ def test_inputs_packed_into_a_decoder_do_not_see_each_other(tmp_path):
     assert np.triu(alone @ alone.T, 1).max() < 0.99  # so what comes before the last token counts
 
 
-def test_a_real_reranker_puts_the_answer_first(tmp_path):
-    documents = ["Bananas are yellow.", "Berlin has about 3.7 million inhabitants.", "Berlin is known for its museums."]
-    with serve(reranking_model(), ONE_THREAD, folder=tmp_path) as server:
-        ranked = server.http.post(
-            "/v1/rerank", json={"query": "How many people live in Berlin?", "documents": documents}
-        )
-        assert [each["index"] for each in ranked.json()["results"]] == [1, 2, 0]
+def test_a_real_bert_cross_encoder_is_refused():
+    assert "is a BERT cross-encoder" in fitserve("plan", reranking_model(), status=1).stderr

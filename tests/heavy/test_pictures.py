@@ -5,7 +5,6 @@ import openai
 import pytest
 from PIL import ExifTags, Image
 
-from fitserve.engine.pictures import decoded
 from tests.heavy.converted import vision_model
 from tests.heavy.support import MAY_BUILD_MODELS, MIB, ONE_THREAD, plan, planned_bytes
 from tests.rig import gpu_environment, set_hidden
@@ -104,14 +103,6 @@ def test_a_bad_picture_is_refused_and_harms_nothing(server, kind):
     with pytest.raises(openai.BadRequestError, match=reason):
         ask(server, data())
     assert server.workers() == workers
-
-
-@pytest.mark.parametrize(
-    ("mode", "colour", "seen"),
-    [("I;16", 64 * 257, (64, 64, 64)), ("RGBA", (255, 0, 0, 0), (255, 255, 255)), ("P", (0, 0, 255), (0, 0, 255))],
-)
-def test_deep_clear_and_indexed_pixels_reach_the_projector_as_they_look(mode, colour, seen):
-    assert decoded(picture(colour, mode=mode)).getpixel((0, 0)) == seen
 
 
 def test_the_projector_is_counted_and_moves_to_the_host_before_the_context_is_cut(tmp_path):

@@ -89,3 +89,17 @@ def test_a_folder_gives_each_model_once(tmp_path, home):
     assert resolve(str(tmp_path / "big")).path == shards[0]
     with pytest.raises(ModelError, match="holds 2 models"):
         resolve(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [
+        ("gemma3", {"gemma3.rope.global.freq_base": 1}),
+        ("mistral3", {"mistral3.rope.scaling_beta": 1}),
+        ("gemma4", {"tokenizer.ggml.model": "llama"}),
+    ],
+)
+def test_a_file_that_ollama_patches_is_refused_even_outside_its_store(tmp_path, architecture, keys):
+    with pytest.raises(ModelError, match="Ollama patches"):
+        resolve(str(write_gguf(tmp_path / "copy.gguf", architecture, keys)))
+    assert resolve(str(write_gguf(tmp_path / "plain.gguf", architecture))).path.name == "plain.gguf"

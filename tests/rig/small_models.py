@@ -1,4 +1,4 @@
-"""A LoRA adapter, a reranker and a code model, each tiny and really computing."""
+"""A LoRA adapter, a BERT, a projector and a code model, each tiny and really computing."""
 
 from pathlib import Path
 
@@ -41,7 +41,13 @@ def write_coder(path: Path) -> Path:
 
 
 def write_reranker(path: Path, segments: int = 1) -> Path:
-    """A BERT of one layer. With one segment it is as XLM-RoBERTa, which the engine ranks rightly."""
+    """With one segment it is as XLM-RoBERTa, which the engine ranks rightly."""
+    head = {"cls.weight": (32, 32), "cls.bias": (32,), "cls.output.weight": (32, 1), "cls.output.bias": (1,)}
+    return write_bert(path, segments, head)
+
+
+def write_bert(path: Path, segments: int = 2, head: dict | None = None) -> Path:
+    """Of one layer. It states no pooling."""
     keys = {"block_count": 1, "context_length": 512, "embedding_length": 32, "feed_forward_length": 32}
     keys |= {"attention.head_count": 2, "attention.layer_norm_epsilon": 1e-6, "attention.causal": False}
     writer, n_vocab = begin(path, "bert", keys, engine_source() / "models" / "ggml-vocab-bert-bge.gguf")
@@ -53,12 +59,9 @@ def write_reranker(path: Path, segments: int = 1) -> Path:
     }
     for name in ("token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm"):
         shapes |= {f"{name}.weight": (32,), f"{name}.bias": (32,)}
-    for name in (
-        "cls",
-        *(f"blk.0.{each}" for each in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down")),
-    ):
-        shapes |= {f"{name}.weight": (32, 32), f"{name}.bias": (32,)}
-    _fill(writer, shapes | {"cls.output.weight": (32, 1), "cls.output.bias": (1,)})
+    for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down"):
+        shapes |= {f"blk.0.{name}.weight": (32, 32), f"blk.0.{name}.bias": (32,)}
+    _fill(writer, shapes | (head or {}))
     return path
 
 
