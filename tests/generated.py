@@ -13,10 +13,13 @@ from fitserve.api.endpoint import CONTRACT
 from fitserve.api.metrics.fit import SERIES
 from fitserve.api.metrics.traffic import Traffic
 from fitserve.api.sampling import TUNABLE
+from fitserve.api.wire.unsupported import ELSEWHERE
 from fitserve.config.keys import GROUPS, KEYS, PER_MODEL, Kind
 from fitserve.config.llama_flags import FLAGS
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import PINNABLE
+from fitserve.fit.sizes import GiB, MiB
+from fitserve.fit.traffic import traffic_bounds
 from fitserve.request_parts import Sampling
 from fitserve.supervisor.report import NAMES
 from fitserve.supervisor.states import MOVES, State, Stop
@@ -90,12 +93,33 @@ def route_table():
 def refused_fields():
     paths_of, fields_of = defaultdict(list), defaultdict(list)
     for contract in (route.opt[CONTRACT] for route in ROUTES):
-        for field in contract.unsupported:
-            paths_of[field].append(contract.path)
+        if not contract.path.endswith(("/input_tokens", "/apply-template")):  # they follow their generating route
+            for field in contract.unsupported.keys() - ELSEWHERE.keys():
+                paths_of[field].append(contract.path)
     for field, paths in sorted(paths_of.items()):
         fields_of[tuple(paths)].append(field)
     rows = sorted(fields_of.items(), key=lambda row: (-len(row[0]), row[0]))
-    return table(("Fields", "Refused at"), ((quoted(fields), quoted(paths)) for paths, fields in rows))
+    cells = [(quoted(fields), quoted(paths)) for paths, fields in rows]
+    return table(("Fields", "Refused at"), [*cells, (quoted(sorted(ELSEWHERE)), "Routes that do not have them")])
+
+
+def traffic_table():
+    def mib(size):
+        return f"{size // MiB:,} MiB"
+
+    rows = {
+        ("One request and its answer", "413"): lambda bounds: mib(bounds.one_request),
+        ("All requests together", "503"): lambda bounds: mib(bounds.requests),
+        ("Reading one: template, tokens, schema, pictures", "400"): lambda bounds: mib(bounds.slow_intake),
+        ("Pixels of a picture", "It is scaled down"): lambda bounds: f"{bounds.pixels / 1e6:.1f} million",
+        ("Unread tokens", "It gives up its slot"): lambda bounds: f"{bounds.unread_tokens:,}",
+        ("Connections", "The longest silent is closed"): lambda bounds: f"{bounds.connections:,}",
+        ("Room in a plan for all traffic", ""): lambda bounds: mib(bounds.total),
+    }
+    sizes = {"At least": 0, "1 GiB": GiB, "3 GiB": 3 * GiB, "8 GiB": 8 * GiB, "At most": 1024 * GiB}
+    bounds = [traffic_bounds(size) for size in sizes.values()]
+    cells = ((what, *map(figure, bounds), over) for (what, over), figure in rows.items())
+    return table(("What", *sizes, "Over it"), cells)
 
 
 def sampling_defaults():
@@ -159,6 +183,7 @@ def current_texts():
         ("docs/api.md", in_page("routes"), route_table()),
         ("docs/api.md", in_page("sampling"), sampling_defaults()),
         ("docs/api.md", in_page("refused"), refused_fields()),
+        ("docs/api.md", in_page("traffic"), traffic_table()),
         ("docs/fitting.md", in_page("causes"), cause_table()),
         ("docs/operating.md", in_page("metrics"), metric_table()),
         ("docs/architecture.md", in_page("states"), state_table()),

@@ -36,7 +36,10 @@ NO_THINKING, THINKING = ("+thinking", "false"), ("+thinking", "true")
 NGRAM_KINDS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
 IN_THE_REQUEST = "send it with each request"
 # Without these, keys would cross the network in the clear, or the model would compute something else.
-VITAL_VARIABLES = ("SSL_KEY_FILE", "ROPE_FREQ_BASE", "ROPE_FREQ_SCALE", "YARN_ORIG_CTX")
+ROPE_VARIABLES = (
+    "ROPE_FREQ_BASE ROPE_FREQ_SCALE YARN_ORIG_CTX YARN_EXT_FACTOR YARN_ATTN_FACTOR YARN_BETA_SLOW YARN_BETA_FAST"
+)
+VITAL_VARIABLES = ("SSL_KEY_FILE", *ROPE_VARIABLES.split())
 
 FLAGS = (
     # The model
@@ -156,7 +159,7 @@ FLAGS = (
     refused("--kv-unified-per-slot", "all slots share one context; name it with -c"),
     refused(
         "--rope-freq-base --rope-freq-scale --yarn-orig-ctx --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow "
-        "--yarn-beta-fast ROPE_FREQ_BASE ROPE_FREQ_SCALE YARN_ORIG_CTX",
+        f"--yarn-beta-fast {ROPE_VARIABLES}",
         "the file's own values apply; stretch the context with --rope-scaling and --rope-scale",
     ),
     refused("--override-kv", "change the file with gguf-new-metadata"),

@@ -18,7 +18,7 @@ def with_traffic(ram):
 
 
 @pytest.mark.parametrize(("gib", "total_mib"), [(0, 184), (1, 468), (3, 793), (8, 1295), (16, 1850), (512, 2570)])
-def test_the_figures_of_the_manual(gib, total_mib):
+def test_traffic_gets_a_smaller_share_of_a_larger_machine(gib, total_mib):
     assert traffic_bounds(gib * GiB).total // MiB == total_mib
 
 
