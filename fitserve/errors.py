@@ -14,6 +14,10 @@ class BadInputError(ServeError):
     """The request is at fault: a grammar, picture or token id that the engine cannot use."""
 
 
+class UndecodableError(BadInputError):
+    """A picture is damaged, or its decoder ran out of memory: libjpeg and libwebp report both alike."""
+
+
 class ContextExceededError(ServeError):
     """Clients tell it from other errors by its first words, and then shorten their conversation."""
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from PIL import Image, ImageOps
 
-from fitserve.errors import BadInputError
+from fitserve.errors import BadInputError, UndecodableError
 
 MOST_PIXELS = 8192 * 4096
 MOST_ELONGATED = 200
@@ -50,7 +50,7 @@ def _decoding() -> Iterator[None]:
         raise
     except Exception as error:  # Pillow raises many kinds, such as TypeError for damaged EXIF data
         problem = f"a picture is damaged, too large for this server's memory, or not one of {', '.join(FORMATS)}"
-        raise BadInputError(problem) from error
+        raise UndecodableError(problem) from error
 
 
 def _opened(data: bytes) -> Image.Image:

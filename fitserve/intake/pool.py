@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 import psutil
 
-from fitserve.errors import BadInputError
+from fitserve.errors import BadInputError, UndecodableError
 from fitserve.fit.sizes import MiB, mib
 from fitserve.fit.traffic import QUICK_INTAKES, TrafficBounds
 from fitserve.intake.forker import PLAIN, WITH_GRAMMARS
@@ -160,7 +160,8 @@ class Intake:
                         answered = await process.work(lane, lowly=is_slow)
                     finally:
                         lanes.at_work -= not is_slow
-                crashed = answered and isinstance(process.result, _Crash)
+                wants_more = _Crash if is_slow else _Crash | UndecodableError
+                crashed = answered and isinstance(process.result, wants_more)
                 if answered and not crashed:
                     result = process.result
                     if not is_slow:  # there it has grown, and lost its priority

@@ -23,6 +23,7 @@ from tests.rig.small_models import write_projector
 
 MIB = 2**20
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+WORDS = ("the", "of", "and", "to", "in", "is", "you", "that", "it", "he", "was", "for", "on", "are", "as", "with")
 Wave = Callable[[Server], Counter]  # sends some requests at once, and counts their statuses
 
 
@@ -32,13 +33,10 @@ def contained(folder: Path, limit_mib: int) -> Iterator[tuple[Server, Container]
     container = Container(folder / "cgroup", limit_mib)
     projector = f"--projector={write_projector(folder / 'eyes.gguf')}"
     with serve(model("thin"), projector, "--threads=1", folder=folder, container=container) as server:
-        words, rng = (
-            ["the", "of", "and", "to", "in", "is", "you", "that", "it", "he", "was", "for", "on", "are", "as", "with"],
-            random.Random(0),
-        )
+        rng = random.Random(0)
         room = server.status()["models"][0]["effective"]["prompt_cache"]
         for _ in range(2 + room // (500 * 64 * 1024)):
-            server.http.post(CHAT, json=chat(" ".join(rng.choices(words, k=500)))).raise_for_status()
+            server.http.post(CHAT, json=chat(" ".join(rng.choices(WORDS, k=500)))).raise_for_status()
         yield server, container
 
 

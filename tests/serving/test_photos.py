@@ -1,0 +1,17 @@
+"""Photos as cameras and web sites save them, in a container that the automatic plan fills."""
+
+from tests import rig
+from tests.rig.flood import CHAT, about, photo
+from tests.rig.server import serve
+from tests.rig.small_models import write_projector
+
+
+def test_large_photos_are_answered_in_a_container_of_one_gib(tmp_path):
+    container, projector = rig.Container(tmp_path / "cgroup", 1024), write_projector(tmp_path / "eyes.gguf")
+    with serve(rig.model("thin"), f"--projector={projector}", "-t=1", folder=tmp_path, container=container) as server:
+        photos = photo(6000, 4000), photo(4000, 3000, progressive=True), photo(2400, 1600, "WEBP", method=0)
+        assert [server.http.post(CHAT, json=about(each)).status_code for each in photos] == [200] * 3
+
+        refusal = server.http.post(CHAT, json=about(photos[0][:5000]))
+        assert refusal.status_code == 400 and "damaged" in refusal.json()["error"]["message"]
+        assert (container.kills, server.metric("worker_restarts_total")) == (0, 0)
