@@ -6,8 +6,8 @@ class ServeError(Exception):
 
 
 class UnknownModelError(ServeError):
-    def __init__(self, name: str, known: list[str]) -> None:
-        super().__init__(f"The model {name[:200]!r} does not exist. This server has: {', '.join(known) or 'none'}.")
+    def __init__(self, name: str, known: list[str], called: str = "model") -> None:
+        super().__init__(f"The {called} {name[:200]!r} does not exist. This server has: {', '.join(known) or 'none'}.")
 
 
 class BadInputError(ServeError):

@@ -37,7 +37,7 @@ def test_standard_input_gets_a_readable_report(file, monkeypatch, capsys):
 
 
 def test_what_the_log_does_not_say_is_null(tmp_path, capsys):
-    (tmp_path / "log").write_text("")
+    (tmp_path / "log").write_text("main: model loaded\n")
     explain.run(Namespace(file=str(tmp_path / "log"), json=True))
     found = json.loads(capsys.readouterr().out)
     assert (found["cause"], found["device"], found["bytes"]) == ("none", None, None)
@@ -58,10 +58,18 @@ def test_a_plain_error_is_not_memory_and_comes_with_its_line(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("absent", "No such file"), (".", "cannot read"), ("log.gz", "zcat"), ("m.gguf", "a model")]
+    ("name", "message"),
+    [
+        ("absent", "No such file"),
+        (".", "cannot read"),
+        ("log.gz", "zcat"),
+        ("stdout.log", "is empty"),
+        ("m.gguf", "a model"),
+    ],
 )
 def test_what_is_no_log_is_refused(name, message, tmp_path):
     (tmp_path / "log.gz").write_bytes(gzip.compress(LOG.encode()))
+    (tmp_path / "stdout.log").touch()
     (tmp_path / "m.gguf").write_bytes(b"GGUF\x03\0\0\0")
     with pytest.raises(CommandError, match=message):
         explain.run(Namespace(file=str(tmp_path / name), json=False))

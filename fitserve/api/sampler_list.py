@@ -25,15 +25,13 @@ STAGES = (
     Stage("x", ("xtc",), {"xtc_probability": 0.0}),
     Stage("t", ("temperature", "temp"), {"temperature": 1.0, "dynatemp_range": 0.0}),
 )
-LETTERS = {name.replace("_", ""): stage.letter for stage in STAGES for name in stage.names} | {"infill": "i"}
+LETTERS = {name.replace("_", ""): stage.letter for stage in STAGES for name in stage.names}
+LETTERS |= {"infill": "i", "adaptivep": "a", "tfsz": "f", "tfs": "f"}  # clients list the last three, which stay off
+ORDER = ", ".join(stage.names[0] for stage in STAGES)
 
 
 def with_only(sampling: Sampling, samplers: list[str] | str) -> Sampling:
-    """As llama-server does, it passes over names that it does not know."""
-    if isinstance(samplers, str):
-        letters = list(samplers)
-    else:
-        letters = [LETTERS.get(name.lower().replace("_", "").replace("-", ""), "") for name in samplers]
+    letters = _letters_of(samplers)
     if sampling.mirostat:  # which takes the place of the list
         return sampling
     for stage in STAGES:
@@ -42,10 +40,21 @@ def with_only(sampling: Sampling, samplers: list[str] | str) -> Sampling:
 
     ours = [stage.letter for stage in STAGES if _does_something(stage, sampling)]
     if "i" in letters or [letter for letter in letters if letter in ours] != ours:
-        order = ", ".join(stage.names[0] for stage in STAGES)
-        message = f"`samplers` can leave samplers out, but their order is {order}. Keep to it, or leave it out."
+        message = f"`samplers` can leave samplers out, but their order is {ORDER}. Keep to it, or leave it out."
         raise ApiError(message, code="unsupported_parameter", param="samplers")
     return sampling
+
+
+def _letters_of(samplers: list[str] | str) -> list[str]:
+    """A mistyped name is refused, since it would turn its sampler off."""
+    if isinstance(samplers, str) and set(samplers) <= set(LETTERS.values()):
+        return list(samplers)
+    letters = []
+    for name in samplers.replace(";", " ").split() if isinstance(samplers, str) else samplers:
+        if not (letter := LETTERS.get(name.lower().replace("_", "").replace("-", ""))):
+            raise ApiError(f"`samplers` has the unknown name {name[:32]!r}. Use {ORDER}.", param="samplers")
+        letters.append(letter)
+    return letters
 
 
 def _does_something(stage: Stage, sampling: Sampling) -> bool:

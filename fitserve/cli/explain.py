@@ -55,6 +55,8 @@ def read_log(file: str | None) -> Explanation:
 
 def text_of(stream: BinaryIO, name: str) -> Iterator[str]:
     data = stream.read(MiB)
+    if not data:
+        raise CommandError(f"{name} is empty; servers log to stderr, so save or pipe that with 2>&1")
     for magic, what in NOT_LOGS.items():
         if data.startswith(magic):
             raise CommandError(f"{name} is {what}")

@@ -22,10 +22,11 @@ class DeviceMemory(Struct):
     budget: int = 0
     scratch: int = 0
     driver: int = 0
+    traffic: int = 0
 
     @classmethod
-    def of(cls, usage: Usage, budget: int, driver: int) -> "DeviceMemory":
-        return cls(usage.device, usage.weights, usage.cache, usage.compute, budget, usage.scratch, driver)
+    def of(cls, usage: Usage, budget: int, driver: int, traffic: int) -> "DeviceMemory":
+        return cls(usage.device, usage.weights, usage.cache, usage.compute, budget, usage.scratch, driver, traffic)
 
     @property
     def usage(self) -> Usage:
@@ -41,6 +42,8 @@ def memory_lines(memory: Sequence[DeviceMemory]) -> list[str]:
             notes.append(f"{printable(each.device)} also gives {mib(each.driver)} to the driver's context.")
         if each.scratch and each.device != HOST:
             notes.append(f"{printable(each.device)} also gives up to {mib(each.scratch)} to attention.")
+        if each.traffic:
+            notes.append(f"{HOST} also gives up to {mib(each.traffic)} to traffic, besides the prompt cache.")
     return [*table(rows).splitlines(), *notes]
 
 

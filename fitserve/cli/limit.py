@@ -1,6 +1,7 @@
 """`fitserve limit`: show or change a running server's limits on memory."""
 
 import argparse
+import sys
 
 from fitserve.cli.running_server import find_server
 from fitserve.cli.tables import print_json, table
@@ -12,6 +13,8 @@ def run(arguments: argparse.Namespace) -> int:
     given = {key.name: value for key in LIMITS if (value := getattr(arguments, key.name)) is not None}
     changes = {name: None if value.strip().lower() == "none" else value for name, value in given.items()}
     server, kind = find_server(arguments, configure(arguments)), dict[str, str | None]
+    if changes and sys.stderr.isatty():
+        print("Models refit first, after any answer that the new limits would cut short.", file=sys.stderr)
     limits = server.steer("/limits", kind, changes) if changes else server.read("/limits", kind)
     if arguments.json:
         print_json(limits)

@@ -37,7 +37,7 @@ def client_of(config: Config, port: int | None = None) -> Client:
 def running_model(client: Client, config: Config) -> ModelFacts | None:
     if not client.is_fitserve():
         return None
-    if not config.models:
+    if not config.models or config.models[0].model == "any":
         return client.loaded(client.default_model())
     if found := _served_as(client, config):
         return client.loaded(found)

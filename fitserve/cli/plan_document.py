@@ -27,4 +27,8 @@ class PlanDocument(Struct):
 def device_memory(plan: Plan, hardware: Hardware) -> list[DeviceMemory]:
     usages = (usage_on(plan.memory, name) for name in (*plan.settings.devices, HOST))
     drivers = {device.name: device.driver for device in hardware.devices}
-    return [DeviceMemory.of(each, plan.budget.of(each.device), drivers.get(each.device, 0)) for each in usages]
+    traffic = {HOST: plan.budget.for_traffic}
+    return [
+        DeviceMemory.of(each, plan.budget.of(each.device), drivers.get(each.device, 0), traffic.get(each.device, 0))
+        for each in usages
+    ]

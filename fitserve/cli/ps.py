@@ -118,8 +118,11 @@ def _given_up(change: Change) -> str:
 
 def _memory(model: _Model) -> list[DeviceMemory]:
     budgets = {device.name: device.budget for device in model.devices}
+    traffic = {device.name: device.traffic for device in model.devices}
     held = next((each.actual for each in reversed(model.attempts) if each.outcome == "loaded"), ())
-    return [DeviceMemory.of(each, budgets.get(each.device, 0), each.driver) for each in held]
+    return [
+        DeviceMemory.of(each, budgets.get(each.device, 0), each.driver, traffic.get(each.device, 0)) for each in held
+    ]
 
 
 def _device_table(devices: list[DeviceStatus]) -> str:

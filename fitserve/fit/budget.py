@@ -56,6 +56,10 @@ class Budget(Struct, frozen=True):
     traffic: Traffic | None = None  # whose peak must fit on the host too
     beyond_cap: int = 0  # host memory that a failure keeps from the model, and not from traffic
 
+    @property
+    def for_traffic(self) -> int:
+        return self.traffic.bounds.total if self.traffic else 0
+
     def of(self, device: str) -> int:
         return self.host if device == HOST else next(each.bytes for each in self.devices if each.name == device)
 

@@ -35,15 +35,17 @@ class Planning:
     def __init__(self, model: ModelWorker, journal: Journal, ledger: Ledger, configured: Limits) -> None:
         self._model, self._journal, self._ledger, self._configured = model, journal, ledger, configured
 
-    async def under_new_limits(self, hardware: Hardware, floors: Floors) -> Job:
-        """As a start under them would be planned, so that nothing learnt under one limit is filed under another."""
+    async def under_new_limits(self, hardware: Hardware, floors: Floors) -> tuple[Job, Settings]:
+        """As a start under them would be planned, so that nothing learnt under one limit is filed under another.
+
+        With the settings that then count as requested.
+        """
         fit = self._journal.fit
         job = Job(floors=floors, lessons=fit.lessons, fallbacks=fit.fallbacks)
         await self._inherit(job)
         job.failed, job.next = None, await self._model.propose(hardware, job.lessons, floors())
         first = await self._without_lessons(job.next, hardware)
-        self._journal.update(requested=requested_settings(first, self._model.spec.wish))
-        return job
+        return job, requested_settings(first, self._model.spec.wish)
 
     async def choose(self, job: Job) -> Choice | list[str]:
         """The next attempt, or the models that must be evicted first. Raises `CannotServeError` if there is none."""

@@ -119,7 +119,7 @@ class Refits:
     async def for_new_limits(self, event: LimitsChanged) -> Refit | None:
         """Raises `NoFitError`."""
         fit = self._journal.fit
-        job = await self._with_room_made(
+        job, requested = await self._with_room_made(
             lambda hardware: self._planning.under_new_limits(hardware, self._requests.floors)
         )
         assert job.next, "it has been planned"
@@ -127,6 +127,7 @@ class Refits:
         if plan.settings.context < min(fit.plan.settings.context, self._requests.needed_context):
             event.too_short.append(plan.settings.context)
             return None
+        self._journal.update(requested=requested)
         self._requests.keep_within(plan.settings.context)
         fits = all(
             each.total <= plan.budget.of(each.device)

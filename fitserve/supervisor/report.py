@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from fitserve.fit.attempt import Change
 from fitserve.fit.fallbacks import explained
 from fitserve.fit.memory import HOST, Device
+from fitserve.fit.plan import Plan
 from fitserve.hardware.devices import nvml_free
 from fitserve.hardware.host import anonymous_bytes, read_host
 from fitserve.supervisor.lifecycle import Lifecycle
@@ -81,10 +82,21 @@ def _changes(snapshot: Snapshot) -> tuple[Change, ...]:
     return explained(fit.plan, requested, fit.fallbacks, stretched=bool(fit.usual_context))
 
 
+def _as_planned(device: DeviceStatus, plan: Plan | None) -> DeviceStatus:
+    if not plan:
+        return device
+    if device.name == HOST:
+        return replace(device, budget=plan.budget.host, traffic=plan.budget.for_traffic)
+    return replace(device, budget=next((each.bytes for each in plan.budget.devices if each.name == device.name), 0))
+
+
+def _limit_waits(context: int | None) -> list[str]:
+    return [f"the new limits wait for running answers, and will leave a context of {context:,}"] if context else []
+
+
 def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
     snapshot, requests, leases = model.snapshot, model.requests, model.leases
-    plan, totals, info = snapshot.fit and snapshot.fit.plan, snapshot.totals, snapshot.worker.info
-    budgets = {each.name: each.bytes for each in plan.budget.devices} | {HOST: plan.budget.host} if plan else {}
+    plan, totals, info = snapshot.fit.plan if snapshot.fit else None, snapshot.totals, snapshot.worker.info
     awaiting_load = leases.statuses()
     embeds = info is not None and info.shape.embedding
     running = min(1, leases.holding) if embeds and snapshot.state in SERVING else requests.running
@@ -100,13 +112,13 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         embedding=embeds,
         degraded=snapshot.degraded,
         pages_from_disk=bool(plan and plan.pages_from_disk),
-        warnings=snapshot.warnings,
+        warnings=(*snapshot.warnings, *_limit_waits(requests.coming_context)),
         requested=snapshot.requested,
         effective=plan.settings if plan else None,
         changes=_changes(snapshot),
         attempts=snapshot.attempts,
         regressions=snapshot.regressions,
-        devices=tuple(replace(each, budget=budgets.get(each.name, 0)) for each in devices),
+        devices=tuple(_as_planned(each, plan) for each in devices),
         requests=(*requests.statuses(), *awaiting_load),
         requests_running=running,
         requests_waiting=len(requests) + len(awaiting_load) + leases.holding - running,

@@ -43,14 +43,14 @@ class Roster:
         """With those that are gone, for as long as they hold memory."""
         return [each for id, each in self.known.items() if id in self.offered or each.snapshot.state in LOADED]
 
-    async def named(self, name: str) -> Lifecycle:
+    async def named(self, name: str, called: str = "model") -> Lifecycle:
         """By its id or an alias. Raises `UnknownModelError`."""
         model = self._find(name)
         if not model or (model.spec.found_at and not model.snapshot.admits):
             await self.read_folder()
             model = self._find(name)
         if not model:
-            raise UnknownModelError(name, [*self.offered, *self.aliases])
+            raise UnknownModelError(name, [*self.offered, *self.aliases], called)
         return model
 
     async def for_request(self, name: str | None, task: Task) -> Lifecycle:
@@ -61,7 +61,8 @@ class Roster:
             return await self.named(name)
 
         await self.read_folder()
-        default = [await self.named(self._policy.default_model)] if self._policy.default_model else []
+        default_name = self._policy.default_model
+        default = [await self.named(default_name, "--default-model")] if default_name else []
         candidates = [*default, *self.offered.values()]
         for model in candidates:
             if model.source.awaits_download:  # the answer must not depend on which download ends first

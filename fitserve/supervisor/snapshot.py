@@ -109,10 +109,13 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     @property
     def why_context_is_short(self) -> str:
         """A sentence to add to a refusal, or nothing."""
-        if not self.fit or not self.requested or self.requested.context <= self.context:
+        if not self.fit or not self.requested:
             return ""
-        causes = [each.cause for each in self.fit.fallbacks if each.setting == "context"]
-        if not causes and (limit := self.fit.plan.budget.binding_limit(self.fit.plan.settings.devices)):
-            return f" The context was lowered from {self.requested.context} tokens to stay within {limit}."
+        plan, causes = self.fit.plan, [each.cause for each in self.fit.fallbacks if each.setting == "context"]
+        limit = plan.budget.binding_limit(plan.settings.devices)
+        if limit and not causes and plan.wanted.context > self.context:
+            return f" The context was lowered from {plan.wanted.context} tokens to stay within {limit}."
+        if self.requested.context <= self.context:
+            return ""
         why = f"after a failure ({causes[-1]})" if causes else "to fit"
         return f" A fallback lowered the context from {self.requested.context} tokens {why}."

@@ -23,6 +23,7 @@ class DeviceStatus(Struct, frozen=True, kw_only=True):
     other_programs: Annotated[int, Meta(description="What is used, less what fitserve holds.")]
     budget: Annotated[int, Meta(description="What this model's plan was allowed; 0 without a plan.")]
     unusable: Annotated[int, Meta(description="Reported as free, but refused when asked for. Not part of free.")] = 0
+    traffic: Annotated[int, Meta(description="On the host, the most that requests and connections may hold.")] = 0
     reading_age: Annotated[float, Meta(description="Seconds since free was read.")] = 0
 
 

@@ -70,10 +70,12 @@ def test_a_field_of_another_route_is_refused(stage, route, fields):
 
 
 def test_samplers_that_are_left_out_are_off_and_idle_ones_may_stand_anywhere(stage):
-    for samplers in (["top-k", "Temp"], "kt"):
+    for samplers in (["top-k", "Temp"], "kt", "top_k;temperature"):
         chosen = sampling(stage, samplers=samplers, repeat_penalty=1.2)
         assert (chosen.top_k, chosen.temperature) == (7, 0.25)
         assert (chosen.top_p, chosen.min_p, chosen.repeat_penalty) == (1, 0, 1)
+    mistyped = stage.http.post(CHAT, json={"model": "talker", "messages": user("Hi"), "samplers": ["temprature"]})
+    assert mistyped.status_code == 400 and "'temprature'" in mistyped.text
     of_a_preset = ["penalties", "dry", "top_k", "typ_p", "tfs_z", "xtc", "top_p", "min_p", "temperature", "adaptive_p"]
     assert sampling(stage, samplers=of_a_preset, seed=1, top_n_sigma=-1) == sampling(stage, seed=1)
 

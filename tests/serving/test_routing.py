@@ -54,6 +54,10 @@ def test_no_name_goes_to_the_default_or_the_first_that_can_do_the_task(tmp_path,
         assert complete(server, IDS, model="any").model == writer
         assert server.http.post("/v1/completions", json={"prompt": IDS, "max_tokens": 1}).json()["model"] == writer
         assert server.http.post("/v1/embeddings", json={"input": IDS}).json()["model"] == "a"
+        if flags:
+            (folder / "c.gguf").unlink()
+            with pytest.raises(openai.NotFoundError, match="--default-model 'c'"):
+                complete(server, IDS, model="any")
 
 
 def test_chat_takes_a_running_server_only_if_it_has_the_same_files(tmp_path):

@@ -205,6 +205,10 @@ async def test_a_limit_waits_for_an_answer_that_it_would_cut_and_newcomers_must_
             with pytest.raises(ContextExceededError):
                 await stage.ask([1] * coming)
             assert (limit.done(), stage.status().effective.context) == (False, first)
+            assert stage.status().requested.context == first and "limits wait" in stage.status().warnings[0]
             assert await read_all(answer) == expected(long_prompt, 5000)
         await limit
+        assert not stage.status().warnings
+        with pytest.raises(ContextExceededError, match="to stay within max_vram"):
+            await stage.ask([1] * first)
         assert stage.status().effective.context == coming < len(long_prompt)
