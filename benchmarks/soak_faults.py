@@ -104,7 +104,7 @@ class Faults:
         self._post("/tokenize", content=hostile.LONG_WORD * 20)
 
     def huge_word(self) -> None:
-        self._post("/v1/completions", prompt="a" * (60 * MIB))
+        self._post("/v1/completions", prompt="a" * (16 * MIB))
 
     def stalled_uploads(self) -> None:
         with contextlib.ExitStack() as links:

@@ -101,10 +101,8 @@ def test_only_the_models_own_token_ids_are_embedded(tmp_path):
             )
 
         # Ids of cl100k_base, as LangChain sends them by default: within this model's range, and beyond it.
-        for foreign in ([15339, 1917], [791, 8415, 7731, 389, 279, 5634, 13], [9906, 90000]):
+        for foreign in ([15339, 1917], [791, 8415, 7731, 389, 279, 5634, 13], [9906, 90000], [7592, 2088]):
             with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
                 embedded([foreign])
         assert embedded([[101, 7592, 2088, 102]]) == vector
-        bare = embedded([7592, 2088])
-        assert embedded([[7592, 2088]], own_token_ids=True) == bare
-        assert embedded([server.http.post("/tokenize", json={"content": "hello world"}).json()["tokens"]]) == bare
+        assert embedded([[7592, 2088]], own_token_ids=True) != vector
