@@ -46,7 +46,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     reranks: bool = False
     rerank_template: str | None = None
     pair_tokens: tuple[list[int], list[int], list[int]] = ([], [], [])  # before, between and after two texts
-    frame: tuple[list[int], list[int]] | None = None  # the special tokens around a text; None without a tokenizer
+    special_ids: tuple[list[int], list[int]] | None = None  # before and after a text; None without a tokenizer
     end_ids: list[int] = []
     infill_tokens: dict[str, int] = {}  # those of pre, suf, mid, rep and sep that it has
     adapters: tuple[Adapter, ...] = ()

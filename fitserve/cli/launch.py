@@ -17,10 +17,11 @@ from fitserve.config import Config
 from fitserve.config.flags import flags_given
 from fitserve.fit.ladder import ROOMY_CONTEXT
 from fitserve.fit.lessons import Lessons
-from fitserve.launch.agents import AGENTS, Endpoint
+from fitserve.launch.agents import AGENTS
 from fitserve.launch.client import Change, Client, Effective, ModelFacts
 from fitserve.launch.command import AgentCommand
 from fitserve.launch.errors import LaunchError
+from fitserve.launch.invocation import Endpoint
 from fitserve.messages import GENERIC_TOOLS
 
 logger = logging.getLogger("fitserve")

@@ -35,10 +35,10 @@ NOTHING = ("", "")
 NO_THINKING, THINKING = ("+thinking", "false"), ("+thinking", "true")
 NGRAM_KINDS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
 IN_THE_REQUEST = "send it with each request"
-# Without these, keys would cross the network in the clear, or the model would compute something else.
 ROPE_VARIABLES = (
     "ROPE_FREQ_BASE ROPE_FREQ_SCALE YARN_ORIG_CTX YARN_EXT_FACTOR YARN_ATTN_FACTOR YARN_BETA_SLOW YARN_BETA_FAST"
 )
+# Without these, keys would cross the network in the clear, or the model would compute something else.
 VITAL_VARIABLES = ("SSL_KEY_FILE", *ROPE_VARIABLES.split())
 
 FLAGS = (

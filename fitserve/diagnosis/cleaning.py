@@ -26,7 +26,7 @@ def cleaned(chunks: Iterable[str]) -> Iterator[str]:
         yield text
 
 
-def printable(text: str) -> str:
+def one_line(text: str) -> str:
     """In one line, with nothing that a terminal would obey."""
     return " ".join("".join(char if char.isprintable() else " " for char in text).split())
 

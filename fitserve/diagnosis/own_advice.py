@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from fitserve.diagnosis.advice import NOT_MEMORY, advice
-from fitserve.diagnosis.cleaning import printable
+from fitserve.diagnosis.cleaning import one_line
 from fitserve.diagnosis.incidents import examine
 from fitserve.diagnosis.own_lines import Entry, Kind
 from fitserve.diagnosis.plain_errors import settled, without_paths
@@ -55,10 +55,10 @@ class Setback:
         cause = settled(Failure(self._cause(found.cause), words=self.evidence)).cause
         named = _NAMED_FIRST.search(entry.words)
         device = entry.device or (named[1] if named else found.device)
-        lines = self._with_traceback(printable(entry.message))
+        lines = self._with_traceback(one_line(entry.message))
         if cause is Cause.NOT_MEMORY and found.out_of_memory:  # a file's name may read like a lack of memory
             return Failure(cause, words=lines)
-        return Failure(cause, device and printable(device), entry.bytes or found.bytes, lines)
+        return Failure(cause, device and one_line(device), entry.bytes or found.bytes, lines)
 
     @property
     def evidence(self) -> str:
@@ -96,7 +96,7 @@ def own_advice(setback: Setback, failure: Failure) -> str:
     if entry.kind is Kind.TOO_LONG:
         return TOO_LONG
     if entry.kind is Kind.LOWERED:
-        return LOWERED.format(changes=printable(entry.changes))
+        return LOWERED.format(changes=one_line(entry.changes))
     return f"{_outcome(setback)} {_remedy(setback, failure)}".strip()
 
 
@@ -108,14 +108,14 @@ def in_own_terms(text: str) -> str:
 def still_down(models: Sequence[str]) -> str:
     if not models:
         return ""
-    return f" Earlier in the log fitserve gave up on {printable(', '.join(models))}, with no load since."
+    return f" Earlier in the log fitserve gave up on {one_line(', '.join(models))}, with no load since."
 
 
 def _outcome(setback: Setback) -> str:
     entry = setback.entry
-    model = printable(entry.model or "")
+    model = one_line(entry.model or "")
     if entry.kind is Kind.SETBACK and setback.loaded_since:
-        settings = f"with {printable(entry.changes)}" if entry.changes else "with the same settings as before"
+        settings = f"with {one_line(entry.changes)}" if entry.changes else "with the same settings as before"
         return f"fitserve recovered by itself: {model} loaded {settings}. Act only if that will not do, or this recurs."
     if entry.kind is Kind.SETBACK:
         return f"fitserve was trying again when the log ends, and {model} had not loaded yet."
@@ -133,11 +133,11 @@ def _remedy(setback: Setback, failure: Failure) -> str:
     if "nothing fits: " in words:
         # The usual advice names settings that fitserve has already taken as low as it may.
         helps = _WHAT_WOULD_HELP.search(words)
-        remedy = f"{NOTHING_FITS} What would help: {printable(helps[1]) if helps else WHAT_HELPS}."
+        remedy = f"{NOTHING_FITS} What would help: {one_line(helps[1]) if helps else WHAT_HELPS}."
         return remedy if failure.cause is Cause.ESTIMATE else f"{what_happened} {remedy}"
     if failure.cause is Cause.ESTIMATE:
         return NO_ROOM
     if failure.cause is Cause.NOT_MEMORY and setback.is_refusal:
         stop = "" if words.endswith(("?", ".")) else "."
-        return f"{NOT_MEMORY} fitserve says: {printable(words)}{stop}"
+        return f"{NOT_MEMORY} fitserve says: {one_line(words)}{stop}"
     return usual

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from fitserve.diagnosis.cleaning import printable
+from fitserve.diagnosis.cleaning import one_line
 from fitserve.diagnosis.rules.rule import Role, Rule
 from fitserve.diagnosis.stray_errors import stray_errors
 
@@ -33,14 +33,14 @@ class Message(Struct, frozen=True):
     offset: int  # of the block in the log
 
     def excerpt(self) -> tuple[str, int]:
-        """The line that holds the message, printable and bounded, and where in the log that ends."""
+        """The line that holds the message, one_line and bounded, and where in the log that ends."""
         first = max(self.start - BEFORE, 0)
         first = max(first, self.text.rfind(b"\n", first, self.start) + 1)
         last = min(self.end, self.start + AFTER) + AFTER
         if (newline := self.text.find(b"\n", self.start, last)) >= 0:
             last = newline
         line = self.text[first:last].decode(errors="ignore")
-        return printable(line), self.offset + last
+        return one_line(line), self.offset + last
 
 
 class _Search(Struct, frozen=True):

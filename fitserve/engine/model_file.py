@@ -32,7 +32,7 @@ class ModelFile:
         with engine_log.quiet():
             borrowing = like and _without_vocabulary(path, devices, like)
             self.header = borrowing or Weights(path, ON_THE_HOST, devices, dry=True)
-            if not borrowing and _is_llama3_without_its_splitting(self.header):
+            if not borrowing and _is_llama3_without_pre_tokenizer(self.header):
                 self.header.free()
                 self.header = Weights(path, ON_THE_HOST, devices, dry=True, overrides={PRE_TOKENIZER: "llama-bpe"})
         model = self.header.handle
@@ -94,7 +94,7 @@ class ModelFile:
             reranks=self.reranks,
             rerank_template=self._template(b"rerank"),
             pair_tokens=self.vocabulary.pair_tokens(),
-            frame=self.vocabulary.frame(),
+            special_ids=self.vocabulary.special_ids(),
             end_ids=sorted(self.vocabulary.end_ids),
             infill_tokens=self.vocabulary.infill_tokens(),
         )
@@ -150,7 +150,7 @@ def _without_vocabulary(path: str, devices: Devices, like: ModelFile) -> Weights
     return None
 
 
-def _is_llama3_without_its_splitting(header: Weights) -> bool:
+def _is_llama3_without_pre_tokenizer(header: Weights) -> bool:
     """Early conversions, Ollama's among them, do not name their pre-tokenizer. The engine would split text wrongly."""
     if header.metadata("tokenizer.ggml.model") != "gpt2" or header.metadata(PRE_TOKENIZER) not in (None, "", "default"):
         return False

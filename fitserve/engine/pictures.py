@@ -20,14 +20,14 @@ from fitserve.errors import BadInputError
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import HOST, Memory, Usage, combined
 from fitserve.fit.settings import Settings
-from fitserve.fit.traffic import MOST_PIXELS
+from fitserve.fit.traffic import PROJECTOR_PIXELS
 from fitserve.intake.pictures import decoded
 
 mtmd, mtmd_library = multimodal()
 
 TEXT_CHUNK = 0
 SAMPLED_TOKENS = (64, 144, 256)  # squares, within the size of every projector's own dry run
-MOST_TOKENS = MOST_PIXELS // 28**2
+MOST_TOKENS = PROJECTOR_PIXELS // 28**2
 PROOF_SIDES = (2048, 1024, 512, 224)  # the intake lets no more pixels through than the first has
 
 

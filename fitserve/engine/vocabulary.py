@@ -70,7 +70,7 @@ class Vocabulary:
         ending = wanted("eos") or wanted("sep")
         return wanted("bos"), [*wanted("eos"), *wanted("sep")], ending
 
-    def frame(self) -> tuple[list[int], list[int]] | None:
+    def special_ids(self) -> tuple[list[int], list[int]] | None:
         """The special tokens that the model wants before and after a text."""
         if not self._has_text:
             return None

@@ -14,7 +14,7 @@ INTAKE_PROCESSES_BYTES = 40 * MiB  # what forks copy of their parent's pages, an
 CONNECTION_BYTES = 224 * KiB  # headers, and what is read or written ahead
 UNREAD_TOKEN_BYTES = 130
 BYTES_PER_PIXEL = 32  # in a worker, from a picture's decoding to the projector's input
-MOST_PIXELS = 2048 * 2048  # about the most that a projector looks at
+PROJECTOR_PIXELS = 2048 * 2048  # about the most that a projector looks at
 
 
 class TrafficBounds(Struct, frozen=True, kw_only=True):
@@ -65,7 +65,7 @@ def traffic_bounds(memory: int, max_queue: int = USUAL_QUEUE) -> TrafficBounds:
         slow_intake=scaled(128, 32, 640, MiB),
         slow_stack=scaled(16, 8, 64, MiB),
         grammars=scaled(32, 16, 256, MiB),
-        pixels=max(MOST_PIXELS // 4, min(MOST_PIXELS, MOST_PIXELS * memory // (3 * GiB))),
+        pixels=max(PROJECTOR_PIXELS // 4, min(PROJECTOR_PIXELS, PROJECTOR_PIXELS * memory // (3 * GiB))),
     )
 
 

@@ -10,8 +10,6 @@ from msgspec import Struct
 from fitserve.launch import claude, codex, opencode, pi
 from fitserve.launch.invocation import KEY_VARIABLE, Endpoint, Environment, Invocation
 
-__all__ = ["AGENTS", "Endpoint"]
-
 
 class Agent(Struct, frozen=True):
     package: str  # on npm

@@ -5,8 +5,9 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from fitserve.launch.agents import AGENTS, Endpoint
+from fitserve.launch.agents import AGENTS
 from fitserve.launch.errors import LaunchError
+from fitserve.launch.invocation import Endpoint
 from fitserve.process.child import STOP_SIGNALS
 
 NO_KEY = "unused"  # agents insist on one

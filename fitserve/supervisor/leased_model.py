@@ -81,7 +81,7 @@ class LeasedModel:
         return await self._intake(calls.WriteGrammar(source, strict))
 
     async def template_facts(self) -> m.TemplateFacts | None:
-        return await self._intake(calls.ProbeTemplate())
+        return await self._model.template.result() or await self._intake(calls.ProbeTemplate())
 
     async def detokenize(self, ids: Sequence[int]) -> list[bytes]:
         return await self._intake(calls.Detokenize(ids))

@@ -26,6 +26,12 @@ class TemplateProbe:
                 self._task.cancel()
             self.facts, self._task = None, asyncio.create_task(self._probe(info, intake))
 
+    async def result(self) -> TemplateFacts | None:
+        """Waits for a probe under way, which goes on if the caller is cancelled."""
+        if self._task:
+            await asyncio.wait([self._task])
+        return self.facts
+
     async def _probe(self, info: ModelInfo, intake: Intake) -> None:
         with suppress(IntakeGoneError):  # the next load tries again
             with suppress(ServeError):

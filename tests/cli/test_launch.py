@@ -14,9 +14,10 @@ from urllib.parse import urlsplit
 import pytest
 
 from fitserve.launch import claude, codex, settings_files
-from fitserve.launch.agents import AGENTS, Endpoint
+from fitserve.launch.agents import AGENTS
 from fitserve.launch.command import AgentCommand
 from fitserve.launch.errors import LaunchError
+from fitserve.launch.invocation import Endpoint
 from tests import rig
 from tests.cli.support import fitserve
 from tests.rig.server import free_port, serve

@@ -29,7 +29,7 @@ PLAIN = [
     ("bash: ./llama-server: Permission denied", "Access was refused"),
     ("Error: mkdir /usr/share/ollama: permission denied", "Access was refused"),
     (NO_MODEL + "failed to open /m/a.gguf: Permission denied", "Access was refused"),
-    ("Error: write /root/.ollama/blobs/sha256-1-partial: no space left on device", "disk is full"),
+    ("Error: write /usr/share/ollama/.ollama/blobs/sha256-1-partial: no space left on device", "disk is full"),
     ("accept: Too many open files", "ulimit"),
     ("./llama-server: error while loading shared libraries: libcudart.so.13: No such file or directory", "Install"),
     (TRACEBACK + "ModuleNotFoundError: No module named 'llama_cpp'", "Install"),

@@ -44,9 +44,9 @@ async def create_embeddings(request: EmbeddingRequest, exchange: Exchange) -> Em
 
 def _check_ids(inputs: list[Input], model: Model) -> None:
     """Another vocabulary's ids would give a wrong vector, and no error."""
-    if model.info.frame is None:  # it has no tokenizer, so ids are all that it takes
+    if model.info.special_ids is None:  # it has no tokenizer, so ids are all that it takes
         return
-    before, after = model.info.frame
+    before, after = model.info.special_ids
     for ids in (given for given in inputs if isinstance(given, list)):
         if not (before and after and ids[: len(before)] == before and ids[-len(after) :] == after):
             message = (

@@ -8,10 +8,10 @@ from fitserve.api.errors import ApiError
 class Unsupported(Struct, frozen=True):
     advice: str = "Leave it out."
     neutral: tuple[object, ...] = ()  # values that ask for nothing, besides null, "" and []
-    off_below: float | None = None  # so do numbers under this
+    off_if_negative: bool = False
 
     def check(self, name: str, value: object) -> None:
-        is_off = self.off_below is not None and isinstance(value, int | float) and value < self.off_below
+        is_off = self.off_if_negative and isinstance(value, int | float) and value < 0
         if not is_off and value not in (None, "", [], *self.neutral):
             raise ApiError(f"`{name}` is not supported. {self.advice}", code="unsupported_parameter", param=name)
 
@@ -48,9 +48,9 @@ _VLLM = {
 }
 _LLAMA_SERVER = {
     "min_keep": Unsupported(_USE_SAMPLERS, (0, 1)),
-    "adaptive_target": Unsupported(_USE_SAMPLERS, off_below=0),
+    "adaptive_target": Unsupported(_USE_SAMPLERS, off_if_negative=True),
     "n_indent": Unsupported("Use `stop`.", (0,)),
-    "t_max_predict_ms": Unsupported("Limit the tokens, or hang up.", (0,), off_below=0),
+    "t_max_predict_ms": Unsupported("Limit the tokens, or hang up.", (0,), off_if_negative=True),
     **dict.fromkeys(("grammar_lazy", "grammar_triggers", "preserved_tokens"), _LAZY_GRAMMAR),
     "image_data": _USE_CHAT,
     "reasoning_control": Unsupported("Use `reasoning_budget_tokens`.", (False,)),
