@@ -116,3 +116,13 @@ def test_a_refusals_log_line_gives_the_reason_and_nothing_of_the_request(stage, 
             f"; {reason}"
         )
     assert "secret" not in caplog.text
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/completion"])
+def test_a_budget_inside_an_object_is_refused_where_no_template_shows_the_reasoning(stage, route):
+    def post(**fields):
+        return stage.http.post(route, json={"model": "talker", "prompt": "Hi", **fields})
+
+    assert post(reasoning={"max_tokens": 4}).json()["error"]["param"] == "reasoning.max_tokens"
+    assert post(thinking={"type": "enabled", "budget_tokens": 4}).json()["error"]["param"] == "thinking.budget_tokens"
+    assert post(reasoning={"effort": "low"}, thinking=False).status_code == 200

@@ -1,6 +1,7 @@
 """Fields that clients know and fitserve cannot honour. Ignoring one would give a silently wrong answer."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fitserve.api.errors import ApiError
 
@@ -9,8 +10,11 @@ class Unsupported(Struct, frozen=True):
     advice: str = "Leave it out."
     neutral: tuple[object, ...] = ()  # values that ask for nothing, besides null, "" and []
     off_if_negative: bool = False
+    member: str = ""  # where the field is an object, and only this key of it cannot be honoured
 
     def check(self, name: str, value: object) -> None:
+        if self.member:
+            name, value = f"{name}.{self.member}", value.get(self.member) if isinstance(value, dict) else None
         is_off = self.off_if_negative and isinstance(value, int | float) and value < 0
         if not is_off and value not in (None, "", [], *self.neutral):
             raise ApiError(f"`{name}` is not supported. {self.advice}", code="unsupported_parameter", param=name)
@@ -97,6 +101,8 @@ RAW_PROMPT = _GENERATION | {
     "add_special_tokens": Unsupported("Send token ids.", (True,)),
     **dict.fromkeys(("reasoning_budget_tokens", "reasoning_budget"), _NO_BUDGET),
     **dict.fromkeys(("thinking_budget_tokens", "thinking_token_budget", "thinking_budget"), _NO_BUDGET),
+    "reasoning": replace(_NO_BUDGET, member="max_tokens"),
+    "thinking": replace(_NO_BUDGET, member="budget_tokens"),
 }
 _POOLING = {
     "truncate_prompt_tokens": Unsupported("Shorten the input."),
