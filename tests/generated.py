@@ -16,11 +16,11 @@ from fitserve.api.sampling import TUNABLE
 from fitserve.api.wire.unsupported import ELSEWHERE
 from fitserve.config.keys import GROUPS, KEYS, PER_MODEL, Kind
 from fitserve.config.llama_flags import FLAGS
+from fitserve.fit.budget import traffic_bounds
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import PINNABLE
 from fitserve.fit.sizes import GiB, MiB
-from fitserve.fit.traffic import traffic_bounds
-from fitserve.request_parts import Sampling
+from fitserve.protocol.tokens import Sampling
 from fitserve.supervisor.report import NAMES
 from fitserve.supervisor.states import MOVES, State, Stop
 

@@ -1,7 +1,7 @@
 import pytest
 
-from fitserve.hub_names import HubName, hub_name
 from fitserve.models.errors import ModelError
+from fitserve.models.names import HubName, hub_name
 from fitserve.models.resolve import model_id, resolve
 
 PAGE = "https://huggingface.co/org/m-GGUF"

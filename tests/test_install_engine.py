@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from fitserve.engine.library import FOLDER
+from fitserve.engine.binding.library import FOLDER
 from tests.rig.files import run
 
 SCRIPT = Path(__file__).parent.parent / "scripts" / "install-engine"

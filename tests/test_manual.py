@@ -8,7 +8,7 @@ from msgspec.inspect import type_info
 
 from fitserve.api.errors import KNOWN_ERRORS
 from fitserve.cli.main import build_parser, parse
-from fitserve.supervisor.status import Happening
+from fitserve.protocol.status import Happening
 from tests.generated import ROOT
 
 PAGES = {path: path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}

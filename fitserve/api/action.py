@@ -11,7 +11,7 @@ from fitserve.api.body import decode_body, decoded_size, read_body
 from fitserve.api.errors import ApiError, ErrorBody, as_api_error, log
 from fitserve.api.exchange import new_request_id
 from fitserve.api.service import service_of
-from fitserve.errors import UnknownModelError
+from fitserve.protocol.errors import UnknownModelError
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import Protocol
 from litestar.exceptions import HTTPException
 from msgspec import Struct
 
-from fitserve import errors
 from fitserve.chat import ChatError
+from fitserve.protocol import errors
 
 log = logging.getLogger("fitserve.api")
 

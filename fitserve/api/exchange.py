@@ -20,8 +20,8 @@ from fitserve.api.request_log import Finished
 from fitserve.api.service import service_of
 from fitserve.api.traffic_memory import Allowance
 from fitserve.api.wire.unsupported import Unsupported
-from fitserve.errors import UnknownModelError
-from fitserve.request_parts import Task
+from fitserve.protocol.errors import UnknownModelError
+from fitserve.protocol.tokens import Task
 from fitserve.supervisor.interface import Model
 
 T = TypeVar("T")

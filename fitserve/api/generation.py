@@ -23,7 +23,7 @@ from fitserve.chat import (
     TextStream,
     stops_with_control,
 )
-from fitserve.request_parts import Prompt, Sampling, Token
+from fitserve.protocol.tokens import Prompt, Sampling, Token
 from fitserve.supervisor.interface import Answer, Model, Question
 
 # The memory that these take in the front, from the worker's message to the JSON that is sent.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fitserve.api.errors import ApiError
 from fitserve.api.exchange import Exchange
-from fitserve.request_parts import Prompt, Text
+from fitserve.protocol.tokens import Prompt, Text
 from fitserve.supervisor.interface import Model
 
 MOST_FILES = 256

@@ -7,8 +7,8 @@ from typing import cast
 from fitserve.api.errors import ApiError
 from fitserve.api.exchange import Exchange
 from fitserve.api.wire.common import Inputs
-from fitserve.messages import ModelInfo
-from fitserve.request_parts import Prompt, Text
+from fitserve.protocol.messages import ModelInfo
+from fitserve.protocol.tokens import Prompt, Text
 from fitserve.supervisor.interface import Model
 
 Input = str | list[int]

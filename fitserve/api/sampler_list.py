@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from fitserve.api.errors import ApiError
-from fitserve.request_parts import Sampling
+from fitserve.protocol.tokens import Sampling
 
 
 class Stage(NamedTuple):

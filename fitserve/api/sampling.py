@@ -9,8 +9,8 @@ from fitserve.api.errors import ApiError
 from fitserve.api.inputs import check_token_ids
 from fitserve.api.sampler_list import with_only
 from fitserve.api.wire.common import GenerationRequest
-from fitserve.messages import ModelInfo
-from fitserve.request_parts import Sampling
+from fitserve.protocol.messages import ModelInfo
+from fitserve.protocol.tokens import Sampling
 
 RANDOM_SEED = -1  # as in llama-server
 # Every number of `Sampling` that a request can name.

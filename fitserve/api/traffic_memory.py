@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from fitserve.api import limits
 from fitserve.api.errors import ApiError
-from fitserve.fit.traffic import TrafficBounds
-from fitserve.process import heap
+from fitserve.fit.budget import TrafficBounds
+from fitserve.worker import os_setup
 
 
 class TrafficMemory:
@@ -19,7 +19,7 @@ class TrafficMemory:
         self._freed += size
         if self._freed > self.bounds().requests // 4:
             self._freed = 0
-            asyncio.get_running_loop().call_soon(heap.give_back)  # once the request's own frames are gone
+            asyncio.get_running_loop().call_soon(os_setup.give_back)  # once the request's own frames are gone
 
 
 class Allowance:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from fitserve.request_parts import Picture
+from fitserve.protocol.tokens import Picture
 
 Schema = dict[str, Any]
 

@@ -5,7 +5,7 @@ import secrets
 
 from fitserve.chat.conversation import ChatError
 from fitserve.chat.traced import to_texts
-from fitserve.request_parts import Part, Picture
+from fitserve.protocol.tokens import Part, Picture
 
 
 class Pictures:

@@ -14,7 +14,7 @@ from fitserve.chat.pictures import Pictures
 from fitserve.chat.repairs import Quotes, with_a_question, without_stray_results
 from fitserve.chat.sandbox import SANDBOX
 from fitserve.chat.traced import concat
-from fitserve.request_parts import Mark, Part, Place, visible_bytes
+from fitserve.protocol.tokens import Mark, Part, Place, visible_bytes
 
 RESERVED = {"messages", "tools", "custom_tools", "bos_token", "eos_token", "add_generation_prompt", *SANDBOX.globals}
 MARKED_TURNS = 32  # the latest; far more than a conversation keeps checkpoints for

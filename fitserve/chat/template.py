@@ -11,16 +11,16 @@ from fitserve.chat.enforcing import Enforcing
 from fitserve.chat.formats.base import Format
 from fitserve.chat.grammar import Grammar
 from fitserve.chat.markers import Markers
-from fitserve.chat.named_templates import FORMATS
 from fitserve.chat.prompt import RenderedPrompt
 from fitserve.chat.reader import NAME
+from fitserve.chat.render.named_templates import FORMATS
 from fitserve.chat.reply import Reply, ReplyParser
 from fitserve.chat.schemas import call_schema
 from fitserve.chat.thinking import Thinking, thinking_of
 from fitserve.chat.tidying import as_one_object
 from fitserve.chat.traced import own
-from fitserve.messages import ModelInfo, TemplateFacts
-from fitserve.request_parts import Mark, Part, ReasoningBudget, Text
+from fitserve.protocol.messages import ModelInfo, TemplateFacts
+from fitserve.protocol.tokens import Mark, Part, ReasoningBudget, Text
 
 NO_TEMPLATE = (
     "This model's file has no chat template, and nothing shows which format it knows. Use /v1/completions, "

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import compress
 
 from fitserve.chat.markers import Markers
-from fitserve.request_parts import Token
+from fitserve.protocol.tokens import Token
 
 
 @lru_cache(maxsize=2)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
 
-from fitserve.request_parts import Text
+from fitserve.protocol.tokens import Text
 
 FOREIGN = "\0"
 OWN_RUN = re.compile(f"[^{FOREIGN}]+")

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from fitserve import messages as m
 from fitserve.check.report import Finding, verdict_on
 from fitserve.fit.memory import Device
+from fitserve.fit.plan import no_room
 from fitserve.fit.sizes import MiB, mib
-from fitserve.fit.slow_paths import no_room
-from fitserve.process.cards import Cards
-from fitserve.process.worker import Worker
+from fitserve.protocol import messages as m
+from fitserve.worker.gpus import Cards
+from fitserve.worker.process import Worker
 
 IN_USE_FROM = 256 * MiB  # a driver keeps some memory of an idle card
 PAST_THE_CARD = 64 * MiB

@@ -7,14 +7,14 @@ from pathlib import Path
 from fitserve.check import serving
 from fitserve.check.neighbour import Neighbour, can_be_filled, held_by_others
 from fitserve.check.report import DeviceFacts, Finding, Report
-from fitserve.errors import CannotServeError, ServeError
 from fitserve.fit.memory import Device
 from fitserve.fit.sizes import mib
-from fitserve.process.cards import worker_on_cards
-from fitserve.process.worker import RefusedError, WorkerFailedError
+from fitserve.planning.spec import ModelSpec, Policy
+from fitserve.protocol.errors import CannotServeError, ServeError
 from fitserve.supervisor.fleet import Fleet
 from fitserve.supervisor.ledger import Ledger
-from fitserve.supervisor.spec import ModelSpec, Policy
+from fitserve.worker.gpus import worker_on_cards
+from fitserve.worker.process import RefusedError, WorkerFailedError
 
 
 async def findings(
@@ -22,8 +22,8 @@ async def findings(
 ) -> AsyncGenerator[Finding, None]:
     """Fills in the facts of `report` on the way. With `fill` None, only a card that nothing else uses is filled."""
     try:
-        async with worker_on_cards(policy.start_worker, spec.wish.devices) as (worker, cards):
-            neighbour = Neighbour(worker, cards, spec.wish.devices)
+        async with worker_on_cards(policy.start_worker, spec.requested.devices) as (worker, cards):
+            neighbour = Neighbour(worker, cards, spec.requested.devices)
             devices = await neighbour.devices()
             report.engine, report.backends = cards.engine.engine, cards.engine.backends
             report.devices = [DeviceFacts(each.name, each.description, each.total, each.unified) for each in devices]

@@ -9,12 +9,12 @@ from fitserve.check.report import Finding, verdict_on
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import default_margin
 from fitserve.fit.memory import HOST, usage_on
-from fitserve.fit.reasons import transition
+from fitserve.fit.planner.reasons import transition
 from fitserve.fit.sizes import MiB, mib
-from fitserve.request_parts import Sampling, Text
+from fitserve.protocol.status import ModelStatus
+from fitserve.protocol.tokens import Sampling, Text
 from fitserve.supervisor.fleet import Fleet
 from fitserve.supervisor.interface import Answer, Question
-from fitserve.supervisor.status import ModelStatus
 
 TOLERANCE, LEAST_TOLERANCE = 0.02, 16 * MiB
 PROMPT_TOKENS = 512

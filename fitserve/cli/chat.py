@@ -13,11 +13,11 @@ from fitserve.cli.chat_answer import Conversation, Screen
 from fitserve.cli.errors import CommandError
 from fitserve.cli.local_server import client_of, running_model, started
 from fitserve.cli.wiring import configure
+from fitserve.client.errors import LaunchError
 from fitserve.config import Config
 from fitserve.fit.budget import Limits
+from fitserve.fit.settings import RequestedSettings
 from fitserve.fit.sizes import MiB, mib
-from fitserve.fit.wish import Wish
-from fitserve.launch.errors import LaunchError
 
 MOST_INPUT = 32 * MiB
 HELP = "Ctrl-C stops an answer, /clear starts over, and Ctrl-D or /exit leaves."
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
             if not (model := running_model(client, config)):
                 client, model, _, quiet = stack.enter_context(started(arguments, config, "chat"))
                 quiet.set()
-            elif wanted.wish != Wish() or config.limits != Limits():
+            elif wanted.requested != RequestedSettings() or config.limits != Limits():
                 screen.remark(f"The server at {client.url} keeps its own settings and limits.")
             if model.embedding:
                 raise CommandError(f"{model.id} writes no text; name a chat model")

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import TextIO
 
-from fitserve.fit.reasons import transition
-from fitserve.fit.speed import rate
-from fitserve.launch.chat_stream import Chunk, Usage
-from fitserve.launch.client import Client, ModelFacts
-from fitserve.launch.errors import LaunchError, TooLongError
+from fitserve.client.chat_stream import Chunk, Usage
+from fitserve.client.client import Client, ModelFacts
+from fitserve.client.errors import LaunchError, TooLongError
+from fitserve.fit.planner.reasons import transition
+from fitserve.fit.planner.speed import rate
 from fitserve.terminal_text import inert
 
 DIM, PLAIN = "\x1b[2m", "\x1b[0m"

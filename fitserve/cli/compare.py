@@ -14,11 +14,11 @@ from fitserve.cli.plan_document import PlanDocument, device_memory
 from fitserve.cli.tables import print_json, table
 from fitserve.cli.wiring import configure, dry_locator, opened_model
 from fitserve.decoding import encoding_of
+from fitserve.fit.attempt import BUFFERS, NOISE_BYTES
 from fitserve.fit.budget import Budget
-from fitserve.fit.estimates import proportional
-from fitserve.fit.lessons import Lessons
+from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.memory import HOST, usage_on
-from fitserve.fit.regressions import BUFFERS, NOISE_BYTES
+from fitserve.fit.planner.estimates import proportional
 from fitserve.fit.settings import KV_BITS, Settings, kv_types
 from fitserve.fit.sizes import Amount, MiB, mib, parse_amount
 
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 async def _planned(locator: Locator) -> PlanDocument:
     async with opened_model(locator) as model:
         hardware = await model.survey()
-        plan = await model.plan(model.spec.wish, model.budget(hardware, Lessons()), Lessons())
+        plan = await model.plan(model.spec.requested, model.budget(hardware, LearnedLimits()), LearnedLimits())
     return PlanDocument(plan.settings, device_memory(plan, hardware), engine=model.facts.engine)
 
 
@@ -52,14 +52,18 @@ async def _compare(
     locator: Locator, saved: PlanDocument, threshold: Amount, arguments: argparse.Namespace, *, other_build: bool
 ) -> int:
     async with opened_model(locator) as model:
-        budget = model.budget(await model.survey(), Lessons())
+        budget = model.budget(await model.survey(), LearnedLimits())
         saved = _renamed(saved, budget) if other_build else saved
         before, settings = tuple(each.usage for each in saved.memory), _placed(saved, budget)
         if full := model.stand_ins(settings.devices):
             raise CommandError(f"{full[0]} is full or not named, so the engine cannot size the plan there; free it")
         after = await model.dry_run(settings)
         largest = await largest_context(model, budget, settings)
-        fresh = (await model.plan(model.spec.wish, budget, Lessons())).settings if largest < settings.context else None
+        fresh = (
+            (await model.plan(model.spec.requested, budget, LearnedLimits())).settings
+            if largest < settings.context
+            else None
+        )
     names = dict.fromkeys(usage.device for usage in (*before, *after))
     pairs = [(usage_on(before, name), usage_on(after, name)) for name in names]
     grown = [old.device for old, new in pairs if new.total - old.total > _allowed(threshold, old.total)]

@@ -9,16 +9,16 @@ from fitserve.cli.tables import print_json, table
 from fitserve.cli.wiring import configure, policy_of
 from fitserve.config import Config
 from fitserve.fit.memory import Device
+from fitserve.fit.plan import no_room
 from fitserve.fit.sizes import mib
-from fitserve.fit.slow_paths import no_room
 from fitserve.hardware.cores import usable_cores
 from fitserve.hardware.host import read_host
 from fitserve.hardware.nvml import read_gpus
 from fitserve.hardware.unused_gpus import unused_gpu_advice
-from fitserve.messages import Started, Survey, Surveyed
 from fitserve.nodes.client import NodeError, ask_node
-from fitserve.process.cards import worker_on_cards
-from fitserve.process.worker import RefusedError, WorkerFailedError
+from fitserve.protocol.messages import Started, Survey, Surveyed
+from fitserve.worker.gpus import worker_on_cards
+from fitserve.worker.process import RefusedError, WorkerFailedError
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -15,10 +15,11 @@ from msgspec.structs import replace
 
 from fitserve.cli.locator import Locator
 from fitserve.config import Config, ModelConfig
-from fitserve.models import filenames, stores
-from fitserve.models.folder import ModelFolder
+from fitserve.models import names
+from fitserve.models.local import stores
+from fitserve.models.local.folder import ModelFolder
 from fitserve.models.resolve import model_id
-from fitserve.supervisor.spec import ModelSpec, Policy
+from fitserve.planning.spec import ModelSpec, Policy
 
 logger = logging.getLogger("fitserve")
 
@@ -40,9 +41,9 @@ class Discovery:
         self._in_folder = {path: spec for path, spec in self._in_folder.items() if os.path.lexists(path)}
         taken = self._reserved | {spec.id for spec in self._in_folder.values()}
         new = [path for path in paths if path not in self._in_folder]
-        uses = Counter([*taken, *map(filenames.stem, new)])
+        uses = Counter([*taken, *map(names.stem, new)])
         for path in new:
-            name = filenames.stem(path)
+            name = names.stem(path)
             id = name if uses[name] == 1 else f"{path.parent.name}/{name}"
             if id not in taken:
                 taken.add(id)
@@ -58,7 +59,7 @@ class Discovery:
         usable = [found for found in usable if (found.name, os.path.realpath(found.path)) not in self._served]
         self._served |= {(found.name, os.path.realpath(found.path)) for found in usable}
         in_folder = self._unserved(stores.in_folder(self._config.models_dir)) if self._config.models_dir else []
-        rivals = self._reserved | set(map(filenames.stem, in_folder))
+        rivals = self._reserved | set(map(names.stem, in_folder))
         specs: dict[str, ModelSpec] = {}
         for found in usable:
             source = found.source.lower().replace(" ", "-")
@@ -68,7 +69,7 @@ class Discovery:
         return list(specs.values())
 
     def _unserved(self, paths: Sequence[Path]) -> list[Path]:
-        return [path for path in paths if (filenames.stem(path), os.path.realpath(path)) not in self._served]
+        return [path for path in paths if (names.stem(path), os.path.realpath(path)) not in self._served]
 
     def _spec(self, name: str, id: str, found_at: Path | None) -> ModelSpec:
         model = replace(self._config.model_config(name), load="demand", id=id, aliases=())

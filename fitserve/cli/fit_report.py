@@ -7,7 +7,7 @@ from msgspec import Struct
 from fitserve.cli.tables import printable, table
 from fitserve.fit.attempt import Change
 from fitserve.fit.memory import HOST, Usage
-from fitserve.fit.reasons import transition
+from fitserve.fit.planner.reasons import transition
 from fitserve.fit.sizes import mib
 
 BAR_WIDTH = 30

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from fitserve.cli.running_server import RunningServer, url_in_flags
+from fitserve.client.errors import LaunchError, NoServerError, NoSuchModelError
+from fitserve.client.records import running_servers
 from fitserve.config import Config
-from fitserve.launch.errors import LaunchError, NoServerError, NoSuchModelError
-from fitserve.launch.records import running_servers
 
 
 class Sharer(NamedTuple):

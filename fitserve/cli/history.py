@@ -8,7 +8,7 @@ from fitserve.cli.forgetting import servers_to_tell, tell_to_forget
 from fitserve.cli.tables import print_json, printable, table
 from fitserve.cli.wiring import configure
 from fitserve.config import Config
-from fitserve.fit.reasons import in_words, shown, transition
+from fitserve.fit.planner.reasons import in_words, shown, transition
 from fitserve.models.resolve import model_id
 from fitserve.supervisor.ledger import Entry, Ledger
 

@@ -15,8 +15,8 @@ from fitserve.api.connections import Connection
 from fitserve.api.options import ApiOptions
 from fitserve.cli.listening import is_loopback
 from fitserve.config import Config
-from fitserve.process import heap
 from fitserve.supervisor.interface import Models
+from fitserve.worker import os_setup
 
 KEEP_ALIVE_SECONDS = 75  # longer than most proxies', so that they close first
 LAST_WRITES_SECONDS = 2
@@ -27,7 +27,7 @@ TICKS_A_SECOND = 10
 
 class HttpServer(uvicorn.Server):
     def __init__(self, models: Models, config: Config, listener: socket.socket) -> None:
-        heap.map_blocks_over(limits.MIB)
+        os_setup.map_blocks_over(limits.MIB)
         by_files = most_connections(len(models.status()), models.traffic_bounds.connections)
 
         def most() -> int:

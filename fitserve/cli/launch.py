@@ -13,16 +13,16 @@ from msgspec.structs import replace
 from fitserve.cli.errors import CommandError
 from fitserve.cli.local_server import client_of, running_model, started
 from fitserve.cli.wiring import DEFAULT_MODEL, configure, dry_locator, opened_model
+from fitserve.client.agents import AGENTS
+from fitserve.client.client import Change, Client, Effective, ModelFacts
+from fitserve.client.command import AgentCommand
+from fitserve.client.errors import LaunchError
+from fitserve.client.invocation import Endpoint
 from fitserve.config import Config
 from fitserve.config.flags import flags_given
 from fitserve.fit.ladder import ROOMY_CONTEXT
-from fitserve.fit.lessons import Lessons
-from fitserve.launch.agents import AGENTS
-from fitserve.launch.client import Change, Client, Effective, ModelFacts
-from fitserve.launch.command import AgentCommand
-from fitserve.launch.errors import LaunchError
-from fitserve.launch.invocation import Endpoint
-from fitserve.messages import GENERIC_TOOLS
+from fitserve.fit.learned_limits import LearnedLimits
+from fitserve.protocol.messages import GENERIC_TOOLS
 
 logger = logging.getLogger("fitserve")
 
@@ -67,10 +67,10 @@ def _run_on_own_server(arguments: argparse.Namespace, config: Config) -> int:
 
 async def _planned(config: Config) -> ModelFacts:
     wanted = config.models[0] if config.models else config.model_config(DEFAULT_MODEL)
-    wish = replace(wanted.wish, soft_min_context=wanted.wish.soft_min_context or ROOMY_CONTEXT)
-    with dry_locator(replace(config, models=(replace(wanted, wish=wish),)), None) as locator:
+    requested = replace(wanted.requested, soft_min_context=wanted.requested.soft_min_context or ROOMY_CONTEXT)
+    with dry_locator(replace(config, models=(replace(wanted, requested=requested),)), None) as locator:
         async with opened_model(locator) as model:
-            plan = await model.plan(wish, model.budget(await model.survey(), Lessons()), Lessons())
+            plan = await model.plan(requested, model.budget(await model.survey(), LearnedLimits()), LearnedLimits())
     changes, shape = [Change(each.setting, each.reason) for each in plan.changes], model.shape
     facts = shape.embedding, shape.has_projector, shape.trained_context
     return ModelFacts(model.spec.id, "unloaded", Effective(plan.settings.context), changes, *facts)

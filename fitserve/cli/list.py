@@ -4,8 +4,8 @@ import argparse
 
 from fitserve.cli.tables import print_json, table
 from fitserve.fit.sizes import mib
-from fitserve.models.downloaded import Downloaded, downloaded
-from fitserve.models.stores import Found, installed
+from fitserve.models.hub.downloaded import Downloaded, downloaded
+from fitserve.models.local.stores import Found, installed
 
 
 def run(arguments: argparse.Namespace) -> int:

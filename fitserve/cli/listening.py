@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fitserve.cli.errors import CommandError
-from fitserve.process.child import STOP_SIGNALS
+from fitserve.worker.os_setup import STOP_SIGNALS
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -1,9 +1,9 @@
 """The same fit as llama-server's flags."""
 
+from fitserve.fit.memory import ModelShape
+from fitserve.fit.planner.defaults import usual_speculation
 from fitserve.fit.settings import ROWS, Settings
-from fitserve.fit.shape import ModelShape
-from fitserve.fit.start import usual_speculation
-from fitserve.messages import ModelFiles
+from fitserve.protocol.messages import ModelFiles
 
 
 def llama_args(

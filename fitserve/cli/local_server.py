@@ -14,11 +14,11 @@ from fitserve.cli.errors import CommandError
 from fitserve.cli.listening import listen
 from fitserve.cli.locator import Locator
 from fitserve.cli.wiring import models_of, policy_of
+from fitserve.client.client import Client, ModelFacts, url_of
+from fitserve.client.own_server import own_server
 from fitserve.config import Config
 from fitserve.config.flags import flags_given, secrets_given
-from fitserve.errors import CannotServeError
-from fitserve.launch.client import Client, ModelFacts, url_of
-from fitserve.launch.own_server import own_server
+from fitserve.protocol.errors import CannotServeError
 
 logger = logging.getLogger("fitserve")
 

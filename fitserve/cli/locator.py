@@ -13,22 +13,21 @@ from msgspec.structs import replace
 from fitserve.cli.background import in_background
 from fitserve.cli.quantizations import Comparison, Row, Subject, compare_quantizations
 from fitserve.config import ModelConfig
-from fitserve.errors import CannotServeError
-from fitserve.file_stamps import stamps_of
 from fitserve.fit.sizes import Amount, mib
 from fitserve.hardware.host import read_host
-from fitserve.hub_names import HubName
-from fitserve.messages import Adapter, ModelFiles, Survey, Surveyed
-from fitserve.models.choice import remember_choice, remembered_choice
 from fitserve.models.errors import ChoiceNeededError, LargeDownloadError, ModelError
-from fitserve.models.fetch import HubUse
-from fitserve.models.filenames import shards
-from fitserve.models.local import LocalModel, adapter_fingerprint
+from fitserve.models.hub.choice import remember_choice, remembered_choice
+from fitserve.models.hub.fetch import HubUse
+from fitserve.models.local.model import LocalModel, adapter_fingerprint
+from fitserve.models.names import HubName, shards
 from fitserve.models.resolve import model_id, on_hub, quantizations_of, resolve, resolve_draft
-from fitserve.process.cards import worker_on_cards
-from fitserve.process.worker import RefusedError, WorkerFailedError
-from fitserve.request_parts import Task
-from fitserve.supervisor.spec import Located, ModelSpec, Policy
+from fitserve.planning.spec import Located, ModelSpec, Policy
+from fitserve.protocol.errors import CannotServeError
+from fitserve.protocol.file_stamps import stamps_of
+from fitserve.protocol.messages import Adapter, ModelFiles, Survey, Surveyed
+from fitserve.protocol.tokens import Task
+from fitserve.worker.gpus import worker_on_cards
+from fitserve.worker.process import RefusedError, WorkerFailedError
 
 logger = logging.getLogger("fitserve")
 
@@ -49,7 +48,7 @@ class Locator:
             id=model.id or model_id(model.model),
             locate=self.locate,
             downloads=bool(self.hub or (model.draft and on_hub(model.draft))),
-            wish=model.wish,
+            requested=model.requested,
             aliases=model.aliases,
             load=model.load,
             idle_unload=model.idle_unload,
@@ -146,7 +145,7 @@ class Locator:
 
     async def _warn_if_beyond_the_gpus(self, large: LargeDownloadError, host: int) -> None:
         assert self.hub
-        named, memory = self.model.wish.devices, host
+        named, memory = self.model.requested.devices, host
         with suppress(RefusedError, WorkerFailedError):
             async with worker_on_cards(self.policy.start_worker, ()) as (worker, cards):
                 devices = cards.complete((await worker.call(Survey(), Surveyed)).devices)

@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import NoReturn
 
 from fitserve.cli.errors import CommandError
+from fitserve.client.errors import LaunchError
 from fitserve.config import ConfigError, add_flags
 from fitserve.config.flags import destination
 from fitserve.config.keys import LIMITS, nearest_key
 from fitserve.config.llama_words import translate_variables, translate_words
-from fitserve.launch.errors import LaunchError
 from fitserve.models.errors import ModelError
 from fitserve.terminal_text import inert
 

@@ -10,7 +10,7 @@ from fitserve.cli.listening import address_of, first_of, is_loopback, listen, on
 from fitserve.cli.wiring import configure, policy_of
 from fitserve.config import Config
 from fitserve.nodes.server import NodeServer
-from fitserve.process.worker import RefusedError, WorkerFailedError
+from fitserve.worker.process import RefusedError, WorkerFailedError
 
 logger = logging.getLogger("fitserve")
 
@@ -31,7 +31,7 @@ async def _offer(config: Config, listener: socket.socket) -> int:
     stopping = asyncio.Event()
     on_stop_signal(stopping.set)
     node = NodeServer(
-        config.model_defaults.wish, config.limits, verbose=config.verbose, command=policy_of(config).worker_command
+        config.model_defaults.requested, config.limits, verbose=config.verbose, command=policy_of(config).worker_command
     )
     try:
         await first_of(node.serve(listener, address_of(listener)), stopping.wait())

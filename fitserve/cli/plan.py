@@ -21,17 +21,15 @@ from fitserve.cli.quantizations import Comparison
 from fitserve.cli.tables import print_json, printable, table
 from fitserve.cli.wiring import configure, dry_locator, opened_model
 from fitserve.config import Config
-from fitserve.errors import CannotServeError
-from fitserve.fit.lessons import Lessons
-from fitserve.fit.memory import Hardware
-from fitserve.fit.plan import Plan
-from fitserve.fit.reasons import shown
-from fitserve.fit.shape import ModelShape
-from fitserve.fit.slow_paths import slow_paths
-from fitserve.fit.speed import Speed, Speedometer, rate, with_cost
-from fitserve.messages import ModelFiles
+from fitserve.fit.learned_limits import LearnedLimits
+from fitserve.fit.memory import Hardware, ModelShape
+from fitserve.fit.plan import Plan, slow_paths
+from fitserve.fit.planner.reasons import shown
+from fitserve.fit.planner.speed import Speed, Speedometer, rate, with_cost
 from fitserve.models.cache import IMPORTS
 from fitserve.models.errors import ModelError
+from fitserve.protocol.errors import CannotServeError
+from fitserve.protocol.messages import ModelFiles
 
 APPROXIMATION = "This is an approximation, for an NVIDIA card that nothing else uses."
 NO_BANDWIDTH = " For its speed, add its bandwidth, as in 24GiB@936GB/s."
@@ -47,7 +45,7 @@ async def _plan(config: Config, arguments: argparse.Namespace) -> None:
     with dry_locator(config, arguments.assume_gpu) as locator:
         async with opened_model(locator) as model:
             hardware, files = await model.survey(), await model.locate()
-            plan = await model.plan(model.spec.wish, model.budget(hardware, Lessons()), Lessons())
+            plan = await model.plan(model.spec.requested, model.budget(hardware, LearnedLimits()), LearnedLimits())
             warnings, meter = (*model.facts.warnings, *slow_paths(plan, hardware)), await model.speedometer(plan)
             if not (arguments.json or arguments.llama_args):
                 print(f"{printable(Path(files.model).name)}\n\n" if locator.hub else "", end="")

@@ -7,8 +7,8 @@ from fitserve.cli.quantizations import Row
 from fitserve.fit.attempt import Change
 from fitserve.fit.memory import HOST, Hardware, usage_on
 from fitserve.fit.plan import Plan
+from fitserve.fit.planner.speed import Speed
 from fitserve.fit.settings import Settings
-from fitserve.fit.speed import Speed
 
 
 class PlanDocument(Struct):

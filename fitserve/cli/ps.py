@@ -14,10 +14,10 @@ from fitserve.cli.tables import print_json, printable, table
 from fitserve.cli.wiring import configure
 from fitserve.fit.attempt import Change, Value
 from fitserve.fit.memory import Memory
-from fitserve.fit.reasons import shown
+from fitserve.fit.planner.reasons import shown
 from fitserve.fit.settings import ROWS
 from fitserve.fit.sizes import MiB, mib
-from fitserve.supervisor.status import DeviceStatus
+from fitserve.protocol.status import DeviceStatus
 
 SHOWN_IF_SET = ("cpu_moe_layers", "moe_cache", "mtp")
 OLD_AFTER = 5  # seconds

@@ -6,7 +6,7 @@ import asyncio
 from fitserve.cli.errors import CommandError
 from fitserve.cli.locator import Locator
 from fitserve.cli.wiring import configure, named_model, policy_of
-from fitserve.errors import CannotServeError
+from fitserve.protocol.errors import CannotServeError
 
 
 def run(arguments: argparse.Namespace) -> int:

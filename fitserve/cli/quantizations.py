@@ -7,19 +7,18 @@ from functools import partial
 from msgspec import UNSET, Struct, UnsetType
 
 from fitserve.cli.tables import table
-from fitserve.errors import CannotServeError
-from fitserve.fit.lessons import Lessons
+from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.plan import NoFitError
-from fitserve.fit.quant_choice import Candidate, best
-from fitserve.fit.settings import Settings
+from fitserve.fit.planner.quantization import Candidate, best
+from fitserve.fit.planner.speed import Speed, rate
+from fitserve.fit.settings import RequestedSettings, Settings
 from fitserve.fit.sizes import mib
-from fitserve.fit.speed import Speed, rate
-from fitserve.fit.wish import Wish
-from fitserve.process.worker import RefusedError, WorkerFailedError
-from fitserve.supervisor.model_worker import ModelWorker
+from fitserve.planning.session import PlanningSession
+from fitserve.planning.source import Source
+from fitserve.planning.spec import Located, ModelSpec, Policy
+from fitserve.protocol.errors import CannotServeError
 from fitserve.supervisor.neighbours import Neighbours
-from fitserve.supervisor.source import Source
-from fitserve.supervisor.spec import Located, ModelSpec, Policy
+from fitserve.worker.process import RefusedError, WorkerFailedError
 
 
 class Row(Struct, kw_only=True):
@@ -53,7 +52,7 @@ class Comparison:
 
 async def compare_quantizations(subjects: Sequence[Subject], spec: ModelSpec, policy: Policy) -> Comparison:
     """In one worker, since each further one would take a GPU context from the memory that is planned."""
-    model, candidates = ModelWorker(spec, policy, Source(spec), Neighbours(policy.limits)), []
+    model, candidates = PlanningSession(spec, policy, Source(spec), Neighbours(policy.limits)), []
     interrupted = []
     try:
         for subject in subjects:
@@ -61,7 +60,7 @@ async def compare_quantizations(subjects: Sequence[Subject], spec: ModelSpec, po
                 try:
                     source = _source(spec, subject.located)
                     await source.also_without_projector(partial(model.move_to, source))
-                    candidates.append(await _plan(model, subject, spec.wish))
+                    candidates.append(await _plan(model, subject, spec.requested))
                 except (CannotServeError, NoFitError, RefusedError, WorkerFailedError) as error:
                     subject.row.problem = " ".join(str(error).split())
                     if isinstance(error, WorkerFailedError) and error.outside:
@@ -71,7 +70,7 @@ async def compare_quantizations(subjects: Sequence[Subject], spec: ModelSpec, po
     rows = sorted((subject.row for subject in subjects), key=lambda row: (row.size, row.name))
     if not candidates:
         return Comparison(rows, interrupted=interrupted)
-    chosen, reason = best(candidates, spec.wish)
+    chosen, reason = best(candidates, spec.requested)
     next(row for row in rows if row.name == chosen.name).take = True
     return Comparison(rows, reason, interrupted)
 
@@ -96,8 +95,8 @@ def _source(spec: ModelSpec, located: Located) -> Source:
     return Source(replace(spec, locate=locate))
 
 
-async def _plan(model: ModelWorker, subject: Subject, wish: Wish) -> Candidate:
-    plan = await model.plan(wish, model.budget(await model.survey(), Lessons()), Lessons())
+async def _plan(model: PlanningSession, subject: Subject, requested: RequestedSettings) -> Candidate:
+    plan = await model.plan(requested, model.budget(await model.survey(), LearnedLimits()), LearnedLimits())
     row, settings, shape = subject.row, plan.settings, model.shape
     on_gpus = settings.all_on_gpus(shape.layers)
     row.settings, row.placement = settings, "all on GPU" if on_gpus else _placement(settings, shape.layers)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from fitserve.cli.errors import CommandError
 from fitserve.cli.tables import printable
+from fitserve.client.records import running_servers
 from fitserve.config import load
 from fitserve.fit.sizes import mib
-from fitserve.hub_names import hub_name
-from fitserve.launch.records import running_servers
-from fitserve.models import stores
-from fitserve.models.downloaded import IMPORTED, Downloaded, downloaded, find_downloaded, remove, safetensors_bytes
+from fitserve.models.hub.downloaded import IMPORTED, Downloaded, downloaded, find_downloaded, remove, safetensors_bytes
+from fitserve.models.local import stores
+from fitserve.models.names import hub_name
 
 
 def run(arguments: argparse.Namespace) -> int:

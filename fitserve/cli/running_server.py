@@ -6,11 +6,11 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from fitserve.cli.errors import CommandError
+from fitserve.client.client import Client, url_of
+from fitserve.client.errors import KeyRefusedError, LaunchError, NoServerError, StrangerError
+from fitserve.client.records import running_servers
 from fitserve.config import Config
 from fitserve.config.flags import destination
-from fitserve.launch.client import Client, url_of
-from fitserve.launch.errors import KeyRefusedError, LaunchError, NoServerError, StrangerError
-from fitserve.launch.records import running_servers
 
 T = TypeVar("T")
 

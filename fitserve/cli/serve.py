@@ -15,9 +15,9 @@ from fitserve.cli.errors import CommandError
 from fitserve.cli.listening import address_of, first_of, is_loopback, listen, on_stop_signal, run_loop
 from fitserve.cli.systemd import notify
 from fitserve.cli.wiring import configure, models_of, policy_of
+from fitserve.client.client import url_of
+from fitserve.client.records import recorded
 from fitserve.config import Config, ConfigError
-from fitserve.launch.client import url_of
-from fitserve.launch.records import recorded
 from fitserve.models.errors import ModelError
 from fitserve.supervisor.fleet import Fleet
 from fitserve.supervisor.ledger import Ledger

@@ -13,16 +13,16 @@ from fitserve.cli.errors import CommandError
 from fitserve.cli.locator import Locator, stand_in_folder
 from fitserve.cli.logs import set_up_logging
 from fitserve.config import Config, ModelConfig, load
-from fitserve.errors import CannotServeError
 from fitserve.fit.plan import NoFitError
 from fitserve.fit.sizes import parse_bandwidth, parse_bytes
 from fitserve.models.resolve import check_local
-from fitserve.process.worker import ENGINE_COMMAND, RefusedError, WorkerFailedError
-from fitserve.supervisor.model_worker import ModelWorker
+from fitserve.planning.session import PlanningSession
+from fitserve.planning.source import Source
+from fitserve.planning.spec import AssumedCard, DiskQuota, ModelSpec, Policy
+from fitserve.protocol.errors import CannotServeError
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.roster import ReadFolder
-from fitserve.supervisor.source import Source
-from fitserve.supervisor.spec import AssumedCard, DiskQuota, ModelSpec, Policy
+from fitserve.worker.process import ENGINE_COMMAND, RefusedError, WorkerFailedError
 
 logger = logging.getLogger("fitserve")
 
@@ -105,8 +105,8 @@ def dry_locator(config: Config, assume_gpu: str | None) -> Iterator[Locator]:
 
 
 @asynccontextmanager
-async def opened_model(locator: Locator) -> AsyncIterator[ModelWorker]:
-    model = ModelWorker(locator.spec, locator.policy, Source(locator.spec), Neighbours(locator.policy.limits))
+async def opened_model(locator: Locator) -> AsyncIterator[PlanningSession]:
+    model = PlanningSession(locator.spec, locator.policy, Source(locator.spec), Neighbours(locator.policy.limits))
     try:
         await model.also_without_projector(model.open)
         yield model

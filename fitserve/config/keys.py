@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from fitserve.config import values
 from fitserve.config.values import Parser, automatic, boolean, choice, count, number, seconds, several, size, text
-from fitserve.fit.setting_row import Unit
-from fitserve.fit.settings import NAMEABLE, ROWS, TYPES
+from fitserve.fit.settings import NAMEABLE, ROWS, TYPES, Unit
 from fitserve.fit.sizes import parse_amount, parse_bytes
 
 PREFIX = "FITSERVE_"

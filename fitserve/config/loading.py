@@ -12,9 +12,8 @@ from fitserve.config.keys import GENERAL, KEYS, LIMITS, MODEL, SAMPLING, SERVER,
 from fitserve.config.schema import Config, ConfigError, Lora, ModelConfig
 from fitserve.config.sources import Given, Layer
 from fitserve.fit.budget import Limits
-from fitserve.fit.settings import KV_BITS, kv_types
-from fitserve.fit.wish import Wish
-from fitserve.hub_names import hub_name, is_address
+from fitserve.fit.settings import KV_BITS, RequestedSettings, kv_types
+from fitserve.models.names import hub_name, is_address
 
 NAMING = ("model", "id", "aliases")  # these belong to one model, so they are no defaults for others
 TEMPLATES = ("chat_template", "chat_template_file")
@@ -119,26 +118,26 @@ def _model(layer: Layer, check: bool = True) -> ModelConfig:
         fields["lora"] = tuple(
             Lora((folder / sources.expand_home(str(a.path))).absolute(), a.scale) for a in fields["lora"]
         )
-    wish = Wish(**_read(layer, SETTINGS))
+    requested = RequestedSettings(**_read(layer, SETTINGS))
     if check:
-        _check_wish(wish, layer)
-    return ModelConfig(**fields, sampling=_read(layer, SAMPLING), wish=wish)
+        _check_wish(requested, layer)
+    return ModelConfig(**fields, sampling=_read(layer, SAMPLING), requested=requested)
 
 
-def _check_wish(wish: Wish, layer: Layer) -> None:
+def _check_wish(requested: RequestedSettings, layer: Layer) -> None:
     def said(name: str) -> str:
-        return f"{layer[name].source} ({getattr(wish, name)})"
+        return f"{layer[name].source} ({getattr(requested, name)})"
 
-    if wish.context and wish.min_context and wish.min_context > wish.context:
+    if requested.context and requested.min_context and requested.min_context > requested.context:
         raise ConfigError(f"{said('min_context')} is above {said('context')}; lower the first or raise the second")
-    if wish.batch and wish.ubatch and wish.batch < wish.ubatch:
+    if requested.batch and requested.ubatch and requested.batch < requested.ubatch:
         raise ConfigError(f"{said('batch')} is below {said('ubatch')}; raise it, or leave it automatic")
-    if wish.kv_type and wish.flash_attn == "off" and KV_BITS[kv_types(wish.kv_type)[1]] < 16:
+    if requested.kv_type and requested.flash_attn == "off" and KV_BITS[kv_types(requested.kv_type)[1]] < 16:
         raise ConfigError(
             f"{said('kv_type')} quantizes the V cache, which needs the flash attention that {said('flash_attn')} "
-            f"forbids; turn it on, or use {kv_types(wish.kv_type)[0]}/f16"
+            f"forbids; turn it on, or use {kv_types(requested.kv_type)[0]}/f16"
         )
-    if wish.rope_scale and not wish.rope_scaling:
+    if requested.rope_scale and not requested.rope_scaling:
         raise ConfigError(f"{said('rope_scale')} needs rope_scaling; set that to linear or yarn")
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from fitserve.fit.budget import Limits
-from fitserve.fit.wish import Wish
+from fitserve.fit.settings import RequestedSettings
 
 
 class ConfigError(ValueError):
@@ -40,11 +40,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     pooling: str | None = None
     lora: tuple[Lora, ...] = ()
     sampling: dict[str, float] = {}
-    wish: Wish = Wish()
+    requested: RequestedSettings = RequestedSettings()
 
     @property
     def wants_head(self) -> bool:
-        return self.wish.mtp is not False and self.wish.speculation != 0
+        return self.requested.mtp is not False and self.requested.speculation != 0
 
 
 class Config(Struct, frozen=True, kw_only=True):

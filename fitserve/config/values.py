@@ -280,7 +280,7 @@ def template(value: object) -> str:
     if isinstance(value, str) and re.search(r"\{[{%]", value):
         return _unicode(value)
 
-    from fitserve.chat.named_templates import FORMATS  # its package is slow to import
+    from fitserve.chat.render.named_templates import FORMATS  # its package is slow to import
 
     if turns := FORMATS.get(str(value).strip().lower()):
         return turns.template

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from fitserve.engine import other_build
-from fitserve.errors import BadInputError
-from fitserve.process import heap
-from fitserve.process.card_view import CardView
-from fitserve.process.child import die_with_parent, leave_stopping_to_the_front
+from fitserve.protocol.errors import BadInputError
+from fitserve.worker import os_setup
+from fitserve.worker.os_setup import die_with_parent, leave_stopping_to_the_front
+from fitserve.worker.visible_gpus import CardView
 
 MAPPED_BLOCK_BYTES = 4 * 2**20  # more than the arrays that sampling makes for each token
 THREAD_STACK_BYTES = 8 * 2**20  # what Linux usually gives; compiling a grammar recurses
@@ -22,7 +22,7 @@ def main() -> None:
     die_with_parent()
     with suppress(OSError):  # when memory runs out, the kernel should take this process and leave the front
         Path("/proc/self/oom_score_adj").write_text("1000")
-    heap.map_blocks_over(MAPPED_BLOCK_BYTES)
+    os_setup.map_blocks_over(MAPPED_BLOCK_BYTES)
     threading.stack_size(THREAD_STACK_BYTES)
     outgoing = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever the engine prints must not corrupt a message
@@ -32,7 +32,7 @@ def main() -> None:
 
     try:
         from fitserve.engine.channel import Channel
-        from fitserve.messages import Notice
+        from fitserve.protocol.messages import Notice
 
         channel = Channel(sys.stdin.buffer, outgoing)
         try:
@@ -43,7 +43,7 @@ def main() -> None:
         except BadInputError as error:
             channel.refuse_all(str(error))
 
-        from fitserve.engine.library import llama
+        from fitserve.engine.binding.library import llama
         from fitserve.engine.log import INFO, engine_log
         from fitserve.engine.worker import Worker
 

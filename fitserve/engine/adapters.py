@@ -5,17 +5,17 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from fitserve.engine.library import llama
+from fitserve.engine.binding.library import llama
 from fitserve.engine.log import engine_log
 from fitserve.engine.model_file import ModelFile
 from fitserve.engine.reads import BLOCK
 from fitserve.engine.weights import EXPERT_TENSORS, Weights
-from fitserve.errors import BadInputError
 from fitserve.fit.causes import Cause
 from fitserve.fit.memory import HOST, Memory, Usage, combined
+from fitserve.fit.planner.speed import homes
 from fitserve.fit.settings import Settings
-from fitserve.fit.speed import homes
-from fitserve.messages import Adapter
+from fitserve.protocol.errors import BadInputError
+from fitserve.protocol.messages import Adapter
 
 FLOAT_BYTES = 4
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from fitserve.engine.reuse.prefixes import WORTH_KEEPING, Slot, common_length
 from fitserve.engine.reuse.shared_cache import Offer, SharedCache
 from fitserve.engine.sequence import Sequence
-from fitserve.request_parts import Mark, Place
+from fitserve.protocol.tokens import Mark, Place
 
 ROOM_TO_GROW = 64  # cells for each sequence, so that one set aside does not return only to be set aside again
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
-from fitserve.engine.library import CPU, GPU, DeviceProperties, Tensor, ggml
-from fitserve.errors import BadInputError
+from fitserve.engine.binding.library import CPU, GPU, DeviceProperties, Tensor, ggml
+from fitserve.protocol.errors import BadInputError
 
 # Words of `ggml_backend_device`, then of `ggml_backend_buffer_type`.
 NAME, DESCRIPTION, MEMORY, TYPE, PROPERTIES, INIT, BUFFER_TYPE, HOST_BUFFER_TYPE = range(8)

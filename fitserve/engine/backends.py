@@ -5,7 +5,7 @@ import os
 import re
 from ctypes import c_char_p, c_int
 
-from fitserve.engine.library import (
+from fitserve.engine.binding.library import (
     CPU,
     FOLDER,
     INTEGRATED_GPU,
@@ -19,10 +19,10 @@ from fitserve.engine.library import (
     native,
 )
 from fitserve.engine.log import engine_log
-from fitserve.errors import BadInputError
 from fitserve.fit.memory import CARD_BACKENDS, Device
 from fitserve.fit.sizes import MiB
-from fitserve.messages import Started
+from fitserve.protocol.errors import BadInputError
+from fitserve.protocol.messages import Started
 
 PLUGIN = "GGML_BACKEND_PATH"
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from ctypes import c_int, c_void_p
 from statistics import median_low
 
+from fitserve.engine.binding.library import CPU, InitParams, backend_function, ggml
 from fitserve.engine.context import thread_pool
-from fitserve.engine.library import CPU, InitParams, backend_function, ggml
 from fitserve.engine.log import engine_log
 from fitserve.fit.sizes import MiB
 

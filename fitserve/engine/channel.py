@@ -6,7 +6,18 @@ import time
 from collections.abc import Iterator
 from typing import BinaryIO, NoReturn
 
-from fitserve.messages import LENGTH_BYTES, Call, Notice, Progress, Refused, Reply, Step, ToWorker, decoder, frame
+from fitserve.protocol.messages import (
+    LENGTH_BYTES,
+    Call,
+    Notice,
+    Progress,
+    Refused,
+    Reply,
+    Step,
+    ToWorker,
+    decoder,
+    frame,
+)
 
 # Tokens that come faster than this share a message. Waking the front for each would take a core from decoding.
 REPORT_SECONDS = 0.075

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fitserve.engine.binding.library import CPU, attach_threads, backend_function, ggml, hidden_at, llama, logits_at
 from fitserve.engine.cpp_maps import context_breakdown
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import CPU, attach_threads, backend_function, ggml, hidden_at, llama, logits_at
 from fitserve.engine.log import engine_log
 from fitserve.engine.model_file import ModelFile
 from fitserve.engine.sampling import Floats

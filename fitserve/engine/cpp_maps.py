@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from ctypes import c_char_p, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from fitserve.engine.library import Tensor, declare, native
-from fitserve.errors import BadInputError
+from fitserve.engine.binding.library import Tensor, declare, native
+from fitserve.protocol.errors import BadInputError
 
 BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
 PROJECTOR_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"

@@ -1,11 +1,11 @@
 """Answer the front's calls about devices."""
 
-from fitserve import messages as m
 from fitserve.engine import trials
 from fitserve.engine.backends import start_backends
 from fitserve.engine.devices import Devices
-from fitserve.errors import BadInputError
 from fitserve.fit.memory import Memory
+from fitserve.protocol import messages as m
+from fitserve.protocol.errors import BadInputError
 
 
 class DeviceCalls:

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from fitserve.engine import trials
 from fitserve.engine.assumed_gpu import AssumedGpu
-from fitserve.engine.library import CPU, GPU, INTEGRATED_GPU, DeviceProperties, backend_function, ggml
+from fitserve.engine.binding.library import CPU, GPU, INTEGRATED_GPU, DeviceProperties, backend_function, ggml
 from fitserve.engine.log import engine_log
-from fitserve.errors import BadInputError
 from fitserve.fit.memory import CARD_BACKENDS, HOST, Device, Memory, usage_on
-from fitserve.messages import NO_RPC
+from fitserve.protocol.errors import BadInputError
+from fitserve.protocol.messages import NO_RPC
 
 
 class Devices:

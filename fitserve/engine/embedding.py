@@ -7,7 +7,7 @@ import numpy as np
 from fitserve.engine.context import Context, Piece
 from fitserve.engine.log import engine_log
 from fitserve.engine.sampling import BadLogitsError
-from fitserve.errors import BadInputError
+from fitserve.protocol.errors import BadInputError
 
 # Attention runs over a whole batch, so packing costs more than it saves beyond this.
 PACKED_TOKENS = 1024

@@ -6,11 +6,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from fitserve.engine import dry_log
+from fitserve.engine.binding.library import EngineError, llama
 from fitserve.engine.context import Context
 from fitserve.engine.cpp_maps import LAYOUT
 from fitserve.engine.devices import Devices
 from fitserve.engine.guessing.head_file import HeadFile
-from fitserve.engine.library import EngineError, llama
 from fitserve.engine.log import engine_log
 from fitserve.engine.model_file import ModelFile
 from fitserve.engine.weights import Weights

@@ -4,12 +4,12 @@ from collections.abc import Container
 
 from msgspec.structs import replace
 
-from fitserve.messages import ModelInfo
+from fitserve.protocol.messages import ModelInfo
 
 
 def with_found_template(info: ModelInfo, special_tokens: Container[str], ollamas: str | None) -> ModelInfo:
     """It stays without one unless Ollama's manifest or the vocabulary shows which it is."""
-    from fitserve.chat import named_templates, ollama_template  # few files need them, and they are slow to import
+    from fitserve.chat.render import named_templates, ollama_template
 
     if ollamas and ollama_template.is_a_format(ollamas):
         template = ollama_template.as_jinja(ollamas, special_tokens)

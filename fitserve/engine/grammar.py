@@ -13,7 +13,7 @@ import numpy as np
 
 from fitserve.engine.sampling import Floats
 from fitserve.engine.vocabulary import Vocabulary, encode
-from fitserve.errors import BadInputError
+from fitserve.protocol.errors import BadInputError
 
 SPECIAL = b"\xff"  # llguidance's mark for a token that ordinary text cannot match
 LEXER_IS_FULL = "too many states"

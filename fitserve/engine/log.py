@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from fitserve.diagnosis.incidents import diagnose_worker
-from fitserve.engine.library import EngineError, llama
+from fitserve.engine.binding.library import EngineError, llama
 from fitserve.fit.causes import Cause, Failure
-from fitserve.messages import FAILURE_MARK, LOG_MARK
-from fitserve.process.card_view import EVERY_CARD
-from fitserve.process.device_names import in_usual_names
+from fitserve.protocol.messages import FAILURE_MARK, LOG_MARK
+from fitserve.worker.visible_gpus import EVERY_CARD, in_usual_names
 
 INFO, WARNING, ERROR, CONTINUED = 2, 3, 4, 5
 STDERR = 2

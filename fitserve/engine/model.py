@@ -25,12 +25,12 @@ from fitserve.engine.sequence import Sequence
 from fitserve.engine.spill import SpillWatch
 from fitserve.engine.traits import SMALLEST, full_shape
 from fitserve.engine.weights import Weights
-from fitserve.errors import BadInputError
 from fitserve.fit.memory import Memory, Usage, combined, usage_on
 from fitserve.fit.plan import EngineRefusesError
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
-from fitserve.messages import DiskCache, Generate, ModelFiles
+from fitserve.protocol.errors import BadInputError
+from fitserve.protocol.messages import DiskCache, Generate, ModelFiles
 
 if TYPE_CHECKING:  # imported where first needed, to start sooner
     from fitserve.engine.grammar import Grammars

@@ -3,17 +3,17 @@
 from contextlib import suppress
 from pathlib import Path
 
+from fitserve.engine.binding.library import EngineError, ggml, llama
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import EngineError, ggml, llama
 from fitserve.engine.log import engine_log
 from fitserve.engine.vocabulary import Vocabulary
 from fitserve.engine.weights import Weights
-from fitserve.errors import BadInputError
-from fitserve.fit.estimates import proportional
+from fitserve.fit.memory import ModelShape
+from fitserve.fit.planner.estimates import proportional
 from fitserve.fit.settings import Settings
-from fitserve.fit.shape import ModelShape
 from fitserve.fit.sizes import GiB
-from fitserve.messages import ModelInfo
+from fitserve.protocol.errors import BadInputError
+from fitserve.protocol.messages import ModelInfo
 
 ON_THE_HOST = Settings(context=0, repack=False)
 PRE_TOKENIZER, LLAMA3_END_OF_TURN = "tokenizer.ggml.pre", 128009

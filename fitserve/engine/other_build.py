@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from fitserve.errors import BadInputError
+from fitserve.protocol.errors import BadInputError
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ PINNED = Version("1.0.0", "f5e6915")  # the llama.cpp in our llama-cpp-python, w
 def use_installed() -> None:
     """Raises `BadInputError`, with the cause and the fix, if the engine does not load."""
     try:
-        _with_cuda_libraries(partial(import_module, "fitserve.engine.library"))
+        _with_cuda_libraries(partial(import_module, "fitserve.engine.binding.library"))
     except (OSError, RuntimeError, ImportError, AttributeError) as error:
         problem = _missing_library(error) or f"cannot be loaded ({error}); {REINSTALL}"
         raise BadInputError(f"the engine {problem}") from None
@@ -71,7 +71,7 @@ def use(folder: Path, warn: Callable[[str], None]) -> None:
         if not (version := version_of(library)).matches(PINNED):
             raise BadInputError(f"--engine {folder} is llama.cpp {version}, and fitserve needs {PINNED}; {advice}")
         os.environ.update(dict.fromkeys(LIBRARY_VARIABLES, str(path.parent)))
-        import_module("fitserve.engine.library")
+        import_module("fitserve.engine.binding.library")
     except OSError as error:
         problem = _missing_library(error) or f"cannot be loaded ({error}); install what it needs, or {advice}"
         raise BadInputError(f"--engine {folder} {problem}") from None

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.engine.library import llama
+from fitserve.engine.binding.library import llama
 from fitserve.engine.sampling import GREEDY_BELOW, Floats, Ids, best, uniform
-from fitserve.request_parts import Sampling
+from fitserve.protocol.tokens import Sampling
 
 Weights = NDArray[np.float64]
 

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from fitserve.engine.binding.library import EngineError, multimodal
 from fitserve.engine.context import FLASH_ATTENTION, Context
 from fitserve.engine.cpp_maps import LAYOUT, projector_usage
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import EngineError, multimodal
 from fitserve.engine.log import engine_log
 from fitserve.engine.model_file import ModelFile
-from fitserve.errors import BadInputError
+from fitserve.fit.budget import PROJECTOR_PIXELS
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import HOST, Memory, Usage, combined
 from fitserve.fit.settings import Settings
-from fitserve.fit.traffic import PROJECTOR_PIXELS
-from fitserve.intake.pictures import decoded
+from fitserve.protocol.errors import BadInputError
+from fitserve.worker.intake.pictures import decoded
 
 mtmd, mtmd_library = multimodal()
 

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from fitserve.engine.library import Tensor, ggml
+from fitserve.engine.binding.library import Tensor, ggml
 from fitserve.engine.model_file import ModelFile
 from fitserve.engine.weights import EXPERT_TENSORS
-from fitserve.fit.shape import Reads
+from fitserve.fit.memory import Reads
 
 LOOKED_UP = re.compile(r"token_embd|position_embd|token_types|embed_tokens")  # a token reads one row of these
 BLOCK = re.compile(r"blk\.(\d+)\.")

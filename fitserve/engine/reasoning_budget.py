@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from fitserve.engine.vocabulary import Vocabulary
-from fitserve.request_parts import ReasoningBudget, Text
+from fitserve.protocol.tokens import ReasoningBudget, Text
 
 
 class ReasoningLimiter:

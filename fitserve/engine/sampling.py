@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.request_parts import Sampling
+from fitserve.protocol.tokens import Sampling
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]

@@ -12,8 +12,8 @@ from fitserve.engine.log import engine_log
 from fitserve.engine.reuse.prefixes import Slot
 from fitserve.engine.reuse.shared_cache import SharedCache
 from fitserve.engine.sequence import Sequence
-from fitserve.messages import Progress
-from fitserve.request_parts import Token
+from fitserve.protocol.messages import Progress
+from fitserve.protocol.tokens import Token
 
 if TYPE_CHECKING:
     from fitserve.engine.pictures import Projector

@@ -10,9 +10,9 @@ from fitserve.engine.reasoning_budget import ReasoningLimiter
 from fitserve.engine.reuse.prefixes import Fetched, Story
 from fitserve.engine.sampling import Floats, Sampler, best, log_normalizer
 from fitserve.engine.vocabulary import Vocabulary
-from fitserve.errors import BadInputError
-from fitserve.messages import Generate
-from fitserve.request_parts import Alternative, Mark, Place, Token
+from fitserve.protocol.errors import BadInputError
+from fitserve.protocol.messages import Generate
+from fitserve.protocol.tokens import Alternative, Mark, Place, Token
 
 if TYPE_CHECKING:  # these load libraries that most requests do not need
     from fitserve.engine.grammar import Constraint

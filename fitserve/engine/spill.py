@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fitserve.engine import trials
+from fitserve.engine.binding.library import EngineError
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import EngineError
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.sizes import MiB
 

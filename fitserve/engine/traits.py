@@ -4,15 +4,15 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from fitserve.engine.binding.library import EngineError
 from fitserve.engine.context import Context
 from fitserve.engine.devices import Devices
 from fitserve.engine.guessing.head_file import HeadFile
-from fitserve.engine.library import EngineError
 from fitserve.engine.log import engine_log
 from fitserve.engine.model_file import ON_THE_HOST, ModelFile
 from fitserve.engine.reads import reads_of
+from fitserve.fit.memory import ModelShape
 from fitserve.fit.settings import CONTEXT_STEP
-from fitserve.fit.shape import ModelShape
 
 SMALLEST = replace(ON_THE_HOST, context=CONTEXT_STEP, ubatch=8, batch=8, parallel=1, flash_attn="on")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from fitserve.engine.library import ggml
+from fitserve.engine.binding.library import ggml
 from fitserve.engine.log import engine_log
 from fitserve.fit.sizes import MiB
 

@@ -10,9 +10,9 @@ from itertools import accumulate, groupby, repeat
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.engine.library import llama, tokenize
-from fitserve.errors import BadInputError
-from fitserve.request_parts import Text
+from fitserve.engine.binding.library import llama, tokenize
+from fitserve.protocol.errors import BadInputError
+from fitserve.protocol.tokens import Text
 
 NO_TOKENIZER, WORDPIECE = 0, 3
 UNKNOWN, CONTROL, USER_DEFINED, STRIPS_LEFT, STRIPS_RIGHT = 1, 8, 16, 128, 256

@@ -5,9 +5,9 @@ import os
 from ctypes import c_char_p, c_float, c_void_p
 from typing import Any
 
+from fitserve.engine.binding.library import ggml, llama, set_pointer
 from fitserve.engine.cpp_maps import model_tensors
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import ggml, llama, set_pointer
 from fitserve.engine.log import engine_log
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import Settings

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Sequence
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from fitserve.errors import BadInputError
+from fitserve.protocol.errors import BadInputError
 
 WORD_START = "\u2581"  # a GGUF file marks the pieces that start a word, where BERT marks the others with ##
 UNKNOWN_TOKENS = ("[UNK]", "<unk>")

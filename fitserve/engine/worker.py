@@ -15,25 +15,25 @@ from typing import Any, NoReturn, TypeVar
 
 from msgspec.structs import replace
 
-from fitserve import messages as m
 from fitserve.engine import plan_calls
+from fitserve.engine.binding.library import EngineError
 from fitserve.engine.channel import Channel, Report
 from fitserve.engine.cpp_maps import LAYOUT
 from fitserve.engine.device_calls import DeviceCalls
 from fitserve.engine.devices import Devices
 from fitserve.engine.embedding import embed
 from fitserve.engine.found_template import with_found_template
-from fitserve.engine.library import EngineError
 from fitserve.engine.log import engine_log
 from fitserve.engine.model import Model, NotLoadedError
 from fitserve.engine.model_file import ModelFile
 from fitserve.engine.sampling import BadLogitsError
 from fitserve.engine.scheduler import Scheduler
 from fitserve.engine.sequence import Sequence
-from fitserve.errors import BadInputError
-from fitserve.file_stamps import overwritten
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.plan import EngineRefusesError, NoFitError
+from fitserve.protocol import messages as m
+from fitserve.protocol.errors import BadInputError
+from fitserve.protocol.file_stamps import overwritten
 
 T = TypeVar("T")
 C = TypeVar("C", bound=m.Call)
@@ -205,7 +205,7 @@ class Worker:
         elif not (info.chat_template or info.tool_template or info.shape.embedding):
             info = with_found_template(info, model.file.vocabulary.special_texts, call.files.ollama_template)
         if call.intake is not None:
-            from fitserve.intake.forker import start_forker  # only a server needs it, and Windows cannot fork
+            from fitserve.worker.intake.forker import start_forker  # only a server needs it, and Windows cannot fork
 
             start_forker(call.intake, info, model.file.vocabulary, model.check_grammar)
         return m.Opened(info=info, can_estimate=LAYOUT is not None)

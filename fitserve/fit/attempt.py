@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.memory import Memory
+from fitserve.fit.memory import Memory, usage_on
 from fitserve.fit.settings import Settings
+from fitserve.fit.sizes import MiB, mib
 
 Value = int | float | str | bool | tuple[str, ...] | None
 
@@ -57,3 +58,27 @@ class Regression(Struct, frozen=True):
     before: Annotated[int, Meta(description="Bytes under the earlier engine.")]
     after: Annotated[int, Meta(description="Bytes under this one.")]
     engine_before: Annotated[str, Meta(description="The earlier engine's version.")]
+
+
+BUFFERS: dict[Literal["weights", "cache", "compute"], str] = {
+    "weights": "weights",
+    "cache": "cache",
+    "compute": "workspace",
+}
+NOISE_BYTES = 8 * MiB
+NOISE_SHARE = 0.01
+
+
+def regressions(before: Memory, after: Memory, engine_before: str) -> tuple[Regression, ...]:
+    return tuple(
+        Regression(usage.device, buffer, old, new, engine_before)
+        for usage in after
+        for buffer in BUFFERS
+        if (new := getattr(usage, buffer)) - (old := getattr(usage_on(before, usage.device), buffer))
+        > max(NOISE_BYTES, NOISE_SHARE * old)
+    )
+
+
+def describe(regression: Regression) -> str:
+    growth = f"{mib(regression.before)} -> {mib(regression.after)}"
+    return f"{BUFFERS[regression.buffer]} on {regression.device} {growth}"

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from msgspec import Meta, Struct
 
-from fitserve.fit import remedies as r
+from fitserve.fit import learned_limits as r
 
 CONTEXT = "--context (llama.cpp: -c, Ollama: num_ctx)"
 UBATCH = "--ubatch (llama.cpp: -ub, Ollama: num_batch)"

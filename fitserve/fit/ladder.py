@@ -3,8 +3,8 @@
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from fitserve.fit.shape import ModelShape
-from fitserve.fit.wish import DEFAULT_MIN_CONTEXT, Wish
+from fitserve.fit.memory import ModelShape
+from fitserve.fit.settings import DEFAULT_MIN_CONTEXT, RequestedSettings
 
 ROOMY_CONTEXT = 32768
 MODEST_CONTEXT = 8192
@@ -27,11 +27,11 @@ class Step(NamedTuple):
 class Ladder:
     """Each list leaves out pinned settings and stays above the floors."""
 
-    def __init__(self, wish: Wish, shape: ModelShape, strategy: Strategy) -> None:
-        self._wish, self._shape, self._strategy = wish, shape, strategy
-        self._has_head = shape.has_head and not shape.head_problem and wish.mtp is not False
-        self._floors = {"context": wish.min_context or DEFAULT_MIN_CONTEXT, "ubatch": shape.min_ubatch}
-        self._floors["speculation"] = int(self._has_head and wish.pins("mtp"))
+    def __init__(self, requested: RequestedSettings, shape: ModelShape, strategy: Strategy) -> None:
+        self._wish, self._shape, self._strategy = requested, shape, strategy
+        self._has_head = shape.has_head and not shape.head_problem and requested.mtp is not False
+        self._floors = {"context": requested.min_context or DEFAULT_MIN_CONTEXT, "ubatch": shape.min_ubatch}
+        self._floors["speculation"] = int(self._has_head and requested.pins("mtp"))
 
     def to_keep_in_place(self) -> list[Step]:
         """To keep the whole model on the GPUs; with none, in RAM; with a named placement, where it was put."""

@@ -1,12 +1,13 @@
-"""What the planner returns."""
+"""What the planner returns, and what makes a plan slow."""
 
 from msgspec import Struct
 
 from fitserve.fit.attempt import Change
 from fitserve.fit.budget import Budget, Limits
-from fitserve.fit.lessons import Lessons
-from fitserve.fit.memory import Memory
+from fitserve.fit.learned_limits import LearnedLimits
+from fitserve.fit.memory import Device, Hardware, Memory
 from fitserve.fit.settings import Settings
+from fitserve.fit.sizes import mib
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -23,7 +24,7 @@ class Proposal(Struct, frozen=True, kw_only=True):
     """A plan to load, and what it was made under."""
 
     plan: Plan
-    lessons: Lessons
+    learned: LearnedLimits
     limits: Limits
     usual_context: int | None = None  # set if the plan's is longer than that for some request's sake
 
@@ -34,3 +35,25 @@ class NoFitError(Exception):
 
 class EngineRefusesError(Exception):
     """Raised by a dry run of settings that the engine will not take at any size."""
+
+
+def slow_paths(plan: Plan, hardware: Hardware) -> list[str]:
+    settings = plan.settings
+    unused = (hardware.device(name) for name in plan.wanted.devices if name not in settings.devices)
+    full = [card for card in unused if card and card.untouched and not plan.budget.of(card.name)]
+    warnings = [
+        f"{no_room(card)}, so it is left alone{'' if settings.devices else ' and the CPU serves'}" for card in full
+    ]
+    if plan.attention_on_cpu:
+        named = f"a {settings.kv_type} cache" if settings.kv_type != "f16" else "--flash-attn on"
+        warnings.append(
+            f"attention is computed on the CPU, which is slow: the GPU has no kernel for {named} with this model; "
+            "leave out --kv-type and --flash-attn"
+        )
+    return warnings
+
+
+def no_room(card: Device) -> str:
+    if card.refusal and "out of memory" not in card.refusal:
+        return f"the driver refuses {card.name} ({card.refusal})"
+    return f"{card.name} has no room for the driver's context (about {mib(card.driver)}) and the margin"

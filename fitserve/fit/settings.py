@@ -1,11 +1,48 @@
-"""Every setting, one row each."""
+"""Every setting that a load can have, declared once, and which of them the user asked for."""
 
-from typing import Annotated, Any, Literal, get_type_hints
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
-from msgspec import Struct
+from msgspec import Struct, defstruct
 
-from fitserve.fit.setting_row import Row, Unit
 from fitserve.fit.sizes import MiB
+
+
+class Unit(Enum):
+    COUNT = auto()
+    BYTES = auto()
+    FACTOR = auto()
+    SWITCH = auto()
+    CHOICE = auto()  # one of the words that its type lists
+    CACHE_TYPE = auto()
+    DEVICES = auto()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Row:
+    unit: Unit
+
+    # With a help text, users can name it: it has a flag, a variable, a key and a field of `RequestedSettings`.
+    help: str = ""
+    short_flag: str | None = None
+    metavar: str | None = None  # if not the unit's
+    bounds: tuple[int, int] = (0, 2**30)
+    spellings: Mapping[str, Any] = field(default_factory=dict)  # further words that it takes; None is automatic
+    pinnable: bool = False
+
+    reported: bool = True  # off for one that follows from others, or that is never changed
+    rank: Callable[[Any], float] | None = None  # more is better; by default a number's own value
+    lowered_because: str = ""  # where one reason always holds
+
+    step: int = 0  # the planner tries its multiples,
+    doubles_from: int = 0  # or this value doubled again and again; with neither, only both ends
+    moves_weights: bool = False  # so that a change needs them loaded anew
+
+    # llama-server's flag, left out where the value is zero or off; or a function from all settings to flags.
+    llama: str | Callable[[Any], Mapping[str, object]] | None = None
+
 
 KV_BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5}
 CONTEXT_STEP = 256  # the engine pads its cache to this
@@ -291,3 +328,40 @@ def is_lower(setting: str, value: Any, than: Any) -> bool:
     if rank := ROWS[setting].rank:
         return rank(value) < rank(than)
     return bool(value < than if isinstance(value, int) else value != than)
+
+
+DEFAULT_MIN_CONTEXT = 2048
+
+
+class _Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    threads: int | None = None
+    tensor_split: tuple[float, ...] | None = None
+    override_tensor: tuple[str, ...] | None = None  # regexes for experts that stay on the host
+    min_context: int | None = None
+    soft_min_context: int | None = None
+    prefer: Literal["speed", "context"] | None = None
+    pin: tuple[str, ...] = ()
+    strict: bool = False
+
+    def names(self, setting: str) -> bool:
+        """A setting that is None is automatic."""
+        # A draft model has no automatic form: it is there only because the user named one.
+        return setting == "draft" or getattr(self, setting, None) is not None
+
+    def pins(self, setting: str) -> bool:
+        return setting in self.pin or (self.strict and self.names(setting))
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in NAMEABLE if self.names(name)}
+
+
+if TYPE_CHECKING:
+
+    class RequestedSettings(_Terms, frozen=True):
+        def __init__(self, **fields: Any) -> None: ...
+        def __getattr__(self, setting: str) -> Any: ...
+
+else:
+    _FIELDS = [(name, TYPES[name] | None, None) for name in NAMEABLE]
+    RequestedSettings = defstruct("RequestedSettings", _FIELDS, bases=(_Terms,), module=__name__, kw_only=True)

@@ -1,13 +1,18 @@
-"""Share one machine's memory among several models."""
+"""Share one machine's memory among several models, and choose which of them make way for another."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from fitserve.fit.attempt import Value
+from fitserve.fit.budget import Budget, Corrections, Limits, Traffic, budget_for
 from fitserve.fit.ladder import ROOMY_CONTEXT
-from fitserve.fit.plan import Plan
-from fitserve.fit.settings import is_lower
-from fitserve.fit.wish import Wish
+from fitserve.fit.memory import HOST, Hardware
+from fitserve.fit.plan import NoFitError, Plan
+from fitserve.fit.settings import RequestedSettings, is_lower
 
 Bytes = Mapping[str, int]  # by device
 
@@ -20,11 +25,11 @@ class Claim(NamedTuple):
     room: Bytes | None = None  # what there was for all models together
 
 
-def sacrifices(plan: Plan, wish: Wish) -> set[tuple[str, Value]]:
+def sacrifices(plan: Plan, requested: RequestedSettings) -> set[tuple[str, Value]]:
     """What a plan gives up that is worth another model's memory. An automatic context past 32,768 is not."""
 
     def matters(setting: str) -> bool:
-        if wish.names(setting):
+        if requested.names(setting):
             return True
         return plan.settings.context < ROOMY_CONTEXT if setting == "context" else setting != "prompt_cache"
 
@@ -57,3 +62,80 @@ def share_out(claims: Sequence[Claim], budget: Bytes) -> dict[str, dict[str, int
 
 def _sum(claims: Sequence[Claim], amount: str, device: str) -> int:
     return sum(getattr(claim, amount).get(device, 0) for claim in claims)
+
+
+class Neighbour(Struct, frozen=True, kw_only=True):
+    """Another of this server's models."""
+
+    model: str
+    held: dict[str, int] = {}  # by device; already missing from what is free
+    promised: dict[str, int] = {}  # still looks free, but must be left alone
+    evictable: bool = False
+    idle: bool = False
+    last_used: float = 0.0
+
+
+class Machine(Struct, frozen=True):
+    """All that a model's budget follows from."""
+
+    hardware: Hardware
+    limits: Limits
+    corrections: Corrections
+    neighbours: tuple[Neighbour, ...] = ()
+    traffic: Traffic | None = None
+
+    def credible_withheld(self) -> dict[str, int]:
+        """A device cannot be withholding what it has given to a neighbour, so at most what is left."""
+        shared = {name for each in self.neighbours for name, size in each.held.items() if size}
+        left = {each.name: each.free for each in self.hardware.devices if each.name in shared}
+        return {name: min(size, left.get(name, size)) for name, size in self.corrections.withheld.items()}
+
+    def budget(self, without: Collection[str] = ()) -> Budget:
+        """As it would be with those neighbours unloaded."""
+        freed, held, promised = Counter[str](), Counter[str](), Counter[str]()
+        for each in self.neighbours:
+            (freed if each.model in without else held).update(each.held)
+            promised.update({} if each.model in without else each.promised)
+        devices = tuple(replace(each, free=each.free + freed[each.name]) for each in self.hardware.devices)
+        host = self.hardware.host
+        host = replace(host, free=host.free + freed[HOST], own=host.own - freed[HOST])
+        budget = budget_for(Hardware(devices, host), self.limits, self.corrections, held, promised)
+        if not self.traffic:
+            return budget
+        cap = self.corrections.caps.get(HOST)
+        uncapped = budget_for(Hardware((), host), self.limits, replace(self.corrections, caps={}), held, promised)
+        traffic = self.traffic.within(self.limits.ram_of(host.total), cap)
+        return replace(budget, traffic=traffic, beyond_cap=uncapped.host - budget.host)
+
+
+def candidates(neighbours: Collection[Neighbour], *, idle_since: float | None = None) -> list[str]:
+    """Those that may be evicted, or of them those idle since then. The idle and least recently used come first."""
+    evictable = [each for each in neighbours if each.evictable]
+    if idle_since is not None:
+        evictable = [each for each in evictable if each.idle and each.last_used <= idle_since]
+    return [each.model for each in sorted(evictable, key=lambda each: (not each.idle, each.last_used))]
+
+
+def choose_victims(
+    machine: Machine, order: list[str], requested: RequestedSettings, plan: Callable[[Budget], Plan]
+) -> list[str]:
+    """The fewest of `order`, taken from its start, without whom the wish is met as well as it can be."""
+
+    def losses(gone: list[str]) -> set[tuple[str, Value]]:
+        try:
+            return sacrifices(plan(machine.budget(gone)), requested)
+        except NoFitError:
+            return {("fits", False)}
+
+    now = losses([])
+    unavoidable = losses(order) if now else now
+    victims: list[str] = []
+    for candidate in order:
+        if now <= unavoidable:
+            break
+        victims.append(candidate)
+        now = losses(victims)
+    for victim in victims[:-1]:
+        if losses(others := [each for each in victims if each != victim]) <= unavoidable:
+            victims = others
+    return victims

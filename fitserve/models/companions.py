@@ -6,8 +6,8 @@ The paths are relative to that repository or folder.
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from fitserve.models import filenames
-from fitserve.models.filenames import P
+from fitserve.models import names
+from fitserve.models.names import P
 
 PROJECTOR_QUANTS = ("F16", "BF16", "Q8_0", "F32")
 HEAD_QUANTS = ("Q8_0", "Q4_K_M", "Q4_0", "F16", "BF16")  # its draft tokens are verified, so a small one will do
@@ -15,50 +15,50 @@ HEAD_QUANTS = ("Q8_0", "Q4_K_M", "Q4_0", "F16", "BF16")  # its draft tokens are 
 
 def projectors_for(model: P, files: list[P], *, one_repository: bool) -> list[P]:
     """The best first."""
-    projectors = [path for path in files if filenames.is_gguf(path) and filenames.is_projector(path)]
+    projectors = [path for path in files if names.is_gguf(path) and names.is_projector(path)]
     fitting = [path for path in projectors if _belongs_to(model, path, files)]
-    if not fitting and one_repository and _is_alone(model, filenames.models_among(files)):
+    if not fitting and one_repository and _is_alone(model, names.models_among(files)):
         fitting = projectors  # the publisher has put them there for this model, whatever they are called
     return _best_first(fitting, model, PROJECTOR_QUANTS)
 
 
 def heads_for(model: P, files: list[P]) -> list[P]:
     """The best first."""
-    models = {model, *filenames.models_among(files)}
-    heads = [path for path in files if filenames.is_gguf(path) and filenames.draft_kind(path) == "mtp"]
+    models = {model, *names.models_among(files)}
+    heads = [path for path in files if names.is_gguf(path) and names.draft_kind(path) == "mtp"]
     fitting = [path for path in heads if path not in models and _belongs_to(model, path, files)]
-    return _best_first([path for path in fitting if filenames.shards(path) == [path]], model, HEAD_QUANTS)
+    return _best_first([path for path in fitting if names.shards(path) == [path]], model, HEAD_QUANTS)
 
 
 def _belongs_to(model: P, companion: P, files: list[P]) -> bool:
     if not _can_reach(model, companion):
         return False
-    own, named = filenames.family(model), filenames.family(companion)
+    own, named = names.family(model), names.family(companion)
     if named and own[: len(named)] == named:
         return True
     # A name that says less, or more, fits only a model that has no rival.
     agrees = not own or set(named) <= set(own) or named[: len(own)] == own
-    rivals = [other for other in filenames.models_among(files) if _can_reach(other, companion)]
+    rivals = [other for other in names.models_among(files) if _can_reach(other, companion)]
     return agrees and _is_alone(model, rivals)
 
 
 def _can_reach(model: PurePath, companion: PurePath) -> bool:
     """A companion serves its own folder and those below. One in `MTP/` or `mmproj/` serves the folder above."""
     folder = companion.parent
-    if filenames.is_companion_folder(folder.name):
+    if names.is_companion_folder(folder.name):
         folder = folder.parent
     return folder in model.parents
 
 
 def _is_alone(model: PurePath, models: Iterable[PurePath]) -> bool:
-    return all(filenames.family(other) == filenames.family(model) for other in models)
+    return all(names.family(other) == names.family(model) for other in models)
 
 
 def _best_first(companions: list[P], model: P, quants: tuple[str, ...]) -> list[P]:
     def rank(path: P) -> tuple[bool, int, int, P]:
-        quant = filenames.quant(path)
+        quant = names.quant(path)
         preference = quants.index(quant) if quant in quants else len(quants)
-        words_in_common = len(set(filenames.family(path)) & set(filenames.family(model)))
+        words_in_common = len(set(names.family(path)) & set(names.family(model)))
         return path.parent != model.parent, -words_in_common, preference, path
 
     return sorted(companions, key=rank)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from fitserve.models.errors import ModelError
-from fitserve.models.filenames import is_utf8
+from fitserve.models.names import is_utf8
 
 Value = int | float | str
 Role = Literal["model", "projector", "head", "block draft", "adapter", "imatrix"]

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from fitserve.hub_names import HubName, hub_name, is_address
-from fitserve.models import filenames, stores
+from fitserve.models import names
 from fitserve.models.errors import ModelError
-from fitserve.models.fetch import Fetched, HubUse, Request, fetch, fetch_offers
 from fitserve.models.header import read_header
-from fitserve.models.local import (
+from fitserve.models.hub.fetch import Fetched, HubUse, Request, fetch, fetch_offers
+from fitserve.models.local import stores
+from fitserve.models.local.model import (
     LocalModel,
     entries,
     first_fitting,
@@ -23,6 +23,7 @@ from fitserve.models.local import (
     open_model,
     projectors_beside,
 )
+from fitserve.models.names import HubName, hub_name, is_address
 
 NO_PROJECTOR = "none"
 
@@ -36,7 +37,7 @@ class Quantization(NamedTuple):
 
 def model_id(name: str) -> str:
     if path := _as_path(name):
-        return filenames.stem(path)
+        return names.stem(path)
     return hub.id if (hub := on_hub(name)) else name
 
 
@@ -90,7 +91,7 @@ def resolve_draft(name: str, *, stand_ins: Path | None, hub_use: HubUse) -> Loca
         path = _model_at(local)
     else:
         return resolve(name, projector=NO_PROJECTOR)
-    path = filenames.shards(path)[0]
+    path = names.shards(path)[0]
     return path if read_header(path).role == "head" else open_model(path)
 
 
@@ -146,8 +147,8 @@ def _as_path(name: str) -> Path | None:
 
 def _model_at(path: Path) -> Path:
     if not os.path.isdir(path):  # noqa: PTH112 (Path raises for a closed folder)
-        if not _exists(path) and filenames.shards(path) == [path]:
-            close = _suggestion(path.name, [other.name for other in entries(path.parent) if filenames.is_gguf(other)])
+        if not _exists(path) and names.shards(path) == [path]:
+            close = _suggestion(path.name, [other.name for other in entries(path.parent) if names.is_gguf(other)])
             raise ModelError(f"{path} does not exist or cannot be reached; {close or 'check the path'}")
         return path
     models = [model for model in stores.in_folder(path) if not is_companion(model)]
@@ -161,7 +162,9 @@ def _model_at(path: Path) -> Path:
 def _in_stores(name: str) -> stores.Found:
     found = stores.find(name)
     if not found:
-        advice = _suggestion(name, stores.names()) or "name a .gguf file, or a hub repository as org/repo[:QUANT]"
+        advice = (
+            _suggestion(name, stores.installed_names()) or "name a .gguf file, or a hub repository as org/repo[:QUANT]"
+        )
         raise ModelError(f"{name!r} is not a file, a hub repository, or a model of Ollama or LM Studio; {advice}")
     if found.problem:
         raise ModelError(f"cannot serve {found.source}'s {found.name}: {found.problem}")

@@ -13,18 +13,18 @@ from functools import partial
 
 import msgspec
 
-from fitserve import messages as m
 from fitserve.fit.budget import Limits
 from fitserve.fit.memory import HOST
-from fitserve.fit.slow_paths import no_room
-from fitserve.fit.wish import Wish
+from fitserve.fit.plan import no_room
+from fitserve.fit.settings import RequestedSettings
 from fitserve.hardware.cores import usable_cores
 from fitserve.hardware.host import read_host
 from fitserve.hardware.unused_gpus import unused_gpu_advice
 from fitserve.nodes.client import GREETING, NodeInfo, OfferedDevice
-from fitserve.process.card_view import CardView
-from fitserve.process.cards import Cards
-from fitserve.process.worker import RefusedError, Worker, WorkerFailedError
+from fitserve.protocol import messages as m
+from fitserve.worker.gpus import Cards
+from fitserve.worker.process import RefusedError, Worker, WorkerFailedError
+from fitserve.worker.visible_gpus import CardView
 
 logger = logging.getLogger("fitserve")
 
@@ -34,10 +34,10 @@ ENGINE_START_SECONDS = 30
 
 
 class NodeServer:
-    def __init__(self, wish: Wish, limits: Limits, *, verbose: bool, command: Sequence[str]) -> None:
-        self._wish, self._limits = wish, limits
+    def __init__(self, requested: RequestedSettings, limits: Limits, *, verbose: bool, command: Sequence[str]) -> None:
+        self._wish, self._limits = requested, limits
         self._start = partial(Worker.start, verbose=verbose, hang_seconds=math.inf, command=command)
-        self._cards = Cards(self._start, wish.devices)
+        self._cards = Cards(self._start, requested.devices)
         self._worker: Worker | None = None
         self._sizes: dict[str, int] = {}
         self._engine_port = 0

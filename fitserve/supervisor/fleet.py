@@ -9,12 +9,13 @@ from typing import Any
 import psutil
 from msgspec.structs import replace
 
-from fitserve.errors import CannotServeError, UnavailableError
-from fitserve.fit.budget import Limits
+from fitserve.fit.budget import Limits, TrafficBounds
 from fitserve.fit.sharing import share_out
 from fitserve.fit.sizes import Amount
-from fitserve.fit.traffic import TrafficBounds
-from fitserve.request_parts import Task
+from fitserve.planning.spec import ModelSpec, Policy
+from fitserve.protocol.errors import CannotServeError, UnavailableError
+from fitserve.protocol.status import ModelStatus, Phase
+from fitserve.protocol.tokens import Task
 from fitserve.supervisor import limiting
 from fitserve.supervisor.leased_model import LeasedModel, make_room_in_queue
 from fitserve.supervisor.ledger import Ledger
@@ -23,9 +24,7 @@ from fitserve.supervisor.log_lines import LogLines
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.report import statuses
 from fitserve.supervisor.roster import ReadFolder, Roster
-from fitserve.supervisor.spec import ModelSpec, Policy
 from fitserve.supervisor.states import Evict, Forget, Load, Size, State
-from fitserve.supervisor.status import ModelStatus, Phase
 
 RETRY_A_FAILED_MODEL_AFTER = 30
 RETRY_A_DOWNLOAD_AFTER = 300

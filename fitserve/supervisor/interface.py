@@ -5,12 +5,11 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, NamedTuple, Protocol
 
 from fitserve.chat import Conversation, ReplyFormat
-from fitserve.fit.budget import Limits
+from fitserve.fit.budget import Limits, TrafficBounds
 from fitserve.fit.sizes import Amount
-from fitserve.fit.traffic import TrafficBounds
-from fitserve.messages import ModelInfo, TemplateFacts
-from fitserve.request_parts import Part, Prompt, Sampling, Task, Token
-from fitserve.supervisor.status import ModelStatus, Phase
+from fitserve.protocol.messages import ModelInfo, TemplateFacts
+from fitserve.protocol.status import ModelStatus, Phase
+from fitserve.protocol.tokens import Part, Prompt, Sampling, Task, Token
 
 
 class Rendered(NamedTuple):

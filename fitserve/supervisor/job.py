@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from fitserve.fit.attempt import Attempt, Fallback
-from fitserve.fit.lessons import Lessons
-from fitserve.fit.next_attempt import Setback
+from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.plan import Plan, Proposal
+from fitserve.fit.recovery.retry import Setback
 
 Floors = Callable[[], Sequence[int]]  # contexts that requests need, the most generous first
 
@@ -21,8 +21,8 @@ class Job:
 
     from_ledger: bool = False  # whether the next plan is the model's first, which starts from the ledger
     inherited: bool = False
-    lessons: Lessons = field(default_factory=Lessons)
-    lessons_in_reserve: Lessons | None = None  # fewer, for when nothing fits under `lessons`
+    learned: LearnedLimits = field(default_factory=LearnedLimits)
+    lessons_in_reserve: LearnedLimits | None = None  # fewer, for when nothing fits under `lessons`
     fallbacks: tuple[Fallback, ...] = ()  # in force
     next: Proposal | None = None  # to load without planning again
     failed: Attempt | None = None  # what the next plan must answer
@@ -41,7 +41,7 @@ class Job:
     def start_over(self) -> None:
         """Nothing that was learnt holds for another file."""
         self.from_ledger, self.inherited, self.next, self.failed = True, False, None, None
-        self.lessons, self.lessons_in_reserve, self.fallbacks = Lessons(), None, ()
+        self.learned, self.lessons_in_reserve, self.fallbacks = LearnedLimits(), None, ()
 
 
 class Refit(NamedTuple):

@@ -8,20 +8,19 @@ from msgspec.structs import replace
 
 from fitserve.fit.attempt import Attempt, Fallback
 from fitserve.fit.causes import Failure
-from fitserve.fit.fallbacks import in_force, named_losses, requested_settings
-from fitserve.fit.lessons import Lessons
+from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.memory import Host, Memory
-from fitserve.fit.plan import Plan, Proposal
-from fitserve.fit.reasons import differences, transition
-from fitserve.fit.slow_paths import slow_paths
+from fitserve.fit.plan import Plan, Proposal, slow_paths
+from fitserve.fit.planner.reasons import differences, transition
+from fitserve.fit.recovery.fallbacks import in_force, named_losses, requested_settings
 from fitserve.hardware.host import under_pressure
+from fitserve.planning.session import PlanningSession
+from fitserve.protocol.status import Happening
 from fitserve.supervisor.job import Refit
 from fitserve.supervisor.ledger import Ledger, Scope
 from fitserve.supervisor.log_lines import LogLines
-from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.snapshot import Fit, Snapshot
-from fitserve.supervisor.status import Happening
 
 KEPT_ATTEMPTS = 50
 KEPT_LOAD_TIMES = 1000
@@ -29,7 +28,7 @@ NOTABLE_MEMORY_CHANGE = 0.05
 
 
 class Journal:
-    def __init__(self, model: ModelWorker, neighbours: Neighbours, ledger: Ledger) -> None:
+    def __init__(self, model: PlanningSession, neighbours: Neighbours, ledger: Ledger) -> None:
         self._model, self._neighbours, self._ledger = model, neighbours, ledger
         self.log = LogLines(model.spec.id)
         self.scope: Scope | None = None  # under which the ledger files this model's attempts
@@ -58,12 +57,12 @@ class Journal:
             totals = self.snapshot.totals.plus("fallbacks", ((each.cause, each.setting) for each in fallbacks))
             self.update(totals=replace(totals, last_fallback=time.time()))
 
-    async def began(self, attempt: Attempt, lessons: Lessons, fallbacks: tuple[Fallback, ...]) -> None:
+    async def began(self, attempt: Attempt, learned: LearnedLimits, fallbacks: tuple[Fallback, ...]) -> None:
         """Returns once the ledger has it. If the server is killed now, the next start goes on from `lessons`."""
         await self.let_go()
         self._add(attempt)
         if scope := self.scope:
-            self._row = await self._ledger.in_order(lambda: self._ledger.begin(scope, attempt, lessons, fallbacks))
+            self._row = await self._ledger.in_order(lambda: self._ledger.begin(scope, attempt, learned, fallbacks))
 
     async def loaded(self, proposal: Proposal, actual: Memory, fallbacks: tuple[Fallback, ...], seconds: float) -> None:
         fit, totals = self._fit_of(proposal, actual, fallbacks), self.snapshot.totals.plus("loads", ["loaded"])
@@ -73,7 +72,7 @@ class Journal:
         self.update(fit=fit, attempts=(*self.snapshot.attempts[:-1], attempt), totals=totals)
         self.log.loaded(attempt)
         self._noted_memory = (0, False)
-        await self._ledger.in_order(lambda: self._ledger.serving(self._row, attempt, fit.lessons, fit.fallbacks))
+        await self._ledger.in_order(lambda: self._ledger.serving(self._row, attempt, fit.learned, fit.fallbacks))
 
     def keep_load(self, proposal: Proposal, fallbacks: tuple[Fallback, ...]) -> None:
         """Under new limits, the plan came to the settings that are loaded already."""
@@ -99,12 +98,12 @@ class Journal:
     async def start_afresh(self) -> None:
         """No lesson bears on the load in force, so automatic settings are what it made of them, as at a first start."""
         old, attempt = self.fit, self.snapshot.attempts[-1]
-        fit = replace(old, lessons=old.lessons.forgotten(), fallbacks=(), degraded=self._falls_short(old.plan))
-        requested = (
-            self.snapshot.requested if fit.usual_context else requested_settings(fit.plan, self._model.spec.wish)
+        fit = replace(old, learned=old.learned.forgotten(), fallbacks=(), degraded=self._falls_short(old.plan))
+        reference = (
+            self.snapshot.requested if fit.usual_context else requested_settings(fit.plan, self._model.spec.requested)
         )
-        self.update(fit=fit, requested=requested)
-        await self._ledger.in_order(lambda: self._ledger.serving(self._row, attempt, fit.lessons, ()))
+        self.update(fit=fit, requested=reference)
+        await self._ledger.in_order(lambda: self._ledger.serving(self._row, attempt, fit.learned, ()))
 
     async def load_failed(self, failure: Failure, seconds: float) -> Attempt:
         attempt = replace(self.snapshot.attempts[-1], outcome="failed", failure=failure, seconds=seconds)
@@ -139,7 +138,7 @@ class Journal:
         return Fit(
             plan=plan,
             actual=actual,
-            lessons=proposal.lessons,
+            learned=proposal.learned,
             fallbacks=kept,
             degraded=bool(kept) or self._falls_short(plan),
             limits=proposal.limits,
@@ -153,7 +152,7 @@ class Journal:
         self.log.happened(happening)
 
     def _falls_short(self, plan: Plan) -> bool:
-        return plan.pages_from_disk or bool(named_losses(plan, self._model.spec.wish, 0))
+        return plan.pages_from_disk or bool(named_losses(plan, self._model.spec.requested, 0))
 
     def _add(self, attempt: Attempt) -> None:
         self.update(attempts=(*self.snapshot.attempts, attempt)[-KEPT_ATTEMPTS:])

@@ -6,9 +6,14 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from fitserve import messages as m
 from fitserve.chat import Conversation
-from fitserve.errors import (
+from fitserve.fit.budget import TrafficBounds
+from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.planner.defaults import longest_context
+from fitserve.planning.session import Connection
+from fitserve.planning.spec import Policy
+from fitserve.protocol import messages as m
+from fitserve.protocol.errors import (
     BadInputError,
     ContextExceededError,
     ModelChangedError,
@@ -16,20 +21,15 @@ from fitserve.errors import (
     QueueFullError,
     UnavailableError,
 )
-from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.start import longest_context
-from fitserve.fit.traffic import TrafficBounds
-from fitserve.intake import calls
-from fitserve.intake.pool import IntakeGoneError
-from fitserve.process.worker import RefusedError, WorkerFailedError
-from fitserve.request_parts import Part, Prompt, TokenIds
+from fitserve.protocol.tokens import Part, Prompt, TokenIds
 from fitserve.supervisor.interface import Question, Rendered
 from fitserve.supervisor.lifecycle import Lifecycle
-from fitserve.supervisor.model_worker import Connection
 from fitserve.supervisor.request import Request, room_for_answer
 from fitserve.supervisor.requests import SUBMITTED_FOR_EACH_SLOT
-from fitserve.supervisor.spec import Policy
 from fitserve.supervisor.states import LongerPrompt
+from fitserve.worker.intake import calls
+from fitserve.worker.intake.pool import IntakeGoneError
+from fitserve.worker.process import RefusedError, WorkerFailedError
 
 R = TypeVar("R", bound=m.Reply)
 T = TypeVar("T")
@@ -111,9 +111,9 @@ class LeasedModel:
     @property
     def _longest_prompt(self) -> int:
         """That the model takes now, or could be refitted for."""
-        wish = self._model.spec.wish
-        grows = self._policy.grow_context and not wish.names("context") and not self._model.requests.coming_context
-        return longest_context(wish, self.info.shape) if grows else self.context
+        requested = self._model.spec.requested
+        grows = self._policy.grow_context and not requested.names("context") and not self._model.requests.coming_context
+        return longest_context(requested, self.info.shape) if grows else self.context
 
     async def _admit(self, prompts: Sequence[Prompt], answer: int) -> None:
         if not all(prompt.ids for prompt in prompts):

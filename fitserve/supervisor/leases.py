@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from fitserve.errors import ServeError
-from fitserve.supervisor.status import RequestStatus
+from fitserve.protocol.errors import ServeError
+from fitserve.protocol.status import RequestStatus
 
 Ticket = asyncio.Future[ServeError | None]
 

@@ -3,18 +3,18 @@
 import logging
 import time
 
-from fitserve.errors import ServeError, UnavailableError
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.plan import NoFitError
-from fitserve.intake.pool import Lanes
-from fitserve.process.worker import WorkerFailedError
+from fitserve.planning.session import Connection, PlanningSession
+from fitserve.planning.source import Source
+from fitserve.planning.spec import ModelSpec, Policy
+from fitserve.protocol.errors import ServeError, UnavailableError
 from fitserve.supervisor import states as s
 from fitserve.supervisor.job import Refit
 from fitserve.supervisor.journal import Journal
 from fitserve.supervisor.leases import Leases
 from fitserve.supervisor.ledger import Ledger
 from fitserve.supervisor.loader import Loader
-from fitserve.supervisor.model_worker import Connection, ModelWorker
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.planning import Planning
 from fitserve.supervisor.refits import Refits
@@ -22,10 +22,10 @@ from fitserve.supervisor.requests import InFlight
 from fitserve.supervisor.rounds import Rounds
 from fitserve.supervisor.sizing import Sizing
 from fitserve.supervisor.snapshot import Snapshot
-from fitserve.supervisor.source import Source
-from fitserve.supervisor.spec import ModelSpec, Policy
 from fitserve.supervisor.states import State
 from fitserve.supervisor.template_probe import TemplateProbe
+from fitserve.worker.intake.pool import Lanes
+from fitserve.worker.process import WorkerFailedError
 
 logger = logging.getLogger("fitserve")
 
@@ -43,7 +43,7 @@ class Lifecycle:
         lanes: Lanes,
     ) -> None:
         self.spec, self.source, self._neighbours, self._inbox = spec, source, neighbours, neighbours.inboxes[spec.id]
-        self._model = ModelWorker(spec, policy, source, neighbours, lanes)
+        self._model = PlanningSession(spec, policy, source, neighbours, lanes)
         self.speeds = self._model.speeds
         self.leases, self.requests = Leases(self._inbox.ring), InFlight(self._inbox.ring, self.speeds)
         self._journal = Journal(self._model, neighbours, ledger)
@@ -245,7 +245,7 @@ class Lifecycle:
         self.requests.detach()
         self._journal.refitting(refit)
         await self._loader.run(refit.job)
-        if refit.reason == "comeback" and not self._journal.fit.lessons.restrict:
+        if refit.reason == "comeback" and not self._journal.fit.learned.is_restrictive:
             await self._journal.start_afresh()
 
     def _serve(self, *, went_back: bool) -> None:

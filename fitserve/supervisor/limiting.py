@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from fitserve.errors import BadInputError
 from fitserve.fit.budget import Limits, changes_in_words
 from fitserve.fit.memory import HOST, footprints
 from fitserve.fit.sharing import Claim, share_out
+from fitserve.protocol.errors import BadInputError
 from fitserve.supervisor.lifecycle import Lifecycle
 from fitserve.supervisor.log_lines import LogLines
 from fitserve.supervisor.neighbours import Neighbours

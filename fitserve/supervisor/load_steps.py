@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from fitserve import messages as m
 from fitserve.fit.causes import Blame, Cause
 from fitserve.fit.memory import Memory
-from fitserve.process.worker import Worker, WorkerFailedError
+from fitserve.protocol import messages as m
+from fitserve.worker.process import Worker, WorkerFailedError
 
 
 async def load_in_steps(worker: Worker, load: m.Load) -> Memory:

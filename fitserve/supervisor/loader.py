@@ -7,22 +7,22 @@ from contextlib import suppress
 from msgspec.structs import replace
 from tenacity import AsyncRetrying, retry_if_exception_type
 
-from fitserve.errors import CannotServeError
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.causes import Failure
-from fitserve.fit.next_attempt import GiveUp, Retry, Setback, after_crash, after_setbacks
 from fitserve.fit.plan import Proposal
-from fitserve.process.worker import WorkerFailedError
+from fitserve.fit.recovery.retry import GiveUp, Retry, Setback, after_crash, after_setbacks
+from fitserve.planning.session import PlanningSession
+from fitserve.planning.source import changed_files
+from fitserve.protocol.errors import CannotServeError
 from fitserve.supervisor.job import Floors, Job
 from fitserve.supervisor.journal import Journal
-from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.planning import Choice, Planning
-from fitserve.supervisor.source import changed_files
+from fitserve.worker.process import WorkerFailedError
 
 
 class Loader:
-    def __init__(self, model: ModelWorker, journal: Journal, planning: Planning, neighbours: Neighbours) -> None:
+    def __init__(self, model: PlanningSession, journal: Journal, planning: Planning, neighbours: Neighbours) -> None:
         self._model, self._journal, self._planning, self._neighbours = model, journal, planning, neighbours
         self._stamps = model.facts.stamps  # of the files that the latest plan was made for
 
@@ -38,7 +38,7 @@ class Loader:
         crashed = await self._journal.crashed(crash.failure)
         job = self._resumed(floors)
         if in_a_row == 1:  # it had been serving, so each single extra try is there to be had again
-            job.lessons = replace(job.lessons, tried=())
+            job.learned = replace(job.learned, tried=())
         if not await self._model.changed_files():  # that would explain any crash
             setback = Setback(crash.failure, crash.outside)
             step = after_crash(setback, in_a_row=in_a_row, held_requests=crash.held_requests)
@@ -57,7 +57,7 @@ class Loader:
         try:
             await self._until_loaded(job)
         except CannotServeError:
-            self._journal.update(withheld_at_failure=job.lessons.corrections.withheld)
+            self._journal.update(withheld_at_failure=job.learned.corrections.withheld)
             raise
 
     async def _until_loaded(self, job: Job) -> None:
@@ -73,9 +73,9 @@ class Loader:
     def _resumed(self, floors: Floors) -> Job:
         fit = self._journal.fit
         if fit.limits != self._model.limits:  # what worked may no longer be allowed
-            return Job(floors=floors, lessons=fit.lessons, fallbacks=fit.fallbacks, from_ledger=True)
-        same = Proposal(plan=fit.plan, lessons=fit.lessons, limits=fit.limits, usual_context=fit.usual_context)
-        return Job(floors=floors, lessons=fit.lessons, fallbacks=fit.fallbacks, next=same)
+            return Job(floors=floors, learned=fit.learned, fallbacks=fit.fallbacks, from_ledger=True)
+        same = Proposal(plan=fit.plan, learned=fit.learned, limits=fit.limits, usual_context=fit.usual_context)
+        return Job(floors=floors, learned=fit.learned, fallbacks=fit.fallbacks, next=same)
 
     async def _attempt(self, job: Job) -> list[str]:
         """Returns the models that must be evicted first, or none once it is loaded."""
@@ -103,7 +103,7 @@ class Loader:
         self._journal.update()
 
     async def _load(self, job: Job, choice: Choice) -> None:
-        proposal = job.next = replace(choice.proposal, lessons=job.lessons)
+        proposal = job.next = replace(choice.proposal, learned=job.learned)
         plan, job.failed = proposal.plan, None
         attempt = Attempt(
             started=time.time(),
@@ -114,7 +114,7 @@ class Loader:
             fallbacks=choice.fallbacks,
         )
         safe = self._journal.fit if job.by_choice else job  # a try that kills the server must not cost what worked
-        await self._journal.began(attempt, safe.lessons, safe.fallbacks)
+        await self._journal.began(attempt, safe.learned, safe.fallbacks)
         started = time.monotonic()
         try:
             actual = await self._model.load(plan)

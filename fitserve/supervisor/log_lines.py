@@ -3,17 +3,16 @@
 import logging
 from collections.abc import Iterable
 
-from fitserve.fit.attempt import Attempt, Fallback, Regression
+from fitserve.fit.attempt import Attempt, Fallback, Regression, describe
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import HOST
 from fitserve.fit.plan import Plan
-from fitserve.fit.reasons import in_words, losses, shown, transition
-from fitserve.fit.regressions import describe
+from fitserve.fit.planner.reasons import in_words, losses, shown, transition
+from fitserve.fit.planner.speed import Speedometer, with_cost
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import mib
-from fitserve.fit.speed import Speedometer, with_cost
-from fitserve.messages import GENERIC_TOOLS, ModelInfo, TemplateFacts
-from fitserve.supervisor.status import Happening
+from fitserve.protocol.messages import GENERIC_TOOLS, ModelInfo, TemplateFacts
+from fitserve.protocol.status import Happening
 
 logger = logging.getLogger("fitserve")
 

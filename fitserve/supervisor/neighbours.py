@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from fitserve.fit.budget import Limits, with_host_share
-from fitserve.fit.eviction import Neighbour
+from fitserve.fit.budget import USUAL_QUEUE, Limits, Traffic, TrafficBounds, with_host_share
 from fitserve.fit.memory import HOST, footprints
-from fitserve.fit.traffic import USUAL_QUEUE, Traffic, TrafficBounds
+from fitserve.fit.sharing import Neighbour
 from fitserve.hardware.host import read_host
+from fitserve.planning.spec import ModelSpec
 from fitserve.supervisor.inbox import Inbox
 from fitserve.supervisor.snapshot import Snapshot
-from fitserve.supervisor.spec import ModelSpec
 from fitserve.supervisor.states import LOADED, Evict, State
 
 CLAIMING = frozenset({State.LOADING, State.PLANNING, State.REFITTING})

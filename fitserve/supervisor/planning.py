@@ -6,24 +6,22 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from fitserve.errors import CannotServeError
-from fitserve.fit.attempt import Attempt, Fallback
+from fitserve.fit.attempt import Attempt, Fallback, regressions
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.fallbacks import caused_by, in_force, inherited, named_losses, requested_settings
-from fitserve.fit.lessons import Lessons
+from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.memory import Hardware, footprints
-from fitserve.fit.next_attempt import devices_at_fault, learn
-from fitserve.fit.plan import NoFitError, Plan, Proposal
-from fitserve.fit.reasons import in_words
-from fitserve.fit.regressions import regressions
+from fitserve.fit.plan import NoFitError, Plan, Proposal, no_room
+from fitserve.fit.planner.reasons import in_words
+from fitserve.fit.recovery.fallbacks import caused_by, in_force, inherited, named_losses, requested_settings
+from fitserve.fit.recovery.retry import devices_at_fault, learn
 from fitserve.fit.settings import Settings
-from fitserve.fit.slow_paths import no_room
-from fitserve.process.worker import RefusedError
+from fitserve.planning.session import PlanningSession
+from fitserve.protocol.errors import CannotServeError
 from fitserve.supervisor.job import Floors, Job
 from fitserve.supervisor.journal import Journal
 from fitserve.supervisor.ledger import Ledger, Scope
-from fitserve.supervisor.model_worker import ModelWorker
+from fitserve.worker.process import RefusedError
 
 
 class Choice(NamedTuple):
@@ -32,7 +30,7 @@ class Choice(NamedTuple):
 
 
 class Planning:
-    def __init__(self, model: ModelWorker, journal: Journal, ledger: Ledger, configured: Limits) -> None:
+    def __init__(self, model: PlanningSession, journal: Journal, ledger: Ledger, configured: Limits) -> None:
         self._model, self._journal, self._ledger, self._configured = model, journal, ledger, configured
 
     async def under_new_limits(self, hardware: Hardware, floors: Floors) -> tuple[Job, Settings]:
@@ -41,11 +39,11 @@ class Planning:
         With the settings that then count as requested.
         """
         fit = self._journal.fit
-        job = Job(floors=floors, lessons=fit.lessons, fallbacks=fit.fallbacks)
+        job = Job(floors=floors, learned=fit.learned, fallbacks=fit.fallbacks)
         await self._inherit(job)
-        job.failed, job.next = None, await self._model.propose(hardware, job.lessons, floors())
+        job.failed, job.next = None, await self._model.propose(hardware, job.learned, floors())
         first = await self._without_lessons(job.next, hardware)
-        return job, requested_settings(first, self._model.spec.wish)
+        return job, requested_settings(first, self._model.spec.requested)
 
     async def choose(self, job: Job) -> Choice | list[str]:
         """The next attempt, or the models that must be evicted first. Raises `CannotServeError` if there is none."""
@@ -83,56 +81,56 @@ class Planning:
     async def _inherit(self, job: Job) -> None:
         hardware, spec, facts = await self._model.survey(), self._model.spec, self._model.facts
         scope = self._journal.scope = Scope.of(
-            spec.id, facts.fingerprint, facts.engine, hardware, spec.wish, self._model.limits
+            spec.id, facts.fingerprint, facts.engine, hardware, spec.requested, self._model.limits
         )
         job.inherited = True
         if found := await self._ledger.in_order(lambda: self._ledger.inherit(scope)):
-            job.lessons, job.fallbacks = self._model.credible(hardware, found.lessons), found.fallbacks
-            job.lessons_in_reserve = found.lessons.forgotten()  # a wrong lesson must not refuse a model for ever
+            job.learned, job.fallbacks = self._model.credible(hardware, found.learned), found.fallbacks
+            job.lessons_in_reserve = found.learned.forgotten()  # a wrong lesson must not refuse a model for ever
             if found.unremedied:
                 job.answer(found.unremedied)
 
     async def _learn(self, job: Job, failed: Attempt) -> Hardware:
-        wish, shape = self._model.spec.wish, self._model.shape
+        requested, shape = self._model.spec.requested, self._model.shape
         spilled = failed.failure and failed.failure.cause is Cause.SPILL  # so every allocation would succeed
         hardware = await self._model.survey(trial={} if spilled else footprints(failed.predicted))
-        lessons = learn(failed, wish, shape, hardware, job.lessons)
-        if lessons is None and failed.failure and failed.outcome == "failed" and not job.from_ledger:
+        learned = learn(failed, requested, shape, hardware, job.learned)
+        if learned is None and failed.failure and failed.outcome == "failed" and not job.from_ledger:
             raise CannotServeError(f"cannot be loaded ({failed.failure.cause}): {in_words(failed.failure)}")
-        if failed.outcome == "crashed" and job.lessons.restrict and not job.from_ledger:
+        if failed.outcome == "crashed" and job.learned.is_restrictive and not job.from_ledger:
             # Faults that have passed can pile up lessons until nothing fits.
-            job.lessons_in_reserve = learn(failed, wish, shape, hardware, job.lessons.forgotten())
-        job.lessons, job.learnt_from_failed = lessons or job.lessons, True
-        job.remedied |= lessons is not None
+            job.lessons_in_reserve = learn(failed, requested, shape, hardware, job.learned.forgotten())
+        job.learned, job.learnt_from_failed = learned or job.learned, True
+        job.remedied |= learned is not None
         return hardware
 
     async def _plan_or_evict(self, job: Job, hardware: Hardware) -> Proposal | list[str]:
         evictable = self._model.evictable() if job.evicts else []
-        if victims := await self._model.choose_victims(evictable, self._model.spec.wish, hardware, job.lessons):
+        if victims := await self._model.choose_victims(evictable, self._model.spec.requested, hardware, job.learned):
             return victims
         try:
-            return await self._model.propose(hardware, job.lessons, job.floors())
+            return await self._model.propose(hardware, job.learned, job.floors())
         except NoFitError as error:
-            if job.lessons_in_reserve is None or job.lessons_in_reserve == job.lessons:
+            if job.lessons_in_reserve is None or job.lessons_in_reserve == job.learned:
                 failure = job.failed and job.failed.failure
                 raise CannotServeError(f"{in_words(failure)}, and now {error}" if failure else str(error)) from error
         self._journal.log.lessons_dropped()
-        job.lessons, job.lessons_in_reserve = job.lessons_in_reserve, None
+        job.learned, job.lessons_in_reserve = job.lessons_in_reserve, None
         if job.from_ledger:
             job.fallbacks, job.failed = (), None
         return await self._plan_or_evict(job, hardware)
 
     async def _announce_first(self, job: Job, proposal: Proposal, hardware: Hardware) -> Choice:
-        journal, wish, settings = self._journal, self._model.spec.wish, proposal.plan.settings
+        journal, requested, settings = self._journal, self._model.spec.requested, proposal.plan.settings
         first = await self._without_lessons(proposal, hardware)
         await self._look_for_regressions(first)
-        requested, named = requested_settings(first, wish), await self._unchosen_losses(first, hardware)
+        reference, named = requested_settings(first, requested), await self._unchosen_losses(first, hardware)
         # What an unremedied failure costs is told as its own fallback, below.
         taught = job.failed.settings if job.failed else settings
-        costs_something = job.fallbacks if job.failed else job.lessons.restrict
+        costs_something = job.fallbacks if job.failed else job.learned.is_restrictive
         earlier = inherited(job.fallbacks, first.settings, taught, time.time()) if costs_something else ()
-        job.from_ledger, job.fallbacks = False, in_force(earlier, requested, settings)
-        journal.update(requested=requested)
+        job.from_ledger, job.fallbacks = False, in_force(earlier, reference, settings)
+        journal.update(requested=reference)
         counted = journal.snapshot.totals.fallbacks  # a swap inherits what this very server has learnt
         journal.count_fallbacks(named + tuple(f for f in job.fallbacks if (f.cause, f.setting) not in counted))
         journal.log.planned(first, named, await self._model.speedometer(first))
@@ -142,20 +140,21 @@ class Planning:
         return Choice(proposal, named)
 
     async def _without_lessons(self, proposal: Proposal, hardware: Hardware) -> Plan:
-        if proposal.lessons.restrict or proposal.usual_context:
+        if proposal.learned.is_restrictive or proposal.usual_context:
             with suppress(NoFitError):
-                return (await self._model.propose(hardware, Lessons())).plan
+                return (await self._model.propose(hardware, LearnedLimits())).plan
         return proposal.plan
 
     async def _unchosen_losses(self, plan: Plan, hardware: Hardware) -> tuple[Fallback, ...]:
         """What is lost only to a limit that an operator set while the server ran is no fallback."""
-        wish = self._model.spec.wish
-        losses = named_losses(plan, wish, time.time())
+        requested = self._model.spec.requested
+        losses = named_losses(plan, requested, time.time())
         if losses and self._model.limits != self._configured:
-            budget = replace(self._model.machine(hardware, Lessons()), limits=self._configured).budget()
+            budget = replace(self._model.machine(hardware, LearnedLimits()), limits=self._configured).budget()
             with suppress(NoFitError):
                 anyway = {
-                    each.setting for each in named_losses(await self._model.plan(wish, budget, Lessons()), wish, 0)
+                    each.setting
+                    for each in named_losses(await self._model.plan(requested, budget, LearnedLimits()), requested, 0)
                 }
                 return tuple(each for each in losses if each.setting in anyway)
         return losses

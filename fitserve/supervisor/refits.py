@@ -7,23 +7,23 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from fitserve import messages as m
-from fitserve.fit import comeback
 from fitserve.fit.budget import Budget, Limits, changes_in_words
-from fitserve.fit.lessons import Backoff, Lessons
+from fitserve.fit.learned_limits import Backoff, LearnedLimits
 from fitserve.fit.memory import Hardware
 from fitserve.fit.plan import NoFitError, Plan, Proposal
-from fitserve.fit.reasons import differences
+from fitserve.fit.planner.defaults import longest_context
+from fitserve.fit.planner.reasons import differences
+from fitserve.fit.recovery import comeback
 from fitserve.fit.settings import Settings
 from fitserve.fit.sharing import sacrifices
-from fitserve.fit.start import longest_context
+from fitserve.planning.session import PlanningSession
+from fitserve.planning.spec import Policy
+from fitserve.protocol import messages as m
 from fitserve.supervisor.job import Job, Refit
 from fitserve.supervisor.journal import Journal
-from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.planning import Planning
 from fitserve.supervisor.requests import InFlight
-from fitserve.supervisor.spec import Policy
 from fitserve.supervisor.states import LimitsChanged
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class _Review(NamedTuple):
 class Refits:
     def __init__(
         self,
-        model: ModelWorker,
+        model: PlanningSession,
         journal: Journal,
         planning: Planning,
         neighbours: Neighbours,
@@ -69,12 +69,12 @@ class Refits:
 
     async def for_longer_prompt(self, needed: int, answer: int) -> Refit | None:
         """Settings that hold `needed` tokens, with room for the answer and the next turn if that costs little."""
-        wish, fit = self._model.spec.wish, self._journal.fit
+        requested, fit = self._model.spec.requested, self._journal.fit
         too_long, when = self._out_of_reach
         hopeless = 0 < too_long <= needed and time.monotonic() - when < REFUSAL_HOLDS_SECONDS
         if needed <= fit.plan.settings.context or hopeless or await self._model.changed_files():
             return None
-        most = longest_context(wish, self._model.shape)
+        most = longest_context(requested, self._model.shape)
         floors = [min(most, needed + answer), needed]
         try:
             proposal = await self._plan_longer(floors, roomy=min(most, floors[0] * 5 // 4))
@@ -86,21 +86,21 @@ class Refits:
         job = Job(
             floors=lambda: floors,
             is_worth_loading=lambda plan: plan.settings.context >= needed,
-            lessons=fit.lessons,
+            learned=fit.learned,
             fallbacks=fit.fallbacks,
             next=proposal,
         )
         return Refit(job, "longer_prompt", f"refitting for a prompt of {needed:,} tokens")
 
     async def _plan_longer(self, floors: list[int], roomy: int) -> Proposal:
-        model, lessons = self._model, self._journal.fit.lessons
-        wish = replace(model.spec.wish, min_context=floors[-1])
+        model, learned = self._model, self._journal.fit.learned
+        requested = replace(model.spec.requested, min_context=floors[-1])
 
         async def plan(hardware: Hardware) -> Proposal | list[str]:
             idle = model.evictable(idle_since=time.monotonic())
-            if victims := await model.choose_victims(idle, wish, hardware, lessons):
+            if victims := await model.choose_victims(idle, requested, hardware, learned):
                 return victims
-            tight, spare = [await model.propose(hardware, lessons, each) for each in (floors, [roomy, *floors])]
+            tight, spare = [await model.propose(hardware, learned, each) for each in (floors, [roomy, *floors])]
             on_gpus = [each.plan.settings.all_on_gpus(model.shape.layers) for each in (tight, spare)]
             return tight if on_gpus == [True, False] else spare
 
@@ -119,7 +119,7 @@ class Refits:
     async def for_new_limits(self, event: LimitsChanged) -> Refit | None:
         """Raises `NoFitError`."""
         fit = self._journal.fit
-        job, requested = await self._with_room_made(
+        job, reference = await self._with_room_made(
             lambda hardware: self._planning.under_new_limits(hardware, self._requests.floors)
         )
         assert job.next, "it has been planned"
@@ -127,7 +127,7 @@ class Refits:
         if plan.settings.context < min(fit.plan.settings.context, self._requests.needed_context):
             event.too_short.append(plan.settings.context)
             return None
-        self._journal.update(requested=requested)
+        self._journal.update(requested=reference)
         self._requests.keep_within(plan.settings.context)
         fits = all(
             each.total <= plan.budget.of(each.device)
@@ -148,10 +148,12 @@ class Refits:
             long_enough = plan.settings.context >= min(fit.plan.settings.context, self._requests.needed_context)
             return long_enough and comeback.is_step_up(fit.plan, plan, [each.setting for each in fit.fallbacks])
 
-        if not fit.lessons.restrict:
+        if not fit.learned.is_restrictive:
             return None
         with suppress(NoFitError):
-            proposal = await self._with_room_made(lambda hardware: self._model.propose(hardware, Lessons(), floors()))
+            proposal = await self._with_room_made(
+                lambda hardware: self._model.propose(hardware, LearnedLimits(), floors())
+            )
             if is_worth_loading(proposal.plan) and not await self._model.changed_files():
                 job = Job(floors=floors, is_worth_loading=is_worth_loading, next=proposal)
                 return Refit(job, "comeback", "what earlier failures taught was forgotten")
@@ -167,7 +169,12 @@ class Refits:
 
     def _could_be_better(self) -> bool:
         fit = self._journal.fit
-        if fit.degraded or fit.usual_context or fit.lessons.restrict or sacrifices(fit.plan, self._model.spec.wish):
+        if (
+            fit.degraded
+            or fit.usual_context
+            or fit.learned.is_restrictive
+            or sacrifices(fit.plan, self._model.spec.requested)
+        ):
             return True
         # Spare context is taken back from other programs, but not from our own models, which will want it again.
         shorter = self._first is not None and fit.plan.settings.context < self._first.context
@@ -192,19 +199,19 @@ class Refits:
 
     async def _review(self, hardware: Hardware) -> Refit | list[str] | None:
         fit, now = self._journal.fit, time.time()
-        retrial = comeback.retrial_is_due(fit.lessons, self._period, now, idle=self._idle_seconds >= self._period)
+        retrial = comeback.retrial_is_due(fit.learned, self._period, now, idle=self._idle_seconds >= self._period)
         unused_for = time.monotonic() - self._long_context_used
         shrinks = bool(fit.usual_context) and unused_for >= LONG_CONTEXT_STAYS_FOR * self._period
         if not (retrial or comeback.wait_is_over(self._comebacks, self._period, now)):
             return None
         # A model that a fault pushed off the GPU may have lost its place to one that is now used less.
         idle = self._model.evictable(idle_since=self._journal.snapshot.last_used)
-        options = comeback.lessons_to_try(fit.lessons, retrial=retrial)
+        options = comeback.lessons_to_try(fit.learned, retrial=retrial)
         question, budget = (retrial, shrinks, idle), self._model.budget(hardware, options[0])
         if await self._nothing_has_changed(question, budget):
             return None
         cautious = self._model.credible(hardware, options[-1])
-        if victims := await self._model.choose_victims(idle, self._model.spec.wish, hardware, cautious):
+        if victims := await self._model.choose_victims(idle, self._model.spec.requested, hardware, cautious):
             return victims
 
         def floors() -> Sequence[int]:
@@ -220,20 +227,20 @@ class Refits:
             return comeback.is_step_up(fit.plan, plan, [each.setting for each in fit.fallbacks])
 
         refused = []
-        for lessons in options:
+        for learned in options:
             try:
-                proposal = await self._model.propose(hardware, lessons, floors())
+                proposal = await self._model.propose(hardware, learned, floors())
             except NoFitError:
                 break
             if not is_worth_loading(proposal.plan):
-                if retrial and lessons is options[0] and await self._is_planned_anyway(proposal, hardware, floors()):
+                if retrial and learned is options[0] and await self._is_planned_anyway(proposal, hardware, floors()):
                     await self._journal.start_afresh()
                 break  # nor would any more cautious one be
-            if await self._probe(sizes := comeback.probe_sizes(proposal.plan, hardware, fit.lessons, lessons)):
+            if await self._probe(sizes := comeback.probe_sizes(proposal.plan, hardware, fit.learned, learned)):
                 job = Job(floors=floors, is_worth_loading=is_worth_loading, next=proposal)
-                job.lessons, job.fallbacks = (
-                    self._count_try(lessons, retrial),
-                    fit.fallbacks if lessons.restrict else (),
+                job.learned, job.fallbacks = (
+                    self._count_try(learned, retrial),
+                    fit.fallbacks if learned.is_restrictive else (),
                 )
                 why = "trying again without what earlier failures taught" if retrial else "memory is free again"
                 return Refit(job, "comeback", "no request needs the longer context" if shrinks else why)
@@ -244,13 +251,13 @@ class Refits:
     async def _is_planned_anyway(self, proposal: Proposal, hardware: Hardware, floors: Sequence[int]) -> bool:
         """Whether the lessons cost nothing now, so that they can go without a reload."""
         with suppress(NoFitError):
-            cautious = await self._model.propose(hardware, self._journal.fit.lessons, floors)
+            cautious = await self._model.propose(hardware, self._journal.fit.learned, floors)
             return cautious.plan.settings == proposal.plan.settings
         return False
 
     async def _nothing_has_changed(self, question: object, budget: Budget) -> bool:
         fit, last = self._journal.fit, self._fruitless
-        if last is None and not fit.lessons.corrections.withheld:
+        if last is None and not fit.learned.corrections.withheld:
             last = _Review((False, False, []), fit.plan.budget, [])
         if last is None or last.question != question or comeback.has_grown(last.budget, budget):
             return False
@@ -259,11 +266,11 @@ class Refits:
     async def _probe(self, sizes: dict[str, int]) -> bool:
         return not sizes or (await self._model.call(m.Probe(sizes), m.Probed)).given
 
-    def _count_try(self, lessons: Lessons, retrial: bool) -> Lessons:
+    def _count_try(self, learned: LearnedLimits, retrial: bool) -> LearnedLimits:
         fit, now = self._journal.fit, time.time()
         if not retrial:
             self._comebacks = comeback.after_a_try(self._comebacks, self._period, now)
-            return lessons
-        retrials = comeback.after_a_try(lessons.retrials, self._period, now)
-        self._journal.update(fit=replace(fit, lessons=replace(fit.lessons, retrials=retrials)))
-        return replace(lessons, retrials=retrials)
+            return learned
+        retrials = comeback.after_a_try(learned.retrials, self._period, now)
+        self._journal.update(fit=replace(fit, learned=replace(fit.learned, retrials=retrials)))
+        return replace(learned, retrials=retrials)

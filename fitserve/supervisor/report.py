@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from fitserve.fit.attempt import Change
-from fitserve.fit.fallbacks import explained
 from fitserve.fit.memory import HOST, Device
 from fitserve.fit.plan import Plan
+from fitserve.fit.recovery.fallbacks import explained
 from fitserve.hardware.devices import nvml_free
 from fitserve.hardware.host import anonymous_bytes, read_host
+from fitserve.protocol.status import DeviceStatus, FallbackCount, ModelStatus, StateName
 from fitserve.supervisor.lifecycle import Lifecycle
 from fitserve.supervisor.snapshot import Snapshot, WorkerFacts
 from fitserve.supervisor.states import SERVING, State
-from fitserve.supervisor.status import DeviceStatus, FallbackCount, ModelStatus, StateName
 
 NAMES: dict[State, StateName] = {
     **dict.fromkeys((State.UNLOADED, State.STANDBY, State.UNLOADING, State.STOPPED), "unloaded"),

@@ -6,11 +6,11 @@ from array import array
 from collections.abc import Callable
 from typing import Literal
 
-from fitserve import messages as m
-from fitserve.errors import ServeError
-from fitserve.file_stamps import Stamps
-from fitserve.request_parts import Prompt, Sampling, Token
-from fitserve.supervisor.status import RequestStatus
+from fitserve.protocol import messages as m
+from fitserve.protocol.errors import ServeError
+from fitserve.protocol.file_stamps import Stamps
+from fitserve.protocol.status import RequestStatus
+from fitserve.protocol.tokens import Prompt, Sampling, Token
 
 ROOM_FOR_AN_OPEN_ANSWER = 1024
 LONGEST_MEANT_ANSWER = 4096  # agents send far higher limits with every request, whatever the context

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from fitserve import messages as m
-from fitserve.errors import (
+from fitserve.planning.speeds import Speeds
+from fitserve.protocol import messages as m
+from fitserve.protocol.errors import (
     BadInputError,
     ContextExceededError,
     ModelChangedError,
@@ -15,11 +16,10 @@ from fitserve.errors import (
     ServeError,
     UnavailableError,
 )
-from fitserve.process.worker import Worker
+from fitserve.protocol.status import RequestStatus
 from fitserve.supervisor.request import Ending, Request
 from fitserve.supervisor.snapshot import Snapshot
-from fitserve.supervisor.speeds import Speeds
-from fitserve.supervisor.status import RequestStatus
+from fitserve.worker.process import Worker
 
 CRASHES_ALONE = 2
 CRASHES_THAT_MAKE_A_SUSPECT = 2

@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from fitserve.errors import UnknownModelError
-from fitserve.intake.pool import Lanes
-from fitserve.request_parts import Task
+from fitserve.planning.source import Source
+from fitserve.planning.spec import ModelSpec, Policy
+from fitserve.protocol.errors import UnknownModelError
+from fitserve.protocol.tokens import Task
 from fitserve.supervisor.ledger import Ledger
 from fitserve.supervisor.lifecycle import Lifecycle
 from fitserve.supervisor.log_lines import LogLines
 from fitserve.supervisor.neighbours import Neighbours
-from fitserve.supervisor.source import Source
-from fitserve.supervisor.spec import ModelSpec, Policy
 from fitserve.supervisor.states import LOADED, Evict
+from fitserve.worker.intake.pool import Lanes
 
 ANY = "any"
 ReadFolder = Callable[[], Sequence[ModelSpec]]  # it blocks

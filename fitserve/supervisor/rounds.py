@@ -4,15 +4,15 @@ import asyncio
 import time
 from contextlib import suppress
 
-from fitserve.errors import CannotServeError
 from fitserve.hardware.devices import nvml_free
 from fitserve.hardware.host import read_host
-from fitserve.process.worker import WorkerFailedError
+from fitserve.planning.session import PlanningSession
+from fitserve.planning.spec import Policy
+from fitserve.protocol.errors import CannotServeError
 from fitserve.supervisor.journal import Journal
-from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.neighbours import Neighbours
-from fitserve.supervisor.spec import Policy
 from fitserve.supervisor.states import Evict
+from fitserve.worker.process import WorkerFailedError
 
 ROUND_SECONDS = 0.5
 READING_SECONDS = 2
@@ -20,7 +20,7 @@ IDLE_UNLOAD_ON_DEMAND = 300
 
 
 class Rounds:
-    def __init__(self, model: ModelWorker, journal: Journal, neighbours: Neighbours, policy: Policy) -> None:
+    def __init__(self, model: PlanningSession, journal: Journal, neighbours: Neighbours, policy: Policy) -> None:
         self.seconds = min(ROUND_SECONDS, max(0.01, policy.comeback_seconds))
         self._model, self._journal, self._neighbours = model, journal, neighbours
         self._uses_nodes = bool(policy.nodes)

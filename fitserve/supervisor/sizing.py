@@ -4,28 +4,28 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from fitserve.errors import CannotServeError
 from fitserve.fit.budget import Limits, with_host_share
 from fitserve.fit.ladder import ROOMY_CONTEXT
-from fitserve.fit.lessons import Lessons
+from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.memory import HOST, footprints
 from fitserve.fit.plan import NoFitError, Plan
 from fitserve.fit.sharing import Claim
-from fitserve.process.worker import WorkerFailedError
+from fitserve.planning.session import PlanningSession
+from fitserve.protocol.errors import CannotServeError
 from fitserve.supervisor.journal import Journal
-from fitserve.supervisor.model_worker import ModelWorker
 from fitserve.supervisor.neighbours import Neighbours
 from fitserve.supervisor.states import TryLimits
+from fitserve.worker.process import WorkerFailedError
 
 
 class Sizing:
-    def __init__(self, model: ModelWorker, journal: Journal, neighbours: Neighbours) -> None:
+    def __init__(self, model: PlanningSession, journal: Journal, neighbours: Neighbours) -> None:
         self._model, self._journal, self._neighbours = model, journal, neighbours
 
     async def at_start(self) -> None:
         with suppress(NoFitError, WorkerFailedError, CannotServeError):  # the load meets the same trouble, and says so
             await self._model.open()
-            self._journal.update(claim=await _claim(self._model, self._model.limits, Lessons()))
+            self._journal.update(claim=await _claim(self._model, self._model.limits, LearnedLimits()))
         if self._model.holds_cards:  # its contexts would be missing from the next model's budget
             await self._model.close()
             self._journal.update()
@@ -34,7 +34,7 @@ class Sizing:
         async with self._neighbours.turn:
             with suppress(WorkerFailedError, CannotServeError):
                 await self._model.open()
-                await self._try(trial, Lessons())
+                await self._try(trial, LearnedLimits())
             await self._model.close()
 
     async def while_serving(self, trial: TryLimits) -> None:
@@ -43,26 +43,26 @@ class Sizing:
             return
         async with self._neighbours.turn:
             await self._model.look_at_other_cards()
-            await self._try(trial, self._journal.fit.lessons)
+            await self._try(trial, self._journal.fit.learned)
 
-    async def _try(self, trial: TryLimits, lessons: Lessons) -> None:
+    async def _try(self, trial: TryLimits, learned: LearnedLimits) -> None:
         try:
-            trial.verdict.claim = await _claim(self._model, trial.limits, lessons)
+            trial.verdict.claim = await _claim(self._model, trial.limits, learned)
         except NoFitError as error:
             with suppress(NoFitError):  # then other programs are in the way, and a limit may still be set for later
-                await _claim(self._model, self._model.limits, lessons)
+                await _claim(self._model, self._model.limits, learned)
                 trial.verdict.refusal = str(error)
 
 
-async def _claim(model: ModelWorker, limits: Limits, lessons: Lessons) -> Claim:
+async def _claim(model: PlanningSession, limits: Limits, learned: LearnedLimits) -> Claim:
     """What the model needs to serve without a sacrifice, and what it would take if it were alone."""
     spec, hardware = model.spec, await model.survey()
-    machine = replace(model.machine(hardware, lessons), limits=limits)
+    machine = replace(model.machine(hardware, learned), limits=limits)
     budget = machine.budget(without=[each.model for each in machine.neighbours])
-    alone = modest = await model.plan(spec.wish, budget, lessons)
-    roomy = max(ROOMY_CONTEXT, spec.wish.min_context or 0, spec.wish.soft_min_context or 0)
-    if not spec.wish.names("context") and alone.settings.context > roomy:
-        modest = await model.plan(replace(spec.wish, context=roomy), budget, lessons)
+    alone = modest = await model.plan(spec.requested, budget, learned)
+    roomy = max(ROOMY_CONTEXT, spec.requested.min_context or 0, spec.requested.soft_min_context or 0)
+    if not spec.requested.names("context") and alone.settings.context > roomy:
+        modest = await model.plan(replace(spec.requested, context=roomy), budget, learned)
     drivers = {device.name: device.driver for device in hardware.devices}
 
     def bytes_of(plan: Plan) -> dict[str, int]:

@@ -8,15 +8,15 @@ from msgspec.structs import replace
 from fitserve.fit.attempt import Attempt, Fallback, Regression
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Cause
-from fitserve.fit.lessons import Lessons
+from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.memory import Hardware, Memory
 from fitserve.fit.plan import Plan
+from fitserve.fit.planner.speed import Speed
 from fitserve.fit.settings import Settings
 from fitserve.fit.sharing import Claim
-from fitserve.fit.speed import Speed
-from fitserve.messages import ModelInfo, Stamp
+from fitserve.protocol.messages import ModelInfo, Stamp
+from fitserve.protocol.status import Happening
 from fitserve.supervisor.states import LOADED, State
-from fitserve.supervisor.status import Happening
 
 
 class WorkerFacts(Struct, frozen=True, kw_only=True):
@@ -38,7 +38,7 @@ class Fit(Struct, frozen=True, kw_only=True):
 
     plan: Plan
     actual: Memory
-    lessons: Lessons
+    learned: LearnedLimits
     fallbacks: tuple[Fallback, ...]  # those that failures caused and nothing has undone
     degraded: bool
     limits: Limits  # under which it was planned
@@ -95,7 +95,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     def withheld(self) -> dict[str, int]:
         """What each device reports as free but refused, where that explains the model's settings or its failure."""
         if self.fit and self.state in LOADED:
-            return self.fit.lessons.corrections.withheld
+            return self.fit.learned.corrections.withheld
         return self.withheld_at_failure if self.state is State.FAILED else {}
 
     @property

@@ -7,8 +7,8 @@ from enum import Enum, auto
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Failure
 from fitserve.fit.sharing import Claim
-from fitserve.process.worker import WorkerFailedError
 from fitserve.supervisor.job import Refit
+from fitserve.worker.process import WorkerFailedError
 
 
 class State(Enum):

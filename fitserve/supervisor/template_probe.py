@@ -3,12 +3,12 @@
 import asyncio
 from contextlib import suppress
 
-from fitserve.errors import ServeError
-from fitserve.intake.calls import ProbeTemplate
-from fitserve.intake.pool import Intake, IntakeGoneError
-from fitserve.messages import ModelInfo, TemplateFacts
+from fitserve.protocol.errors import ServeError
+from fitserve.protocol.messages import ModelInfo, TemplateFacts
 from fitserve.supervisor.log_lines import LogLines
 from fitserve.supervisor.snapshot import WorkerFacts
+from fitserve.worker.intake.calls import ProbeTemplate
+from fitserve.worker.intake.pool import Intake, IntakeGoneError
 
 
 class TemplateProbe:

@@ -15,16 +15,15 @@ from msgspec.structs import replace
 from fitserve.api.app import create_app
 from fitserve.api.options import ApiOptions
 from fitserve.chat import ChatTemplate, answer_grammar
-from fitserve.errors import UnknownModelError
-from fitserve.fit.budget import Limits
+from fitserve.fit.budget import Limits, traffic_bounds
+from fitserve.fit.memory import ModelShape
 from fitserve.fit.settings import Settings
-from fitserve.fit.shape import ModelShape
 from fitserve.fit.sizes import GiB
-from fitserve.fit.traffic import traffic_bounds
-from fitserve.messages import ModelInfo
-from fitserve.request_parts import Picture, Prompt, Token
+from fitserve.protocol.errors import UnknownModelError
+from fitserve.protocol.messages import ModelInfo
+from fitserve.protocol.status import ModelStatus
+from fitserve.protocol.tokens import Picture, Prompt, Token
 from fitserve.supervisor.interface import Rendered
-from fitserve.supervisor.status import ModelStatus
 
 # ChatML with reasoning and Hermes-style tool calls.
 TEMPLATE = """\

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from fitserve.errors import QueueFullError, UnavailableError
+from fitserve.protocol.errors import QueueFullError, UnavailableError
 from tests.api.asking import GENERATING_ROUTES, unread_request, user
 from tests.api.scripted import FOREVER, ScriptedModels, serving
 from tests.rig.hostile import raw_request

@@ -7,7 +7,7 @@ import anthropic
 import pytest
 
 from fitserve.api import events
-from fitserve.errors import ContextExceededError, QueueFullError, UnavailableError
+from fitserve.protocol.errors import ContextExceededError, QueueFullError, UnavailableError
 from tests.api.asking import ALPHABET, CAPITAL, THOUGHT_AND_CALLS, WEATHER, user
 from tests.api.scripted import FOREVER, in_pieces
 

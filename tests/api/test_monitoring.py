@@ -9,7 +9,7 @@ from fitserve.fit.attempt import Attempt, Regression
 from fitserve.fit.causes import Cause
 from fitserve.fit.memory import Usage
 from fitserve.fit.settings import Settings
-from fitserve.supervisor.status import DeviceStatus, FallbackCount
+from fitserve.protocol.status import DeviceStatus, FallbackCount
 from tests.api.scripted import model_status
 from tests.rig.server import wait_until
 

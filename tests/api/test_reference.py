@@ -10,7 +10,7 @@ from fitserve.api.dialects.chat import wire as chat
 from fitserve.api.dialects.messages import wire as messages
 from fitserve.api.dialects.responses import wire as responses
 from fitserve.api.wire import unsupported
-from fitserve.intake.pool import Lanes
+from fitserve.worker.intake.pool import Lanes
 
 MANUAL = Path(__file__).parents[2] / "docs/api.md"
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from fitserve.api import limits
 from fitserve.config.keys import KEYS
-from fitserve.errors import BadInputError, UnavailableError
 from fitserve.fit.budget import Limits
 from fitserve.fit.sizes import GiB, amount_text, parse_amount
+from fitserve.protocol.errors import BadInputError, UnavailableError
 from tests.api.asking import GENERATING_ROUTES, unread_request
 from tests.api.scripted import ScriptedModels, model_status, serving
 from tests.rig.server import wait_until

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from fitserve.api import events, exchange
-from fitserve.errors import ContextExceededError, QueueFullError, UnavailableError
+from fitserve.protocol.errors import ContextExceededError, QueueFullError, UnavailableError
 from tests.api.asking import ALPHABET, CAPITAL, GENERATING_ROUTES, data_events, unread_request, user
 from tests.api.scripted import FOREVER
 from tests.rig.server import wait_until

@@ -9,10 +9,10 @@ from functools import cache
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from fitserve.chat import CallArguments, CallStart, ChatTemplate, Content, Reasoning, Turn
-from fitserve.chat.named_templates import FORMATS
-from fitserve.fit.shape import ModelShape
-from fitserve.messages import ModelInfo
-from fitserve.request_parts import Text
+from fitserve.chat.render.named_templates import FORMATS
+from fitserve.fit.memory import ModelShape
+from fitserve.protocol.messages import ModelInfo
+from fitserve.protocol.tokens import Text
 from tests.rig import engine_source
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"

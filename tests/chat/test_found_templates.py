@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from fitserve.chat import ChatError, ChatTemplate, Conversation, Message
 from fitserve.engine.found_template import with_found_template
-from fitserve.fit.shape import ModelShape
-from fitserve.messages import ModelInfo
+from fitserve.fit.memory import ModelShape
+from fitserve.protocol.messages import ModelInfo
 
 BARE = ModelInfo(architecture="llama", shape=ModelShape(blocks=1, trained_context=64), vocab_size=1)
 TALK = [Message("system", "S"), Message("user", "U"), Message("assistant", "A"), Message("user", "V")]

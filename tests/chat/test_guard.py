@@ -8,7 +8,7 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fitserve.chat import ChatTemplate, Conversation, Message, Tool, ToolCall
-from fitserve.request_parts import Text
+from fitserve.protocol.tokens import Text
 from tests.chat.families import FAMILIES
 from tests.chat.support import TOKEN, Model, info_for, model_of, prompt_of
 

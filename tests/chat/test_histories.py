@@ -3,7 +3,7 @@
 import pytest
 
 from fitserve.chat import Conversation, Message, ToolCall
-from fitserve.request_parts import Text
+from fitserve.protocol.tokens import Text
 from tests.chat.families import CLOCK
 from tests.chat.support import chat_templates, model_of, prompt_of
 

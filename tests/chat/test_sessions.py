@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from fitserve.chat import ChatTemplate, Message, Tool, ToolCall
-from fitserve.intake.calls import Render, Tools
-from fitserve.request_parts import Place
+from fitserve.protocol.tokens import Place
+from fitserve.worker.intake.calls import Render, Tools
 from tests.chat.families import FAMILIES, TRIP, ask
 from tests.chat.support import model_of, parse, prompt_of
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fitserve.chat import ChatError, ChatTemplate, Conversation, Message, NamedTool, Tool, ToolCall
-from fitserve.request_parts import Picture, Text
+from fitserve.protocol.tokens import Picture, Text
 from tests.chat.families import ARGUMENTS, CLOCK, FAMILIES, QUESTION, TRIP, ask
 from tests.chat.support import NOT_FOR_CHAT, TOKEN, Model, info_for, model_of, prompt_of, source_of, template_folder
 

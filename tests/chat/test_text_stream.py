@@ -3,7 +3,7 @@ import random
 import pytest
 
 from fitserve.chat import TextStream, stops_with_control
-from fitserve.request_parts import Token
+from fitserve.protocol.tokens import Token
 
 CONTROL = Token(1, b"<|end|>", control=True)
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from fitserve.engine import cpp_maps
-from fitserve.engine.library import FOLDER
+from fitserve.engine.binding.library import FOLDER
 from tests import rig
 from tests.cli.support import fitserve
 from tests.rig.files import run

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from fitserve.launch import records
-from fitserve.launch.client import MARKS
-from fitserve.launch.records import recorded, running_servers
+from fitserve.client import records
+from fitserve.client.client import MARKS
+from fitserve.client.records import recorded, running_servers
 from tests.api.scripted import ScriptedModels, serving
 from tests.cli.steering import closed_port, port_of, stranger
 
@@ -34,7 +34,7 @@ def test_a_server_is_found_on_any_port_for_as_long_as_it_runs(run, url):
 
 def test_the_record_of_a_killed_server_does_not_count(tmp_path):
     script = (
-        "import pathlib, sys; from fitserve.launch.records import recorded\n"
+        "import pathlib, sys; from fitserve.client.records import recorded\n"
         "with recorded(pathlib.Path(sys.argv[1]), 'address'): print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdin=-1, stdout=-1) as process:
@@ -110,7 +110,7 @@ def test_a_key_does_not_follow_a_redirect(run):
 
 
 def test_a_server_whose_metrics_are_hidden_is_known_by_its_description(run, url, monkeypatch):
-    monkeypatch.setattr("fitserve.launch.client.MARKS", {"/hidden": b"x", "/openapi.json": MARKS["/openapi.json"]})
+    monkeypatch.setattr("fitserve.client.client.MARKS", {"/hidden": b"x", "/openapi.json": MARKS["/openapi.json"]})
     assert run("ps", f"--url={url}").startswith(url)
 
 

@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from fitserve.launch import claude, codex, settings_files
-from fitserve.launch.agents import AGENTS
-from fitserve.launch.command import AgentCommand
-from fitserve.launch.errors import LaunchError
-from fitserve.launch.invocation import Endpoint
+from fitserve.client import claude, codex, settings_files
+from fitserve.client.agents import AGENTS
+from fitserve.client.command import AgentCommand
+from fitserve.client.errors import LaunchError
+from fitserve.client.invocation import Endpoint
 from tests import rig
 from tests.cli.support import fitserve
 from tests.rig.server import free_port, serve

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fitserve.engine.library import FOLDER
+from fitserve.engine.binding.library import FOLDER
 from fitserve.engine.other_build import PINNED
 from tests import rig
 from tests.cli.support import fitserve

@@ -10,7 +10,7 @@ from fitserve.fit.budget import Limits
 from fitserve.fit.memory import Usage
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import Amount, GiB, MiB
-from fitserve.supervisor.status import DeviceStatus, Happening
+from fitserve.protocol.status import DeviceStatus, Happening
 from tests.api.scripted import ScriptedModels, model_status, serving
 
 SETTINGS = Settings(context=4096, gpu_layers=33, kv_type="q8_0")

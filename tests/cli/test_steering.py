@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from fitserve.errors import BadInputError, UnavailableError
+from fitserve.client import records
+from fitserve.client.records import recorded
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits
-from fitserve.fit.lessons import Lessons
+from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import Amount, GiB
-from fitserve.launch import records
-from fitserve.launch.records import recorded
+from fitserve.protocol.errors import BadInputError, UnavailableError
 from fitserve.supervisor.ledger import Ledger, Scope
 from tests.api.scripted import ScriptedModels, serving
 from tests.cli.steering import closed_port, stranger
@@ -54,7 +54,7 @@ def remember(run, *names):
         Attempt(started=0, outcome="loaded", settings=Settings(context=8), predicted=()),
     )
     for name in names:
-        ledger.begin(Scope(name, name, "wish", "engine"), attempt, Lessons(), ())
+        ledger.begin(Scope(name, name, "wish", "engine"), attempt, LearnedLimits(), ())
     ledger.close()
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from fitserve.config import Config, ConfigError, ModelConfig, add_flags, load, parse_endpoint
 from fitserve.fit.budget import Limits
+from fitserve.fit.settings import RequestedSettings
 from fitserve.fit.sizes import Amount, GiB
-from fitserve.fit.wish import Wish
 
 TWO_MODELS = """
 context = 1000
@@ -30,26 +30,29 @@ def test_nothing_said_gives_the_defaults(configure):
 
 
 @pytest.mark.parametrize(
-    ("flags", "wish"),
+    ("flags", "requested"),
     [
-        ("-c 32k -b 2,048 -ub 512 -np 2 -t 3", Wish(context=32768, batch=2048, ubatch=512, parallel=2, threads=3)),
-        ("-ngl -1", Wish(gpu_layers=-1)),
-        ("--gpu-layers=ALL", Wish(gpu_layers=-1)),
-        ("--gpu-layers=99999999", Wish(gpu_layers=99999999)),
-        ("-ngl 0 --speculation 0 --prompt-cache 0", Wish(gpu_layers=0, speculation=0, prompt_cache=0)),
-        ("-c 0 -ub auto --flash-attn auto --devices auto --swa-full=auto -t -1", Wish()),
-        ("--kv-type Q8_0/q8_0", Wish(kv_type="q8_0")),
-        ("--kv-type q8_0/f16 -fa 0", Wish(kv_type="q8_0/f16", flash_attn="off")),
-        ("--swa-full --no-host --strict", Wish(swa_full=True, no_host=True, strict=True)),
-        ("--no-swa-full --no-host=false", Wish(swa_full=False, no_host=False)),
-        ("--devices none", Wish(devices=())),
-        ("--devices 'CUDA1, CUDA0' --devices Vulkan0", Wish(devices=("CUDA1", "CUDA0", "Vulkan0"))),
-        ("--pin gpu-layers,kv_type", Wish(pin=("gpu_layers", "kv_type"))),
-        ("--moe-cache 1.5GiB --load-mode direct_io", Wish(moe_cache=3 * GiB // 2, load_mode="direct-io")),
+        (
+            "-c 32k -b 2,048 -ub 512 -np 2 -t 3",
+            RequestedSettings(context=32768, batch=2048, ubatch=512, parallel=2, threads=3),
+        ),
+        ("-ngl -1", RequestedSettings(gpu_layers=-1)),
+        ("--gpu-layers=ALL", RequestedSettings(gpu_layers=-1)),
+        ("--gpu-layers=99999999", RequestedSettings(gpu_layers=99999999)),
+        ("-ngl 0 --speculation 0 --prompt-cache 0", RequestedSettings(gpu_layers=0, speculation=0, prompt_cache=0)),
+        ("-c 0 -ub auto --flash-attn auto --devices auto --swa-full=auto -t -1", RequestedSettings()),
+        ("--kv-type Q8_0/q8_0", RequestedSettings(kv_type="q8_0")),
+        ("--kv-type q8_0/f16 -fa 0", RequestedSettings(kv_type="q8_0/f16", flash_attn="off")),
+        ("--swa-full --no-host --strict", RequestedSettings(swa_full=True, no_host=True, strict=True)),
+        ("--no-swa-full --no-host=false", RequestedSettings(swa_full=False, no_host=False)),
+        ("--devices none", RequestedSettings(devices=())),
+        ("--devices 'CUDA1, CUDA0' --devices Vulkan0", RequestedSettings(devices=("CUDA1", "CUDA0", "Vulkan0"))),
+        ("--pin gpu-layers,kv_type", RequestedSettings(pin=("gpu_layers", "kv_type"))),
+        ("--moe-cache 1.5GiB --load-mode direct_io", RequestedSettings(moe_cache=3 * GiB // 2, load_mode="direct-io")),
     ],
 )
-def test_flags_make_the_wish(configure, flags, wish):
-    assert configure(f"{flags} m.gguf").models == (ModelConfig(model="m.gguf", wish=wish),)
+def test_flags_make_the_wish(configure, flags, requested):
+    assert configure(f"{flags} m.gguf").models == (ModelConfig(model="m.gguf", requested=requested),)
 
 
 def test_server_keys(configure):
@@ -78,16 +81,16 @@ def test_server_keys(configure):
     [("", "", [2000, 1000]), ("", "3000", [3000, 3000]), ("-c 4000", "bad", [4000, 4000]), ("", "auto", [None, None])],
 )
 def test_flags_beat_variables_beat_entries_beat_the_top_level(configure, flags, variable, contexts):
-    assert [model.wish.context for model in configure(flags, TWO_MODELS, CONTEXT=variable).models] == contexts
+    assert [model.requested.context for model in configure(flags, TWO_MODELS, CONTEXT=variable).models] == contexts
 
 
 def test_an_entry_adds_to_the_defaults(configure):
     config = configure(file=TWO_MODELS)
-    sampling, wish = {"temperature": 0.5}, Wish(context=1000)
+    sampling, requested = {"temperature": 0.5}, RequestedSettings(context=1000)
     assert config.models[1] == ModelConfig(
-        model="org/second", load="demand", idle_unload=120, sampling=sampling | {"top_k": 20}, wish=wish
+        model="org/second", load="demand", idle_unload=120, sampling=sampling | {"top_k": 20}, requested=requested
     )
-    assert config.model_config("x") == ModelConfig(model="x", sampling=sampling, wish=wish)
+    assert config.model_config("x") == ModelConfig(model="x", sampling=sampling, requested=requested)
 
 
 @pytest.mark.parametrize("name", ["one", "uno", "org/first:Q4_0", "first"])

@@ -22,15 +22,15 @@ from fitserve.diagnosis.advice import WORKER_TROUBLES
 from fitserve.diagnosis.explanation import explain
 from fitserve.fit.attempt import Attempt, Change
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.fallbacks import caused_by
-from fitserve.fit.next_attempt import MOST_ATTEMPTS, MOST_CRASHES_IN_A_ROW, Setback, after_crash, after_setbacks
-from fitserve.fit.reasons import in_words
+from fitserve.fit.planner.reasons import in_words
+from fitserve.fit.recovery.fallbacks import caused_by
+from fitserve.fit.recovery.retry import MOST_ATTEMPTS, MOST_CRASHES_IN_A_ROW, Setback, after_crash, after_setbacks
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
 from fitserve.models.errors import ModelError
 from fitserve.models.header import read_header
-from fitserve.process.worker import BUILT_ELSEWHERE
 from fitserve.supervisor.log_lines import LogLines
+from fitserve.worker.process import BUILT_ELSEWHERE
 from tests.diagnosis.failure_logs import ABORT, CUDA
 from tests.diagnosis.wrappings import KEEPERS, WRAPPINGS
 
@@ -164,7 +164,7 @@ def test_every_failure_that_the_source_words_is_read_back(caplog):
         has_no_name = failure.cause in (Cause.UNKNOWN, Cause.NONE)
         assert found.cause in ((Cause.UNKNOWN, Cause.NOT_MEMORY) if has_no_name else (failure.cause,)), failure
     for words in WORKER_TROUBLES:
-        assert words in Path(fitserve.process.worker.__file__).read_text()
+        assert words in Path(fitserve.worker.process.__file__).read_text()
 
 
 def test_json_gives_the_size_to_the_byte_and_text_to_the_mebibyte(caplog):

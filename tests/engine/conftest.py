@@ -6,9 +6,9 @@ import pytest
 
 from fitserve.engine import scheduler
 from fitserve.engine.backends import start_backends
+from fitserve.engine.binding.library import llama
 from fitserve.engine.devices import Devices
 from fitserve.engine.guessing import guesser
-from fitserve.engine.library import llama
 from fitserve.engine.log import engine_log
 from fitserve.engine.reuse import shared_cache
 from tests.engine.driver import Clock

@@ -8,12 +8,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from fitserve.engine.model import Model
-from fitserve.fit.settings import Settings
+from fitserve.fit.planner.defaults import with_derived
+from fitserve.fit.settings import RequestedSettings, Settings
 from fitserve.fit.sizes import MiB
-from fitserve.fit.start import with_derived
-from fitserve.fit.wish import Wish
-from fitserve.messages import Generate, ModelFiles
-from fitserve.request_parts import Mark, Place, Prompt, Sampling
+from fitserve.protocol.messages import Generate, ModelFiles
+from fitserve.protocol.tokens import Mark, Place, Prompt, Sampling
 from tests import rig
 
 # Unquantized caches and plain attention keep rounding far below the effect of one wrong cell.
@@ -51,7 +50,7 @@ class Driver:
         self.name, self.numbers, self.rounding = name, iter(range(10**6)), ROUNDING.get(name, 2e-3)
 
     def load(self, **changes):
-        settings = with_derived(replace(SETTINGS, **changes), Wish(), self.model.shape)
+        settings = with_derived(replace(SETTINGS, **changes), RequestedSettings(), self.model.shape)
         settings = replace(settings, batch=changes.get("batch", settings.batch))
         self.model.load(settings)
         if settings.mtp:

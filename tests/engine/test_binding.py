@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import fitserve
-from fitserve.engine import assumed_gpu, context, cpp_maps, library, other_build, weights
+from fitserve.engine import assumed_gpu, context, cpp_maps, other_build, weights
+from fitserve.engine.binding import library
 from tests import rig
 from tests.rig.files import run
 

@@ -9,7 +9,7 @@ import stat
 import pytest
 
 from fitserve.fit.sizes import GiB
-from fitserve.messages import DiskCache
+from fitserve.protocol.messages import DiskCache
 from tests.engine.driver import Driver, chat, text
 
 SYSTEM, TASK, NEXT = text(1, 150), text(2, 60), text(3, 40)

@@ -3,7 +3,7 @@
 import pytest
 
 from fitserve.engine.guessing.source import Ask
-from fitserve.request_parts import Text
+from fitserve.protocol.tokens import Text
 from tests.engine.driver import Clock, Driver, chat, text
 
 GREEDY = {"temperature": 0}

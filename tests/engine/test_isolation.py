@@ -14,7 +14,7 @@ from fitserve.engine.context import Piece
 from fitserve.engine.model import Model
 from fitserve.engine.sampling import log_normalizer
 from fitserve.fit.sizes import GiB, MiB
-from fitserve.messages import Adapter, DiskCache, ModelFiles
+from fitserve.protocol.messages import Adapter, DiskCache, ModelFiles
 from tests import rig
 from tests.engine.driver import Driver, chat, text
 from tests.rig.small_models import write_adapter

@@ -8,8 +8,8 @@ import pytest
 from fitserve.engine import proof
 from fitserve.engine.batch_cost import BatchCost
 from fitserve.engine.dry_log import vulkan_attention_bytes
+from fitserve.fit.memory import ModelShape
 from fitserve.fit.settings import Settings
-from fitserve.fit.shape import ModelShape
 from fitserve.fit.sizes import MiB
 
 ON_GPU = {"context": 8192, "gpu_layers": 33, "devices": ("GPU",), "speculation": 63}

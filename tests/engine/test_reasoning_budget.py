@@ -3,7 +3,7 @@
 import pytest
 
 from fitserve.engine.reasoning_budget import ReasoningLimiter
-from fitserve.request_parts import ReasoningBudget, Text
+from fitserve.protocol.tokens import ReasoningBudget, Text
 from tests.engine.driver import Driver
 
 THINK = {"opener": "<think>", "closer": "</think>"}

@@ -9,7 +9,7 @@ import pytest
 from fitserve.engine.reuse.prefixes import Checkpoint, Saved, Slot, Story
 from fitserve.engine.reuse.store import PrefixStore
 from fitserve.engine.reuse.worth import thinned
-from fitserve.request_parts import Mark, Place
+from fitserve.protocol.tokens import Mark, Place
 from tests.engine.driver import Driver, chat, text
 
 SYSTEM = text("system", 150)

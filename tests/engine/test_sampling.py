@@ -3,9 +3,9 @@ import ctypes
 import numpy as np
 import pytest
 
-from fitserve.engine.library import llama
+from fitserve.engine.binding.library import llama
 from fitserve.engine.sampling import BadLogitsError, Sampler, best, distribution, uniform
-from fitserve.request_parts import Sampling
+from fitserve.protocol.tokens import Sampling
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 

@@ -4,10 +4,10 @@ import re
 import numpy as np
 import pytest
 
+from fitserve.engine.binding.library import llama
 from fitserve.engine.grammar import Grammars
-from fitserve.engine.library import llama
 from fitserve.engine.vocabulary import Vocabulary
-from fitserve.request_parts import Text
+from fitserve.protocol.tokens import Text
 from tests import rig
 
 WORDS = ["Hello", " world", "\n", "  ", "é", "日本", "🙂", "<", "|>", "12345", "'s", " "]

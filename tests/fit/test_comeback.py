@@ -2,7 +2,9 @@ from itertools import pairwise
 
 import pytest
 
-from fitserve.fit.comeback import (
+from fitserve.fit.learned_limits import Backoff, Ceilings, LearnedLimits
+from fitserve.fit.memory import Device, Hardware, Host, usage_on
+from fitserve.fit.recovery.comeback import (
     HOUR,
     WEEK,
     after_a_kill,
@@ -14,8 +16,6 @@ from fitserve.fit.comeback import (
     retrial_is_due,
     wait_is_over,
 )
-from fitserve.fit.lessons import Backoff, Ceilings, Lessons
-from fitserve.fit.memory import Device, Hardware, Host, usage_on
 from fitserve.fit.sizes import GiB, MiB
 from tests.fit.toy import DENSE, MOE, machine
 
@@ -62,25 +62,25 @@ def test_a_try_that_kills_the_server_is_made_ever_more_rarely_and_never_under_tr
         backoff = after_a_kill(backoff, backoff.since + 1)
         waits.append(wait_of(backoff))
     assert waits == [30, 1920, 122_880, WEEK]
-    lessons = Lessons(ceilings=Ceilings(ubatch=64), retrials=backoff)
-    assert [retrial_is_due(lessons, 30, 1e9, idle=idle) for idle in (True, False)] == [True, False]
+    learned = LearnedLimits(ceilings=Ceilings(ubatch=64), retrials=backoff)
+    assert [retrial_is_due(learned, 30, 1e9, idle=idle) for idle in (True, False)] == [True, False]
 
 
 def test_what_a_probe_can_test_needs_no_retrial():
-    lessons = Lessons().with_withheld({"GPU0": 4 * GiB})
-    assert not retrial_is_due(lessons, 30, 1e9, idle=True)
-    options = lessons_to_try(lessons, retrial=False)
+    learned = LearnedLimits().with_withheld({"GPU0": 4 * GiB})
+    assert not retrial_is_due(learned, 30, 1e9, idle=True)
+    options = lessons_to_try(learned, retrial=False)
     assert [each.corrections.withheld for each in options] == [{}, {"GPU0": 2 * GiB}, {"GPU0": 4 * GiB}]
 
 
 @pytest.mark.parametrize("withheld_mib", [600, 1000, 4096])
 @pytest.mark.parametrize("context", [None, 60_000, 131_072])
 def test_a_probe_cannot_pass_while_the_memory_is_withheld_and_never_asks_for_all_that_is_free(withheld_mib, context):
-    known, total = Lessons().with_withheld({"GPU0": withheld_mib * MiB}), 12 * GiB
+    known, total = LearnedLimits().with_withheld({"GPU0": withheld_mib * MiB}), 12 * GiB
 
-    def plan(lessons):
+    def plan(learned):
         return DENSE.plan(
-            machine((total - 512 * MiB - sum(lessons.corrections.withheld.values())) / GiB), context=context
+            machine((total - 512 * MiB - sum(learned.corrections.withheld.values())) / GiB), context=context
         )
 
     held = usage_on(plan(known).memory, "GPU0").total

@@ -2,14 +2,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fitserve.fit.budget import Corrections, Limits
-from fitserve.fit.eviction import Machine, Neighbour, candidates, choose_victims
 from fitserve.fit.memory import Device, Hardware, Host
-from fitserve.fit.sharing import sacrifices
+from fitserve.fit.settings import RequestedSettings
+from fitserve.fit.sharing import Machine, Neighbour, candidates, choose_victims, sacrifices
 from fitserve.fit.sizes import GiB
-from fitserve.fit.wish import Wish
 from tests.fit.toy import DENSE
 
-WISH = Wish(context=32768)
+WISH = RequestedSettings(context=32768)
 
 
 def machine_with(held, free, withheld=0):

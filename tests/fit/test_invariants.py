@@ -6,15 +6,15 @@ from msgspec.structs import replace
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits, budget_for
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.estimates import Estimates
-from fitserve.fit.lessons import Ceilings, Lessons
+from fitserve.fit.learned_limits import Ceilings, LearnedLimits
 from fitserve.fit.memory import HOST, Device, Hardware, Host
-from fitserve.fit.next_attempt import learn
 from fitserve.fit.plan import NoFitError
-from fitserve.fit.planner import make_plan
+from fitserve.fit.planner.defaults import with_derived
+from fitserve.fit.planner.estimates import Estimates
+from fitserve.fit.planner.planner import make_plan
+from fitserve.fit.recovery.retry import learn
+from fitserve.fit.settings import RequestedSettings
 from fitserve.fit.sizes import GiB, MiB
-from fitserve.fit.start import with_derived
-from fitserve.fit.wish import Wish
 from tests.fit.toy import DENSE, HEADED, MOE, RECURRENT, SLIDING, fits, machine
 
 NAMED = ("context", "ubatch", "gpu_layers", "kv_type", "parallel")
@@ -44,7 +44,7 @@ ceilings = st.builds(
     no_risky_options=st.booleans(),
 )
 wishes = st.builds(
-    Wish,
+    RequestedSettings,
     context=st.none() | st.integers(16384, 131072),
     ubatch=st.sampled_from([None, 128, 1024, 8192]),
     gpu_layers=st.none() | st.integers(0, 33),
@@ -58,21 +58,21 @@ wishes = st.builds(
 )
 
 
-def planned(toy, wish, budget, ceilings):
+def planned(toy, requested, budget, ceilings):
     try:
-        return make_plan(wish, toy.shape, budget, ceilings, toy.dry_run)
+        return make_plan(requested, toy.shape, budget, ceilings, toy.dry_run)
     except NoFitError:
         assume(False)
 
 
 @seeded
 @given(toys, wishes, budgets, ceilings)
-def test_the_result_fits_and_keeps_to_floors_pins_and_ceilings(toy, wish, budget, ceilings):
-    plan = planned(toy, wish, budget, ceilings)
+def test_the_result_fits_and_keeps_to_floors_pins_and_ceilings(toy, requested, budget, ceilings):
+    plan = planned(toy, requested, budget, ceilings)
     chosen = plan.settings
     assert plan.memory == toy.dry_run(chosen)
     assert fits(plan.memory, budget, paging=plan.pages_from_disk, prompt_cache=chosen.prompt_cache)
-    assert chosen.context >= (wish.min_context or 2048)
+    assert chosen.context >= (requested.min_context or 2048)
     assert chosen.ubatch <= (ceilings.ubatch or chosen.ubatch)
     assert chosen.parallel <= (ceilings.parallel or chosen.parallel)
     assert sum(chosen.layer_split) == chosen.gpu_layers
@@ -80,19 +80,19 @@ def test_the_result_fits_and_keeps_to_floors_pins_and_ceilings(toy, wish, budget
         assert chosen.gpu_layers in (0, toy.shape.layers) and not chosen.cpu_moe_layers
     reported = {change.setting for change in plan.changes}
     for name in NAMED:
-        if wish.pins(name):
+        if requested.pins(name):
             assert getattr(chosen, name) == getattr(plan.wanted, name)
-        if wish.names(name):
-            assert (getattr(chosen, name) != getattr(wish, name)) == (name in reported)
+        if requested.names(name):
+            assert (getattr(chosen, name) != getattr(requested, name)) == (name in reported)
 
 
 @seeded
 @given(toys, wishes, budgets)
-def test_a_wish_that_fits_comes_back_unchanged(toy, wish, budget):
-    plan = planned(toy, wish, budget, Ceilings())
+def test_a_wish_that_fits_comes_back_unchanged(toy, requested, budget):
+    plan = planned(toy, requested, budget, Ceilings())
     estimate = (
         Estimates(toy.shape, budget, Ceilings(), toy.dry_run).of(plan.wanted)
-        if budget.devices or not wish.gpu_layers
+        if budget.devices or not requested.gpu_layers
         else None
     )
     if estimate and estimate.fits:
@@ -101,16 +101,16 @@ def test_a_wish_that_fits_comes_back_unchanged(toy, wish, budget):
 
 @seeded
 @given(toys, wishes, sizes, sizes)
-def test_no_setting_is_lower_than_it_needs_to_be(toy, wish, gpu, ram):
+def test_no_setting_is_lower_than_it_needs_to_be(toy, requested, gpu, ram):
     budget = machine(gpu, ram=ram, limited=True)
-    plan = planned(toy, wish, budget, Ceilings())
+    plan = planned(toy, requested, budget, Ceilings())
     assume(not plan.pages_from_disk and plan.settings.devices and not plan.settings.moe_cache)
-    assume(not (plan.settings.cpu_moe_layers and wish.ubatch))  # there the rest is the expert cache's
+    assume(not (plan.settings.cpu_moe_layers and requested.ubatch))  # there the rest is the expert cache's
     estimates = Estimates(toy.shape, budget, Ceilings(), toy.dry_run)
     for change in plan.changes:
         now, wanted = change.effective, change.requested
         one_step_up = STEP_UP[change.setting](now, wanted) if change.setting in STEP_UP else wanted
-        better = with_derived(replace(plan.settings, **{change.setting: one_step_up}), wish, toy.shape)
+        better = with_derived(replace(plan.settings, **{change.setting: one_step_up}), requested, toy.shape)
         follows_another = change.setting == "mtp" and not plan.settings.speculation
         assert follows_another or not estimates.of(better).fits, change
 
@@ -125,14 +125,14 @@ def hardware_with(gpus, hidden):
 
 @settings(seeded, max_examples=60)
 @given(toys, wishes, st.lists(st.integers(1, 24), max_size=2), st.integers(0, 8), st.data())
-def test_retries_never_repeat_settings_that_ran_out_of_memory_and_they_end(toy, wish, gpus, hidden, data):
-    hardware, lessons, tried = hardware_with(gpus, hidden), Lessons(), []
+def test_retries_never_repeat_settings_that_ran_out_of_memory_and_they_end(toy, requested, gpus, hidden, data):
+    hardware, learned, tried = hardware_with(gpus, hidden), LearnedLimits(), []
     passing = Cause.SPILL  # its neighbour may be gone, so the same settings are worth another try
     cause = data.draw(st.sampled_from([cause for cause in Cause if cause.row.out_of_memory and cause is not passing]))
-    while lessons is not None:
-        budget = budget_for(hardware, Limits(), lessons.corrections, {}, {})
+    while learned is not None:
+        budget = budget_for(hardware, Limits(), learned.corrections, {}, {})
         try:
-            plan = make_plan(wish, toy.shape, budget, lessons.ceilings, toy.dry_run)
+            plan = make_plan(requested, toy.shape, budget, learned.ceilings, toy.dry_run)
         except NoFitError:
             return
         assert plan.settings not in tried
@@ -147,16 +147,16 @@ def test_retries_never_repeat_settings_that_ran_out_of_memory_and_they_end(toy, 
             pages_from_disk=plan.pages_from_disk,
             failure=failure,
         )
-        lessons = learn(attempt, wish, toy.shape, hardware, lessons)
+        learned = learn(attempt, requested, toy.shape, hardware, learned)
 
 
-def after(cause, *, lessons=None, hidden=0, device=None, gpus=(16,), **wish):
-    hardware, lessons = hardware_with(gpus, hidden), lessons or Lessons()
-    plan = DENSE.plan(budget_for(hardware, Limits(), lessons.corrections, {}, {}), lessons.ceilings, **wish)
+def after(cause, *, learned=None, hidden=0, device=None, gpus=(16,), **requested):
+    hardware, learned = hardware_with(gpus, hidden), learned or LearnedLimits()
+    plan = DENSE.plan(budget_for(hardware, Limits(), learned.corrections, {}, {}), learned.ceilings, **requested)
     attempt = Attempt(
         started=0, outcome="failed", settings=plan.settings, predicted=plan.memory, failure=Failure(cause, device)
     )
-    return learn(attempt, Wish(**wish), DENSE.shape, hardware, lessons)
+    return learn(attempt, RequestedSettings(**requested), DENSE.shape, hardware, learned)
 
 
 def test_a_measurement_that_explains_the_failure_is_the_whole_correction():
@@ -181,33 +181,33 @@ def test_compute_caps_ubatch_only_while_it_is_over_256():
 
 
 def test_unexplained_aborts_widen_every_gpus_margin_and_lower_ubatch_ever_faster():
-    lessons, ubatches = None, []
+    learned, ubatches = None, []
     for _ in range(4):
-        lessons = after(Cause.RUNTIME_OOM, lessons=lessons, device="GPU1", gpus=(24, 24), ubatch=8192, context=8192)
-        ubatches.append(lessons.ceilings.ubatch)
+        learned = after(Cause.RUNTIME_OOM, learned=learned, device="GPU1", gpus=(24, 24), ubatch=8192, context=8192)
+        ubatches.append(learned.ceilings.ubatch)
     assert ubatches == [4096, 1024, 256, 128]
-    assert lessons.corrections.margin_doublings == {"GPU0": 4, "GPU1": 4}
+    assert learned.corrections.margin_doublings == {"GPU0": 4, "GPU1": 4}
 
 
 def test_bad_output_drops_risky_options_then_the_device_then_gives_up():
     first = after(Cause.BAD_OUTPUT, kv_type="q4_0")
     assert (first.ceilings.no_risky_options, first.ceilings.dropped_devices) == (True, ())
-    second = after(Cause.BAD_OUTPUT, lessons=first, kv_type="q4_0")
+    second = after(Cause.BAD_OUTPUT, learned=first, kv_type="q4_0")
     assert second.ceilings.dropped_devices == ("GPU0",)
-    assert after(Cause.BAD_OUTPUT, lessons=second, kv_type="q4_0") is None
+    assert after(Cause.BAD_OUTPUT, learned=second, kv_type="q4_0") is None
 
 
 def test_a_lost_device_gets_one_more_try():
     first = after(Cause.DEVICE_LOST)
-    assert (first.ceilings, first.corrections) == (Lessons().ceilings, Lessons().corrections)
-    assert after(Cause.DEVICE_LOST, lessons=first).ceilings.dropped_devices == ("GPU0",)
+    assert (first.ceilings, first.corrections) == (LearnedLimits().ceilings, LearnedLimits().corrections)
+    assert after(Cause.DEVICE_LOST, learned=first).ceilings.dropped_devices == ("GPU0",)
 
 
 def test_an_outgrown_graph_caps_ubatch_and_then_slots():
     first = after(Cause.GRAPH_REALLOC)
-    assert (first.ceilings.ubatch, after(Cause.GRAPH_REALLOC, lessons=first).ceilings.parallel) == (256, 1)
+    assert (first.ceilings.ubatch, after(Cause.GRAPH_REALLOC, learned=first).ceilings.parallel) == (256, 1)
 
 
 def test_an_unknown_crash_gets_one_smaller_try_and_a_bad_file_none():
-    assert after(Cause.UNKNOWN, lessons=after(Cause.UNKNOWN)) is None
+    assert after(Cause.UNKNOWN, learned=after(Cause.UNKNOWN)) is None
     assert after(Cause.NOT_MEMORY) is None

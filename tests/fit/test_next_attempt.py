@@ -1,7 +1,7 @@
 import pytest
 
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.next_attempt import GiveUp, Retry, Setback, after_crash, after_setbacks
+from fitserve.fit.recovery.retry import GiveUp, Retry, Setback, after_crash, after_setbacks
 
 KILLED = Setback(Failure(Cause.UNKNOWN, words="killed"), outside=True)
 SHORT = Setback(Failure(Cause.KV_CACHE))

@@ -4,10 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget, DeviceBudget
-from fitserve.fit.lessons import Ceilings
-from fitserve.fit.memory import usage_on
+from fitserve.fit.learned_limits import Ceilings
+from fitserve.fit.memory import ModelShape, usage_on
 from fitserve.fit.plan import NoFitError
-from fitserve.fit.shape import ModelShape
 from fitserve.fit.sizes import GiB, MiB
 from tests.fit.toy import DENSE, MOE, RECURRENT, SLIDING, Toy, machine
 

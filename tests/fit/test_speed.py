@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from fitserve.fit.lessons import Ceilings
+from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import HOST
 from fitserve.fit.plan import NoFitError
+from fitserve.fit.planner.speed import Correction, Speedometer, bytes_read
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import GiB, MiB, parse_bandwidth
-from fitserve.fit.speed import Correction, Speedometer, bytes_read
 from tests.fit.toy import DENSE, HEADED, MOE, machine
 
 BANDWIDTHS = {"GPU0": 500e9, "GPU1": 100e9, HOST: 20e9}

@@ -5,9 +5,9 @@ import random
 import pytest
 from msgspec.structs import asdict, replace
 
+from fitserve.fit.budget import Traffic, traffic_bounds
 from fitserve.fit.memory import HOST, usage_on
 from fitserve.fit.sizes import GiB, MiB
-from fitserve.fit.traffic import Traffic, traffic_bounds
 from tests.fit.toy import DENSE, Toy, machine
 
 SMALL = Toy(DENSE.shape, layer=MiB)

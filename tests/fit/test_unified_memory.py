@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Corrections, Limits, budget_for, with_host_share
-from fitserve.fit.eviction import Machine, Neighbour
 from fitserve.fit.memory import HOST, Device, Hardware, Host, footprints, usage_on
+from fitserve.fit.sharing import Machine, Neighbour
 from fitserve.fit.sizes import GiB, MiB
-from fitserve.supervisor.surveyor import held_on_host
+from fitserve.planning.surveyor import held_on_host
 from tests.fit.toy import DENSE
 
 MACHINES = {
@@ -60,7 +60,10 @@ def test_a_plan_takes_no_more_than_the_one_pool_has(machine):
 @pytest.mark.parametrize(("machine", "mode"), [("Mac", "mmap"), ("DGX Spark", "none"), ("Strix Halo", "none")])
 def test_an_integrated_gpu_reads_weights_without_mmap_unless_that_is_named(machine, mode):
     room = budget(MACHINES[machine])
-    assert [DENSE.plan(room, **wish).settings.load_mode for wish in ({}, {"load_mode": "mmap"})] == [mode, "mmap"]
+    assert [DENSE.plan(room, **requested).settings.load_mode for requested in ({}, {"load_mode": "mmap"})] == [
+        mode,
+        "mmap",
+    ]
 
 
 def test_a_table_that_metal_and_the_host_both_map_counts_once():

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget, DeviceBudget
-from fitserve.fit.lessons import Ceilings
-from fitserve.fit.memory import HOST, Usage, combined, usage_on
+from fitserve.fit.learned_limits import Ceilings
+from fitserve.fit.memory import HOST, ModelShape, Reads, Usage, combined, usage_on
 from fitserve.fit.plan import EngineRefusesError
-from fitserve.fit.planner import make_plan
-from fitserve.fit.settings import is_quantized, kv_bits
-from fitserve.fit.shape import ModelShape, Reads
+from fitserve.fit.planner.planner import make_plan
+from fitserve.fit.settings import RequestedSettings, is_quantized, kv_bits
 from fitserve.fit.sizes import GiB, MiB
-from fitserve.fit.wish import Wish
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,8 @@ class Toy:
         parts.append(Usage(last if s.projector_on_gpu else HOST, weights=self.projector))
         return combined(parts)
 
-    def plan(self, budget, ceilings=None, **wish):
-        return make_plan(Wish(**wish), self.shape, budget, ceilings or Ceilings(), self.dry_run)
+    def plan(self, budget, ceilings=None, **requested):
+        return make_plan(RequestedSettings(**requested), self.shape, budget, ceilings or Ceilings(), self.dry_run)
 
 
 DENSE = Toy(ModelShape(blocks=32, trained_context=131072))

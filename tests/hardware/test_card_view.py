@@ -1,6 +1,6 @@
 import pytest
 
-from fitserve.process.card_view import EVERY_CARD, CardView
+from fitserve.worker.visible_gpus import EVERY_CARD, CardView
 
 
 @pytest.mark.parametrize(

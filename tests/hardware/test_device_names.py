@@ -4,11 +4,10 @@ import sys
 
 import pytest
 
-from fitserve import messages as m
 from fitserve.fit.causes import Cause, Failure
-from fitserve.process.card_view import EVERY_CARD, CardView
-from fitserve.process.device_names import in_usual_names, with_usual_names
-from fitserve.process.worker import Worker, WorkerFailedError
+from fitserve.protocol import messages as m
+from fitserve.worker.process import Worker, WorkerFailedError
+from fitserve.worker.visible_gpus import EVERY_CARD, CardView, in_usual_names, with_usual_names
 
 VIEW = CardView(("CUDA1", "CUDA3"))
 ABORTS_WITH = "import os, sys; sys.stdin.buffer.read(1); print(sys.argv[1], file=sys.stderr, flush=True); os._exit(9)"

@@ -2,14 +2,14 @@ from array import array
 
 import pytest
 
-from fitserve import messages as m
 from fitserve.engine import scheduler
 from fitserve.engine.backends import start_backends
 from fitserve.engine.devices import Devices
 from fitserve.engine.guessing import guesser
 from fitserve.engine.model import Model
 from fitserve.fit.settings import Settings
-from fitserve.request_parts import Prompt, Sampling, Text
+from fitserve.protocol import messages as m
+from fitserve.protocol.tokens import Prompt, Sampling, Text
 from tests.engine.driver import Clock
 from tests.heavy.support import MAY_BUILD_MODELS, MIB, ONE_THREAD, fitserve, plan, planned_bytes
 from tests.rig import gpu_environment, model

@@ -5,7 +5,7 @@ import io
 import pytest
 from PIL import ExifTags, Image
 
-from fitserve.intake.pictures import decoded, shrunk
+from fitserve.worker.intake.pictures import decoded, shrunk
 
 
 def picture(colour, mode="RGB", format="PNG", size=(960, 640), **options):

@@ -2,9 +2,9 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from fitserve.models.choice import choose_model
 from fitserve.models.errors import ModelError
-from fitserve.models.filenames import models_among
+from fitserve.models.hub.choice import choose_model
+from fitserve.models.names import models_among
 
 FILES = "m-BF16 m-F16 m-Q2_K m-Q2_K_L m-IQ4_XS m-Q4_K_M m-UD-Q4_K_XL mmproj-F16 mtp-m-Q4_K_M Q8_0/m-00002-of-00002"
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from fitserve.models import stores
 from fitserve.models.errors import ModelError
-from fitserve.models.folder import ModelFolder
+from fitserve.models.local import stores
+from fitserve.models.local.folder import ModelFolder
 from fitserve.models.resolve import resolve, resolve_draft
 from tests.models.files import write_gguf, write_projector
 

@@ -1,8 +1,8 @@
 import os
 import time
 
-from fitserve.models import folder as module
-from fitserve.models.folder import ModelFolder
+from fitserve.models.local import folder as module
+from fitserve.models.local.folder import ModelFolder
 from tests import rig
 
 

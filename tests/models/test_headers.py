@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from fitserve.fit.sizes import MiB
-from fitserve.hub_names import HubName
 from fitserve.models.errors import ModelError
+from fitserve.models.names import HubName
 from fitserve.models.resolve import quantizations_of, resolve
 from tests.models.files import write_checkpoint, write_gguf, write_projector, write_split
 

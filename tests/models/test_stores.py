@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from fitserve.models.errors import ModelError
+from fitserve.models.local.stores import in_folder, installed
 from fitserve.models.resolve import check_local, model_id, resolve
-from fitserve.models.stores import in_folder, installed
 from tests.models.files import write_gguf, write_projector, write_split
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from fitserve.fit.reasons import differences, transition
+from fitserve.fit.planner.reasons import differences, transition
 from fitserve.fit.sizes import MiB
+from fitserve.protocol.status import ModelStatus
 from fitserve.supervisor.ledger import Ledger
-from fitserve.supervisor.status import ModelStatus
 from tests.rig.gpu import held_mib, tenant_mib
 from tests.rig.server import Server, serve
 

@@ -1,14 +1,15 @@
 import pytest
 
-from fitserve.fit import next_attempt
 from fitserve.fit.memory import Host
+from fitserve.fit.recovery import retry
 from fitserve.fit.sizes import GiB
-from fitserve.supervisor import fleet, source, surveyor
+from fitserve.planning import source, surveyor
+from fitserve.supervisor import fleet
 
 
 @pytest.fixture(autouse=True)
 def short_waits_and_a_roomy_host(monkeypatch, caplog):
-    monkeypatch.setattr(next_attempt, "LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr(retry, "LONGEST_PAUSE", 0.01)
     monkeypatch.setattr(fleet, "RETRY_A_FAILED_MODEL_AFTER", 0)
     monkeypatch.setattr(source, "SETTLE_SECONDS", 0.05)
     monkeypatch.setattr(surveyor, "read_host", lambda **_: Host(total=64 * GiB, free=60 * GiB))

@@ -12,16 +12,16 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from fitserve.errors import CannotServeError
-from fitserve.file_stamps import stamps_of
+from fitserve.fit.settings import RequestedSettings
 from fitserve.fit.sizes import parse_amount
-from fitserve.fit.wish import Wish
-from fitserve.messages import ModelFiles
-from fitserve.request_parts import Prompt, Sampling
+from fitserve.planning.spec import Located, ModelSpec, Policy
+from fitserve.protocol.errors import CannotServeError
+from fitserve.protocol.file_stamps import stamps_of
+from fitserve.protocol.messages import ModelFiles
+from fitserve.protocol.tokens import Prompt, Sampling
 from fitserve.supervisor.fleet import Fleet
 from fitserve.supervisor.interface import Question
 from fitserve.supervisor.ledger import Ledger
-from fitserve.supervisor.spec import Located, ModelSpec, Policy
 from tests.rig.files import replace
 from tests.supervisor.stub_worker import TOKENS
 
@@ -85,7 +85,7 @@ class Stage:
         await self.fleet.stop()
         await until(lambda: not stubs(self.folder))
 
-    def _spec(self, name, load="auto", idle_unload=None, **wish):
+    def _spec(self, name, load="auto", idle_unload=None, **requested):
         path = self.folder / name
         if not path.exists():
             path.write_text("1")
@@ -95,7 +95,13 @@ class Stage:
                 raise CannotServeError(f"{path} does not exist")
             return Located(ModelFiles(str(path), stamps=stamps_of([str(path)])), name + path.read_text())
 
-        return ModelSpec(id=name, locate=locate, wish=Wish(prompt_cache=0, **wish), load=load, idle_unload=idle_unload)
+        return ModelSpec(
+            id=name,
+            locate=locate,
+            requested=RequestedSettings(prompt_cache=0, **requested),
+            load=load,
+            idle_unload=idle_unload,
+        )
 
     def set(self, knob, mib):
         replace(self.folder / knob, mib)

@@ -19,16 +19,16 @@ import sys
 import time
 from pathlib import Path
 
-from fitserve import messages as m
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.eviction import choose_victims
 from fitserve.fit.memory import Device, usage_on
 from fitserve.fit.plan import NoFitError
-from fitserve.fit.planner import make_plan
+from fitserve.fit.planner.planner import make_plan
+from fitserve.fit.sharing import choose_victims
 from fitserve.fit.sizes import MiB
-from fitserve.intake.forker import start_forker
-from fitserve.process.child import die_with_parent
-from fitserve.request_parts import Text, Token
+from fitserve.protocol import messages as m
+from fitserve.protocol.tokens import Text, Token
+from fitserve.worker.intake.forker import start_forker
+from fitserve.worker.os_setup import die_with_parent
 from tests.fit.toy import DENSE
 
 GPU = "CUDA0"
@@ -132,7 +132,7 @@ class Stub:
             case m.ChooseVictims():
                 self.misbehave("victims")
                 return m.Chosen(
-                    victims=choose_victims(call.machine, call.candidates, call.wish, lambda b: plan(call, b))
+                    victims=choose_victims(call.machine, call.candidates, call.requested, lambda b: plan(call, b))
                 )
             case m.Probe():
                 return m.Probed(given=call.sizes[GPU] <= self.free - self.knob("hidden"))
@@ -232,7 +232,7 @@ class Stub:
 
 
 def plan(call, budget):
-    return make_plan(call.wish, DENSE.shape, budget, call.ceilings, DENSE.dry_run)
+    return make_plan(call.requested, DENSE.shape, budget, call.ceilings, DENSE.dry_run)
 
 
 def read(size):

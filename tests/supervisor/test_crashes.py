@@ -6,8 +6,8 @@ from array import array
 
 import pytest
 
-from fitserve.errors import PoisonousRequestError, UnavailableError
-from fitserve.request_parts import Prompt
+from fitserve.protocol.errors import PoisonousRequestError, UnavailableError
+from fitserve.protocol.tokens import Prompt
 from tests.supervisor.stage import Stage, expected, on_a_loop, read_all, until
 from tests.supervisor.stub_worker import POISON
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from fitserve.errors import ContextExceededError, ModelChangedError
+from fitserve.protocol.errors import ContextExceededError, ModelChangedError
 from tests.rig.files import replace
 from tests.supervisor.stage import Stage, expected, on_a_loop, read_all, until
 

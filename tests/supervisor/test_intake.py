@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from fitserve.chat import ChatError, Conversation, Message
-from fitserve.errors import BadInputError, ContextExceededError
-from fitserve.intake import pool
-from fitserve.request_parts import Text
+from fitserve.protocol.errors import BadInputError, ContextExceededError
+from fitserve.protocol.tokens import Text
 from fitserve.supervisor import roster
+from fitserve.worker.intake import pool
 from tests.supervisor.stage import Stage, on_a_loop, until
 
 

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from fitserve.errors import BadInputError, ContextExceededError, PoisonousRequestError, UnavailableError
+from fitserve.protocol.errors import BadInputError, ContextExceededError, PoisonousRequestError, UnavailableError
 from tests.supervisor.stage import Stage, expected, on_a_loop, read_all, until
 from tests.supervisor.stub_worker import POISON
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from fitserve.errors import ContextExceededError, QueueFullError, UnavailableError
+from fitserve.protocol.errors import ContextExceededError, QueueFullError, UnavailableError
 from fitserve.supervisor import requests
 from fitserve.supervisor.states import State
 from tests.supervisor.stage import Stage, expected, on_a_loop, read_all, until
@@ -110,7 +110,7 @@ async def test_a_comeback_that_fails_goes_back_and_waits_longer_even_after_a_res
         assert stage.status().effective == worked
     async with Stage(tmp_path, comeback=False) as stage:
         await stage.ready()
-        assert stage.life().snapshot.fit.lessons.retrials.tries >= 1
+        assert stage.life().snapshot.fit.learned.retrials.tries >= 1
 
 
 @on_a_loop

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from fitserve.errors import BadInputError, ContextExceededError, UnavailableError, UnknownModelError
 from fitserve.fit.budget import Limits
-from fitserve.fit.lessons import Lessons
+from fitserve.fit.learned_limits import LearnedLimits
+from fitserve.protocol.errors import BadInputError, ContextExceededError, UnavailableError, UnknownModelError
 from fitserve.supervisor.ledger import Ledger
 from fitserve.supervisor.states import State
 from tests.supervisor.stage import Stage, expected, on_a_loop, read_all, until
@@ -57,10 +57,10 @@ async def test_a_load_names_a_model_exactly_is_no_request_and_tries_a_failed_mod
         assert stage.status().load_attempts == {"loaded": 1, "failed": 1}
 
 
-@pytest.mark.parametrize("wish", [{}, {"context": 50000}])
+@pytest.mark.parametrize("requested", [{}, {"context": 50000}])
 @on_a_loop
-async def test_a_limit_is_a_choice_that_answers_survive_and_that_can_be_lifted(tmp_path, wish):
-    async with Stage(tmp_path, {"a": wish}, comeback=False) as stage:
+async def test_a_limit_is_a_choice_that_answers_survive_and_that_can_be_lifted(tmp_path, requested):
+    async with Stage(tmp_path, {"a": requested}, comeback=False) as stage:
         first = await stage.ready()
         async with stage.answer(tokens=5000, logprobs=20) as answer:  # nobody reads it yet, so it cannot end
             await stage.limit(max_vram="8GiB")
@@ -170,7 +170,7 @@ async def test_lessons_outlast_a_limit_and_go_when_they_are_forgotten(tmp_path):
         stage.set("hidden", 0)
         assert await stage.fleet.forget(None) == ["a"]
         assert stage.status().effective.context > taught.context and not stage.status().degraded
-        assert stage.life().snapshot.fit.lessons == Lessons()
+        assert stage.life().snapshot.fit.learned == LearnedLimits()
         assert [each.attempt.outcome for each in Ledger(tmp_path / "state").history()] == ["loaded"]
 
 

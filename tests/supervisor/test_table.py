@@ -78,9 +78,9 @@ async def cause(stage, state, event):
 async def test_cell(tmp_path, monkeypatch, state, event):
     moves, move = [], s.move
     monkeypatch.setattr(s, "move", lambda *cell: moves.append((cell[0], type(cell[1]), move(*cell))) or moves[-1][2])
-    wish = {"pin": ("gpu_layers", "kv_type")} if event is s.NoBetterPlan else {}
-    wish |= {"context": 131072} if event is s.ReviewDue else {}  # which does not fit, so the model is degraded
-    async with Stage(tmp_path, {"a": {"load": "demand", **wish}}, comeback_seconds=0.01) as stage:
+    requested = {"pin": ("gpu_layers", "kv_type")} if event is s.NoBetterPlan else {}
+    requested |= {"context": 131072} if event is s.ReviewDue else {}  # which does not fit, so the model is degraded
+    async with Stage(tmp_path, {"a": {"load": "demand", **requested}}, comeback_seconds=0.01) as stage:
         await reach(stage, state, event)
         assert stage.status().state == NAMES[state]
         await cause(stage, state, event)

@@ -9,7 +9,7 @@ from fitserve.api.generation import Choice, Order, generate
 from fitserve.api.sampling import answer_limit, reasoning_limit, sampling_for
 from fitserve.api.wire.timings import PromptProgress
 from fitserve.chat import Delta, Reasoning
-from fitserve.request_parts import Token
+from fitserve.protocol.tokens import Token
 
 
 async def answer(exchange: Exchange, inquiry: Inquiry, writer: Writer) -> object | None:

@@ -10,7 +10,7 @@ from fitserve.api.generation import Choice, Generation
 from fitserve.api.wire.common import GenerationRequest
 from fitserve.api.wire.timings import PromptProgress
 from fitserve.chat import Conversation, Delta
-from fitserve.request_parts import Token
+from fitserve.protocol.tokens import Token
 
 
 class Inquiry(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ import base64
 from fitserve.api import limits
 from fitserve.api.errors import ApiError
 from fitserve.chat import Conversation
-from fitserve.request_parts import Picture
+from fitserve.protocol.tokens import Picture
 
 LONGEST_MEDIA_TYPE = 200
 UNSEEN = "[The result has an image, which this model cannot see.]"

@@ -11,7 +11,7 @@ from fitserve.api.errors import ApiError
 from fitserve.api.exchange import Exchange
 from fitserve.api.generation import check_generates
 from fitserve.chat import Conversation
-from fitserve.messages import ModelInfo
+from fitserve.protocol.messages import ModelInfo
 from fitserve.supervisor.interface import Model, Rendered
 
 PICTURE_COPIES = 3  # between the front and an intake process

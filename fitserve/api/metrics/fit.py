@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits
 from fitserve.fit.memory import HOST
-from fitserve.supervisor.status import ModelStatus, StateName
+from fitserve.protocol.status import ModelStatus, StateName
 
 BUFFERS = ("weights", "cache", "compute")
 INFO_SETTINGS = ("kv_type", "flash_attn", "swa_full", "parallel", "load_mode", "devices")

@@ -10,8 +10,7 @@ from litestar.handlers import HTTPRouteHandler
 from fitserve.api.access import ADMIN_MAY_READ, NO_KEY_NEEDED, STEERS
 from fitserve.api.endpoint import CONTRACT, Contract
 from fitserve.api.service import fitserve_version
-from fitserve.fit.setting_row import Unit
-from fitserve.fit.settings import ROWS
+from fitserve.fit.settings import ROWS, Unit
 
 Json = dict[str, Any]
 

@@ -20,7 +20,7 @@ from fitserve.api.wire.common import TokenUsage, finite_logprob, piece_text
 from fitserve.api.wire.completions import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest
 from fitserve.api.wire.timings import PromptProgress
 from fitserve.chat import Content, Delta
-from fitserve.request_parts import Prompt, Token
+from fitserve.protocol.tokens import Prompt, Token
 from fitserve.supervisor.interface import Model
 
 USUAL_LIMIT = 16  # tokens, as at OpenAI

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from fitserve.api.endpoint import plain_route
 from fitserve.api.service import Service, service_of
-from fitserve.errors import UnknownModelError
-from fitserve.supervisor.status import ModelStatus, StateName
+from fitserve.protocol.errors import UnknownModelError
+from fitserve.protocol.status import ModelStatus, StateName
 
 LoadValue = Literal["unloaded", "loading", "loaded"]
 LOAD_VALUES: dict[StateName, LoadValue] = {

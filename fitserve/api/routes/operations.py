@@ -10,7 +10,7 @@ from fitserve.api.endpoint import plain_route
 from fitserve.api.errors import ApiError
 from fitserve.api.service import fitserve_version, service_of
 from fitserve.api.wire.memory_limits import MemoryLimits
-from fitserve.supervisor.status import ModelStatus, Phase
+from fitserve.protocol.status import ModelStatus, Phase
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from fitserve.api import limits
 from fitserve.api.wire.formats import Effort, JsonObject, ResponseFormat, ToolType, schema_of
-from fitserve.request_parts import Alternative, Token
+from fitserve.protocol.tokens import Alternative, Token
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends for it
 

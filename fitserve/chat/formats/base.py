@@ -12,7 +12,7 @@ from fitserve.chat.grammar import Grammar
 from fitserve.chat.reader import Reading
 from fitserve.chat.reply import Reply
 from fitserve.chat.thinking import Thinking
-from fitserve.request_parts import ReasoningBudget
+from fitserve.protocol.tokens import ReasoningBudget
 
 Entry = dict[str, Any]  # a message as templates take it
 

@@ -7,7 +7,7 @@ from fitserve.chat.grammar import Grammar
 from fitserve.chat.reader import Reading
 from fitserve.chat.reply import Reply
 from fitserve.chat.thinking import Thinking
-from fitserve.request_parts import ReasoningBudget
+from fitserve.protocol.tokens import ReasoningBudget
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:/-]+)")

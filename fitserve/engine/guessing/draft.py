@@ -10,8 +10,8 @@ from fitserve.engine.guessing.source import MOST_GUESSED, Ask
 from fitserve.engine.model_file import ModelFile
 from fitserve.engine.reuse.prefixes import common_length
 from fitserve.engine.sampling import BadLogitsError, log_normalizer
-from fitserve.errors import BadInputError
-from fitserve.request_parts import TokenIds
+from fitserve.protocol.errors import BadInputError
+from fitserve.protocol.tokens import TokenIds
 
 CONFIDENT = np.log(0.6)
 SIZES_MAY_DIFFER_BY = 128  # models of one family pad their vocabularies differently

@@ -12,9 +12,9 @@ from fitserve.engine.guessing.pace import MUST_GAIN, NGRAMS, Load, Odds, Pace, W
 from fitserve.engine.guessing.source import Ask, Source
 from fitserve.engine.reuse.prefixes import Slot
 from fitserve.engine.sequence import Sequence
+from fitserve.fit.planner.speed import USUAL_HEAD_ODDS
 from fitserve.fit.settings import Settings
-from fitserve.fit.speed import USUAL_HEAD_ODDS
-from fitserve.messages import Tally
+from fitserve.protocol.messages import Tally
 
 SHALLOW = 4096  # tokens; past that, each doubling of the cache is another load
 NO_TOKEN = -1

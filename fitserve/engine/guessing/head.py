@@ -13,7 +13,7 @@ from fitserve.engine.context import Context, Piece
 from fitserve.engine.guessing.source import Ask
 from fitserve.engine.reuse.prefixes import common_length
 from fitserve.engine.sampling import Floats
-from fitserve.request_parts import TokenIds
+from fitserve.protocol.tokens import TokenIds
 
 LONGEST_BACKLOG = 32
 

@@ -4,16 +4,16 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
+from fitserve.engine.binding.library import EngineError, llama
 from fitserve.engine.context import Context
 from fitserve.engine.devices import Devices
-from fitserve.engine.library import EngineError, llama
 from fitserve.engine.log import engine_log
 from fitserve.engine.model_file import ON_THE_HOST, ModelFile
 from fitserve.engine.reads import head_bytes
 from fitserve.engine.weights import Weights
-from fitserve.errors import BadInputError
 from fitserve.fit.memory import HOST, Memory, Usage, combined
 from fitserve.fit.settings import Settings
+from fitserve.protocol.errors import BadInputError
 
 UBATCH = 128  # its workspace grows with the context, as the model's does
 MOST_OUTPUTS_BESIDES_SLOTS = 16

@@ -3,7 +3,7 @@
 from array import array
 
 from fitserve.engine.guessing.pace import Odds
-from fitserve.request_parts import TokenIds
+from fitserve.protocol.tokens import TokenIds
 
 TOKEN_BYTES = array("i").itemsize
 SEARCHED_TOKENS = 32768

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from fitserve.request_parts import TokenIds
+from fitserve.protocol.tokens import TokenIds
 
 MOST_GUESSED = 8
 

@@ -15,8 +15,8 @@ from fitserve.engine.reuse.prefixes import WORTH_KEEPING, Saved, Slot
 from fitserve.engine.reuse.shared_cache import SAVED_BYTES_A_SECOND, SharedCache, least_gain_of_a_copy
 from fitserve.engine.reuse.store import Item
 from fitserve.engine.reuse.worth import conversation_worth
-from fitserve.messages import DiskCache, Generate
-from fitserve.request_parts import TokenIds
+from fitserve.protocol.messages import DiskCache, Generate
+from fitserve.protocol.tokens import TokenIds
 
 # An entry is written whole, so a conversation must have grown by this share. That bounds the wear on the disk.
 GROWTH, GROWTH_AT_THE_END = 0.05, 0.01

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from fitserve.engine.context import State
-from fitserve.request_parts import Mark, Place, TokenIds
+from fitserve.protocol.tokens import Mark, Place, TokenIds
 
 WORTH_KEEPING = 32  # tokens
 

@@ -15,7 +15,7 @@ from fitserve.engine.findings import Findings
 from fitserve.engine.reuse.prefixes import WORTH_KEEPING, Checkpoint, Fetched, Prefix, Saved, Slot, Story
 from fitserve.engine.reuse.store import PrefixStore
 from fitserve.engine.reuse.worth import conversation_worth, liveliness, thinned
-from fitserve.request_parts import Mark, Place, TokenIds
+from fitserve.protocol.tokens import Mark, Place, TokenIds
 
 COPY_SPEEDUP = 16  # copying a token's state is about this much faster than computing it
 WORTH_TIDYING_FOR = 64  # tokens: for fewer, moving idle sequences away costs more than attending past them

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from fitserve.engine.reuse.prefixes import WORTH_KEEPING, Prefix
-from fitserve.request_parts import Mark, Place
+from fitserve.protocol.tokens import Mark, Place
 
 # Rough chances that the next request of a conversation starts from any such place. Only their order matters.
 CHANCES = {Place.END: 1.0, Place.OPENING: 0.3, Place.QUESTION: 0.3, Place.FORK: 0.2, Place.TURN: 0.03}

@@ -12,17 +12,15 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec import DecodeError, json
 from msgspec.structs import replace
 
-from fitserve.fit.attempt import Attempt, Fallback
+from fitserve.fit.attempt import BUFFERS, Attempt, Fallback
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.comeback import after_a_kill
-from fitserve.fit.lessons import Lessons
+from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.memory import HOST, Hardware, Host, Memory
-from fitserve.fit.regressions import BUFFERS
-from fitserve.fit.settings import KV_BITS, Settings, kv_types
+from fitserve.fit.recovery.comeback import after_a_kill
+from fitserve.fit.settings import KV_BITS, RequestedSettings, Settings, kv_types
 from fitserve.fit.settings import ROWS as SETTINGS
 from fitserve.fit.sizes import GiB
-from fitserve.fit.wish import Wish
 from fitserve.hardware.host import under_pressure
 from fitserve.supervisor.ledger.file import LedgerFile
 
@@ -38,23 +36,25 @@ class Scope(NamedTuple):
 
     model: str  # its id, for people to read
     setup: str
-    wish: str
+    requested: str
     engine: str
 
     @classmethod
-    def of(cls, model: str, fingerprint: str, engine: str, hardware: Hardware, wish: Wish, limits: Limits) -> "Scope":
+    def of(
+        cls, model: str, fingerprint: str, engine: str, hardware: Hardware, requested: RequestedSettings, limits: Limits
+    ) -> "Scope":
         devices = [(device.name, device.description, device.total) for device in hardware.devices]
         host = hardware.host
         ram = host.total if host.limited else round(host.total / GiB)  # the kernel's own share varies between boots
-        return cls(model, _digest(fingerprint, devices), _digest(wish, limits, ram), engine)
+        return cls(model, _digest(fingerprint, devices), _digest(requested, limits, ram), engine)
 
     @property
     def key(self) -> str:
-        return _digest(self.setup, self.wish, self.engine)
+        return _digest(self.setup, self.requested, self.engine)
 
 
 class Inheritance(NamedTuple):
-    lessons: Lessons
+    learned: LearnedLimits
     fallbacks: tuple[Fallback, ...]
     unremedied: Attempt | None  # it ran out of memory, and its process did not live to step down
 
@@ -86,8 +86,8 @@ class Ledger:
         def latest(database: Connection) -> Inheritance | None:
             self._settle_kills(database)
             query = "SELECT attempt, lessons, fallbacks FROM attempts WHERE scope = ? ORDER BY id DESC"
-            for record, lessons, fallbacks in database.execute(query, (scope.key,)).fetchall():
-                attempt, learnt = self._read(record, Attempt), self._read(lessons, Lessons)
+            for record, learned, fallbacks in database.execute(query, (scope.key,)).fetchall():
+                attempt, learnt = self._read(record, Attempt), self._read(learned, LearnedLimits)
                 in_force = self._read(fallbacks, tuple[Fallback, ...])
                 if attempt is None or learnt is None or in_force is None:
                     continue
@@ -98,13 +98,15 @@ class Ledger:
 
         return self.file.transact(latest)
 
-    def begin(self, scope: Scope, attempt: Attempt, lessons: Lessons, fallbacks: tuple[Fallback, ...]) -> int | None:
+    def begin(
+        self, scope: Scope, attempt: Attempt, learned: LearnedLimits, fallbacks: tuple[Fallback, ...]
+    ) -> int | None:
         def insert(database: Connection) -> int | None:
             self.file.hold_ownership()
             row = database.execute(
                 "INSERT INTO attempts (scope, model, engine, owner, attempt, lessons, fallbacks)"
                 " VALUES (?,?,?,?,?,?,?)",
-                (scope.key, scope.model, scope.engine, self.file.owner, *map(_text, (attempt, lessons, fallbacks))),
+                (scope.key, scope.model, scope.engine, self.file.owner, *map(_text, (attempt, learned, fallbacks))),
             ).lastrowid
             newest = "SELECT id FROM attempts WHERE scope = ?1 ORDER BY id DESC LIMIT ?2"
             database.execute(
@@ -117,8 +119,10 @@ class Ledger:
 
         return self.file.transact(insert)
 
-    def serving(self, row: int | None, attempt: Attempt, lessons: Lessons, fallbacks: tuple[Fallback, ...]) -> None:
-        self._change(row, "attempt = ?, lessons = ?, fallbacks = ?", *map(_text, (attempt, lessons, fallbacks)))
+    def serving(
+        self, row: int | None, attempt: Attempt, learned: LearnedLimits, fallbacks: tuple[Fallback, ...]
+    ) -> None:
+        self._change(row, "attempt = ?, lessons = ?, fallbacks = ?", *map(_text, (attempt, learned, fallbacks)))
 
     def end(self, row: int | None, attempt: Attempt) -> None:
         self._change(row, "attempt = ?, owner = NULL", _text(attempt))
@@ -145,9 +149,9 @@ class Ledger:
         query = "SELECT engine, wish, settings, memory FROM baselines WHERE setup = ? ORDER BY rowid"
 
         def read(database: Connection) -> Baseline | None:
-            for engine, wish, settings_text, memory_text in database.execute(query, (scope.setup,)).fetchall():
+            for engine, requested, settings_text, memory_text in database.execute(query, (scope.setup,)).fetchall():
                 then, memory = self._read(settings_text, Settings), self._read(memory_text, Memory)
-                if then and memory and (wish == scope.wish or then == replace(settings, prompt_cache=0)):
+                if then and memory and (requested == scope.requested or then == replace(settings, prompt_cache=0)):
                     return Baseline(engine, then, memory)
             return None
 
@@ -156,7 +160,7 @@ class Ledger:
     def set_baseline(self, scope: Scope, settings: Settings, memory: Memory) -> None:
         values = (
             scope.setup,
-            scope.wish,
+            scope.requested,
             scope.model,
             scope.engine,
             _text(replace(settings, prompt_cache=0)),
@@ -200,8 +204,8 @@ class Ledger:
         """A load whose process vanished was killed for memory. Serving counts so only if memory was short."""
         query = "SELECT id, owner, attempt, lessons, memory_used, memory_total FROM attempts WHERE owner IS NOT NULL"
         for row, owner, record, learnt, used, total in database.execute(query).fetchall():
-            attempt, lessons = self._read(record, Attempt), self._read(learnt, Lessons)
-            if attempt is None or lessons is None or self.file.owner_lives(owner):
+            attempt, learned = self._read(record, Attempt), self._read(learnt, LearnedLimits)
+            if attempt is None or learned is None or self.file.owner_lives(owner):
                 continue
             if attempt.outcome == "loading":
                 killed = Failure(Cause.OOM_KILLED, HOST, words="the server was killed while loading")
@@ -210,8 +214,8 @@ class Ledger:
                 killed = Failure(Cause.OOM_KILLED, HOST, words="the server was killed while memory was nearly full")
                 attempt = replace(attempt, outcome="crashed", failure=killed)
             if attempt.failure:
-                lessons = replace(lessons, retrials=after_a_kill(lessons.retrials, time.time()))
-                database.execute("UPDATE attempts SET lessons = ? WHERE id = ?", (_text(lessons), row))
+                learned = replace(learned, retrials=after_a_kill(learned.retrials, time.time()))
+                database.execute("UPDATE attempts SET lessons = ? WHERE id = ?", (_text(learned), row))
             _close_row(database, row, attempt)
 
 
@@ -226,7 +230,7 @@ def _is_known(value: object) -> bool:
             return set(kv_types(value.kv_type)) <= KV_BITS.keys()
         case Fallback():
             return value.setting in SETTINGS
-        case Lessons():
+        case LearnedLimits():
             return value.ceilings.largest_buffer.keys() <= BUFFERS.keys()
         case tuple():
             return all(map(_is_known, value))

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from fitserve.engine.model import Model
-from fitserve.request_parts import Text
+from fitserve.protocol.tokens import Text
 
 FOLDER = Path(os.environ["SCRIPT"])
 ASKS_FOR_A_SUMMARY = re.compile(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.settings import Settings
-from fitserve.supervisor.status import DeviceStatus, RequestStatus
+from fitserve.protocol.status import DeviceStatus, RequestStatus
 from tests.api.scripted import ScriptedModels, model_status, serving
 from tests.rig import gpu_environment, model, set_hidden, set_tenant
 from tests.rig.server import serve

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from fitserve.fit.attempt import Change, Fallback
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import Usage
-from fitserve.supervisor.status import Happening
+from fitserve.protocol.status import Happening
 from tests.api.scripted import model_status
 from tests.heavy.status_page.support import (
     GIB,

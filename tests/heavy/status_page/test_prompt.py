@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from fitserve.errors import UnavailableError
+from fitserve.protocol.errors import UnavailableError
 from tests.api.scripted import FOREVER, model_status
 from tests.heavy.status_page.support import (
     MARKUP,

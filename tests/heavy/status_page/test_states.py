@@ -6,8 +6,8 @@ from playwright.sync_api import expect
 from fitserve.fit.attempt import Regression
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import Usage
+from fitserve.fit.planner.speed import Speed
 from fitserve.fit.settings import Settings
-from fitserve.fit.speed import Speed
 from tests.api.scripted import model_status
 from tests.heavy.status_page.support import GIB, MARKUP, attempt, device, request
 

@@ -4,9 +4,9 @@ import threading
 
 from playwright.sync_api import expect
 
-from fitserve.errors import UnavailableError
 from fitserve.fit.budget import Limits
 from fitserve.fit.sizes import Amount
+from fitserve.protocol.errors import UnavailableError
 from tests.api.scripted import model_status
 from tests.heavy.status_page.support import (
     GIB,

@@ -8,7 +8,7 @@ from fitserve.api.dialects.chat import wire
 from fitserve.api.errors import ApiError
 from fitserve.api.wire.formats import is_strict
 from fitserve.chat import Conversation, Message, NamedTool, Tool, ToolCall
-from fitserve.request_parts import Picture
+from fitserve.protocol.tokens import Picture
 
 
 def from_chat(request: wire.ChatRequest) -> Conversation:

@@ -11,7 +11,7 @@ from fitserve.api.generation import Choice, Generation, Transcript
 from fitserve.api.wire.common import TokenUsage, token_logprob
 from fitserve.api.wire.timings import PromptProgress, Timings
 from fitserve.chat import CallArguments, CallStart, Content, Delta, Reasoning
-from fitserve.request_parts import Token
+from fitserve.protocol.tokens import Token
 
 
 class ChatWriter(Writer):

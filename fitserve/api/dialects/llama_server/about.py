@@ -11,9 +11,9 @@ from fitserve.api.endpoint import plain_route
 from fitserve.api.sampling import answer_limit, sampling_for
 from fitserve.api.service import Service, fitserve_version, service_of
 from fitserve.api.wire.common import GenerationRequest
-from fitserve.errors import UnknownModelError
-from fitserve.messages import TemplateFacts
-from fitserve.supervisor.status import ModelStatus
+from fitserve.protocol.errors import UnknownModelError
+from fitserve.protocol.messages import TemplateFacts
+from fitserve.protocol.status import ModelStatus
 
 RANDOM_SEED = 2**32 - 1  # as llama-server shows it
 

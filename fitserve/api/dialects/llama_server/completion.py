@@ -26,7 +26,7 @@ from fitserve.api.sampling import answer_limit, sampling_for
 from fitserve.api.wire.timings import PromptProgress
 from fitserve.api.wire.unsupported import RAW_PROMPT
 from fitserve.chat import Delta
-from fitserve.request_parts import Prompt, Text, Token
+from fitserve.protocol.tokens import Prompt, Text, Token
 from fitserve.supervisor.interface import Model
 
 BAN = -100.0

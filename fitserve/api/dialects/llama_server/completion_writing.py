@@ -13,8 +13,8 @@ from fitserve.api.generation import Choice, Order, Transcript
 from fitserve.api.wire.common import finite_logprob, piece_text
 from fitserve.api.wire.timings import PromptProgress
 from fitserve.chat import Content, Delta
-from fitserve.messages import ModelInfo
-from fitserve.request_parts import Alternative, Sampling, Token
+from fitserve.protocol.messages import ModelInfo
+from fitserve.protocol.tokens import Alternative, Sampling, Token
 from fitserve.supervisor.interface import Model
 
 ANY_SLOT = -1

@@ -14,7 +14,7 @@ from fitserve.api.infill import joined
 from fitserve.api.wire.common import ModelRequest
 from fitserve.api.wire.embeddings import EmbeddingUsage
 from fitserve.api.wire.unsupported import RERANKING
-from fitserve.request_parts import Prompt, Text
+from fitserve.protocol.tokens import Prompt, Text
 from fitserve.supervisor.interface import Model
 
 PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")

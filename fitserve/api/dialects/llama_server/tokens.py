@@ -24,7 +24,7 @@ from fitserve.api.exchange import Exchange
 from fitserve.api.inputs import check_token_ids, to_text
 from fitserve.api.wire.unsupported import CONVERSATION
 from fitserve.chat import Conversation
-from fitserve.request_parts import Prompt, Text, TokenIds
+from fitserve.protocol.tokens import Prompt, Text, TokenIds
 from fitserve.supervisor.interface import Model
 
 BYTES_PER_LISTED_TOKEN = 50

@@ -5,7 +5,7 @@ from typing import Self
 from msgspec import Struct
 
 from fitserve.api.errors import ApiError
-from fitserve.errors import ContextExceededError
+from fitserve.protocol.errors import ContextExceededError
 
 TYPES = {
     401: "authentication_error",

@@ -12,7 +12,7 @@ from fitserve.api.conversation.tools import Mode, described
 from fitserve.api.dialects.messages.wire import InputBlock, InputMessage, MessagesRequest, MessagesTool, Source
 from fitserve.api.errors import ApiError
 from fitserve.chat import Conversation, Message, NamedTool, Tool, ToolCall
-from fitserve.request_parts import Picture
+from fitserve.protocol.tokens import Picture
 
 # Claude Code's differs between sessions, and would keep any of the prompt from being reused.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)

@@ -12,7 +12,7 @@ from fitserve.api.events import named_event
 from fitserve.api.exchange import Exchange
 from fitserve.api.generation import Choice, Generation
 from fitserve.chat import CallArguments, CallStart, Content, Delta, Reasoning
-from fitserve.request_parts import Token
+from fitserve.protocol.tokens import Token
 
 DELTAS = {
     TextBlock: ("text_delta", "text"),

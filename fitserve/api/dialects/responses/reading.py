@@ -11,7 +11,7 @@ from fitserve.api.dialects.responses.wire import InputItem
 from fitserve.api.errors import ApiError
 from fitserve.api.wire.formats import schema_of
 from fitserve.chat import FREE_TEXT, Conversation, Message, ToolCall
-from fitserve.request_parts import Picture
+from fitserve.protocol.tokens import Picture
 
 
 def from_responses(request: wire.ResponseRequest, toolbox: Toolbox) -> Conversation:

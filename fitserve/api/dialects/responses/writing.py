@@ -24,7 +24,7 @@ from fitserve.api.exchange import Exchange
 from fitserve.api.generation import Choice, Generation
 from fitserve.api.wire.common import TokenLogprob, token_logprob
 from fitserve.chat import FREE_TEXT, CallArguments, CallStart, Content, Delta, Reasoning
-from fitserve.request_parts import Token
+from fitserve.protocol.tokens import Token
 
 
 class ResponseWriter(Writer):

@@ -1,0 +1,1 @@
+"""All that touches llama.cpp's C API and internals."""

@@ -1,0 +1,1 @@
+"""Find the best settings that fit a budget."""

@@ -1,0 +1,63 @@
+"""Which differences between settings count as fallbacks, and the reason for each difference."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from fitserve.fit.attempt import Change, Fallback
+from fitserve.fit.causes import Cause
+from fitserve.fit.plan import Plan
+from fitserve.fit.planner.defaults import BROKEN_HEAD
+from fitserve.fit.planner.reasons import differences
+from fitserve.fit.settings import REPORTED, RequestedSettings, Settings, is_lower
+
+
+def requested_settings(first: Plan, requested: RequestedSettings) -> Settings:
+    """Named settings as named, and automatic ones as they are planned where nothing has failed."""
+    return replace(first.settings, **{name: getattr(first.wanted, name) for name in REPORTED if requested.names(name)})
+
+
+def named_losses(plan: Plan, requested: RequestedSettings, now: float) -> tuple[Fallback, ...]:
+    """Of what a plan gives up, only a named setting is a fallback, and a head that cannot be used."""
+    causes = {each: Cause.HEAD if each.reason.startswith(BROKEN_HEAD) else Cause.ESTIMATE for each in plan.changes}
+    return tuple(
+        Fallback(cause, each.setting, each.requested, each.effective, now)
+        for each, cause in causes.items()
+        if (requested.names(each.setting) or cause is Cause.HEAD)
+        and is_lower(each.setting, each.effective, each.requested)
+    )
+
+
+def caused_by(cause: Cause, before: Settings, after: Settings, now: float) -> tuple[Fallback, ...]:
+    return tuple(Fallback(cause, name, old, new, now) for name, old, new in differences(before, after))
+
+
+def in_force(fallbacks: Iterable[Fallback], reference: Settings, settings: Settings) -> tuple[Fallback, ...]:
+    """The latest for each cause and setting, of those whose setting is still lower than was requested."""
+    lower = (f for f in fallbacks if is_lower(f.setting, getattr(settings, f.setting), getattr(reference, f.setting)))
+    return tuple({(each.cause, each.setting): each for each in lower}.values())
+
+
+def inherited(fallbacks: Sequence[Fallback], first: Settings, settings: Settings, now: float) -> tuple[Fallback, ...]:
+    """What the ledger's lessons cost today, against the `first` plan without them. What is free may have changed."""
+    latest = fallbacks[-1].cause if fallbacks else Cause.UNKNOWN
+    causes = {each.setting: each.cause for each in fallbacks}
+    costs = (
+        each for each in caused_by(latest, first, settings, now) if is_lower(each.setting, each.after, each.before)
+    )
+    return tuple(replace(each, cause=causes.get(each.setting, latest)) for each in costs)
+
+
+def explained(plan: Plan, reference: Settings, fallbacks: Iterable[Fallback], *, stretched: bool) -> tuple[Change, ...]:
+    """Every setting that differs from what was wanted or first planned, each with the one reason that decided it."""
+    causes = {each.setting: each.cause for each in fallbacks}
+    changes = {each.setting: each for each in plan.changes}
+    for name, before, after in differences(reference, plan.settings):
+        if name in causes:
+            reason = f"after a failure ({causes[name]})"
+        elif stretched and (name == "context" or is_lower(name, after, before)):
+            reason = "a request needed a longer context"
+        else:
+            reason = changes[name].reason if name in changes else "planned anew for the memory that was free"
+        changes[name] = Change(name, changes[name].requested if name in changes else before, after, reason)
+    return tuple(changes[name] for name in REPORTED if name in changes)

@@ -1,0 +1,56 @@
+"""A folder of models that people add to and take from while it is served."""
+
+import logging
+import time
+from pathlib import Path
+
+from fitserve.models import names
+from fitserve.models.errors import ModelError
+from fitserve.models.local import stores
+from fitserve.models.local.model import is_companion, read_shards
+
+logger = logging.getLogger(__name__)
+
+QUIET_SECONDS = 0.5
+
+Version = tuple[tuple[int, float], ...]  # of each part: its size, and when it last changed
+
+
+class ModelFolder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._whole: dict[Path, Version] = {}
+        self._passed_over: set[Path] = set()
+
+    def models(self) -> list[Path]:
+        """Those that are whole. It blocks, and waits a moment for a file that has only just been written."""
+        versions = {path: _version(path) for path in stores.in_folder(self._path) if not is_companion(path)}
+        new = {path: version for path, version in versions.items() if version != self._whole.get(path)}
+        complete = {path: version for path, version in new.items() if self._has_all_its_bytes(path)}
+        # Some programs give a file its full length first, and fill it afterwards.
+        latest = max((changed for version in complete.values() for _, changed in version), default=0)
+        time.sleep(max(0, QUIET_SECONDS - abs(time.time() - latest)))
+        self._whole = {
+            path: version
+            for path, version in versions.items()
+            if path not in new or (path in complete and _version(path) == version)
+        }
+        self._passed_over &= versions.keys() - self._whole.keys()
+        return list(self._whole)
+
+    def _has_all_its_bytes(self, path: Path) -> bool:
+        try:
+            read_shards(names.shards(path))
+        except ModelError as error:
+            if path not in self._passed_over:
+                self._passed_over.add(path)
+                logger.warning("not offering a model that is still being copied, or is broken: %s", error)
+            return False
+        return True
+
+
+def _version(path: Path) -> Version:
+    try:
+        return tuple((status.st_size, status.st_mtime) for status in map(Path.stat, names.shards(path)))
+    except (OSError, ModelError):
+        return ()

@@ -1,0 +1,164 @@
+"""Models that are already on this machine: Ollama's, LM Studio's, and a folder's. Nothing here writes."""
+
+import json
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import filterfalse
+from pathlib import Path
+
+from fitserve.models import names
+from fitserve.models.errors import ModelError
+from fitserve.models.local.model import USE_THE_HUB, entries, is_whole_model, read_shards
+from fitserve.models.ollama_files import needs_ollama
+
+logger = logging.getLogger(__name__)
+
+OLLAMA, LM_STUDIO = "Ollama", "LM Studio"
+
+OLLAMA_SERVICE_FOLDERS = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama")
+OLLAMA_DEFAULTS = ("registry.ollama.ai", "library")  # the parts of a name that may be left out
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    path: Path
+    size: int
+    source: str
+    problem: str | None = None  # why it cannot be served, and what to do
+    projector: Path | None = None  # where the store says which
+    template: Path | None = None  # Ollama's, in Go's template language
+
+    def read_template(self) -> str | None:
+        try:
+            return self.template.read_text(encoding="utf-8", errors="replace") if self.template else None
+        except OSError as error:
+            raise ModelError(f"cannot read {self.template}: {error.strerror}; run `ollama pull {self.name}`") from None
+
+
+def installed() -> list[Found]:
+    return [_inspect(found) for found in _listed()]
+
+
+def find(name: str) -> Found | None:
+    wanted = {name.lower(), f"{name.lower()}:latest"}
+    return next((_inspect(found) for found in _listed() if found.name.lower() in wanted), None)
+
+
+def installed_names() -> list[str]:
+    return [found.name for found in _listed()]
+
+
+def in_ollama(name: str) -> bool:
+    """For names like user/model:tag and hf.co/org/repo:tag, which could also be on the hub."""
+    model, _, tag = name.partition(":")
+    if not model[:1].isalnum():
+        return False
+    manifest = Path("manifests", OLLAMA_DEFAULTS[0] if model.count("/") < 2 else "", model, tag or "latest")
+    return any(os.path.isfile(root / manifest) for root in _ollama_folders())  # noqa: PTH113 (Path raises if closed)
+
+
+def in_folder(folder: Path) -> list[Path]:
+    """The models in a folder and in its subfolders, one level down."""
+    children = entries(folder)
+    files = [path.relative_to(folder) for child in children for path in (child, *entries(child))]
+    named = names.models_among(files)
+    families = set(map(names.family, named))
+    for path in {names.shards(file)[0] for file in files if names.is_gguf(file)}:
+        if names.may_be_whole(path) and names.family(path) not in families and is_whole_model(folder / path):
+            named.append(path)
+    models = sorted(folder / path for path in named)
+    for path in filterfalse(names.is_utf8, models):
+        logger.warning("skipping %r: its path is not valid UTF-8; rename it", str(path))
+    return list(filter(names.is_utf8, models))
+
+
+def _listed() -> list[Found]:
+    return [*(found for root in _ollama_folders() for found in _ollama_models(root)), *_lm_studio_models()]
+
+
+def _inspect(found: Found) -> Found:
+    """Add what only the files themselves can tell."""
+    if found.problem:
+        return found
+    size, problem = 0, None
+    try:
+        headers = read_shards(names.shards(found.path))
+    except ModelError as error:
+        problem = str(error)
+    else:
+        size = sum(header.size for header in headers)
+        if reason := needs_ollama(headers[0], in_its_store=found.source == OLLAMA):
+            problem = f"{reason}; {USE_THE_HUB}"
+    return replace(found, size=size, problem=problem)
+
+
+def _ollama_folders() -> list[Path]:
+    if named := os.environ.get("OLLAMA_MODELS"):
+        return [Path(named).expanduser().absolute()]
+    return [Path.home() / ".ollama" / "models", *map(Path, OLLAMA_SERVICE_FOLDERS)]
+
+
+def _ollama_models(root: Path) -> Iterator[Found]:
+    for host in entries(root / "manifests"):
+        for namespace in entries(host):
+            prefix = [host.name, namespace.name]
+            if host.name == OLLAMA_DEFAULTS[0]:
+                prefix = [] if namespace.name == OLLAMA_DEFAULTS[1] else [namespace.name]
+            for model in entries(namespace):
+                for manifest in entries(model):
+                    yield _ollama_model("/".join([*prefix, f"{model.name}:{manifest.name}"]), manifest, root)
+
+
+def _ollama_model(name: str, manifest: Path, root: Path) -> Found:
+    try:
+        layers = json.loads(manifest.read_bytes())["layers"] or []
+        blobs = {layer["mediaType"].rpartition(".")[2]: _blob(root, layer["digest"]) for layer in layers}
+    except OSError as error:
+        problem = f"cannot read {manifest}: {error.strerror}; check its permissions"
+    except (ValueError, KeyError, TypeError, AttributeError):
+        problem = f"its manifest is damaged; run `ollama pull {name}`"
+    else:
+        if "adapter" in blobs:
+            problem = f"it needs a LoRA adapter, which fitserve takes only from --lora; {USE_THE_HUB}"
+        elif "model" not in blobs:
+            problem = f"it has no GGUF weights on this machine (a cloud or safetensors model); {USE_THE_HUB}"
+        else:
+            return Found(
+                name, blobs["model"], 0, OLLAMA, projector=blobs.get("projector"), template=blobs.get("template")
+            )
+    return Found(name, manifest, 0, OLLAMA, problem)
+
+
+def _blob(root: Path, digest: str) -> Path:
+    if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
+        raise ValueError(digest)
+    return root / "blobs" / digest.replace(":", "-")
+
+
+def _lm_studio_folders() -> list[Path]:
+    folders = []
+    for home in (Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"):
+        try:
+            folders.append(Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"]))
+        except (OSError, ValueError, KeyError, TypeError):
+            folders.append(home / "models")
+    return list(dict.fromkeys(folders))
+
+
+def _lm_studio_models() -> Iterator[Found]:
+    repositories = [repo for root in _lm_studio_folders() for publisher in entries(root) for repo in entries(publisher)]
+    models = {repository: in_folder(repository) for repository in repositories}
+    uses = Counter(names.stem(path).lower() for paths in models.values() for path in paths)
+    for repository, paths in models.items():
+        for path in paths:
+            name = names.stem(path)
+            if uses[name.lower()] > 1:
+                name = f"{repository.parent.name}/{repository.name}/{name}"
+            yield Found(name, path, 0, LM_STUDIO)
+        if not paths and any(path.suffix == ".safetensors" for path in entries(repository)):
+            yield Found(repository.name, repository, 0, LM_STUDIO, f"it is an MLX model, not GGUF; {USE_THE_HUB}")

@@ -1,0 +1,1 @@
+"""Ask a worker what would fit, without serving anything."""

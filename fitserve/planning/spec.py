@@ -1,0 +1,83 @@
+"""What the supervisor is given: the models to serve, and the policy for all of them."""
+
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from fitserve.fit.budget import Limits
+from fitserve.fit.settings import RequestedSettings
+from fitserve.protocol.file_stamps import sampled_digest
+from fitserve.protocol.messages import DiskCache, ModelFiles
+from fitserve.protocol.tokens import Task
+from fitserve.worker.process import ENGINE_COMMAND, Worker
+
+
+class Located(NamedTuple):
+    files: ModelFiles
+    fingerprint: str
+    task: Task = "text"
+    files_id: str = ""  # the same exactly for the same weights and adapters on this machine
+    without_projector: "Located | None" = None  # if nobody named the projector
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    id: str
+    # Downloads only if it is not given the files that it found before. Raises `CannotServeError`.
+    locate: Callable[[ModelFiles | None], Awaitable[Located]]
+    downloads: bool = False
+    discovered: bool = False  # in the folder of models, or in Ollama's or LM Studio's
+    found_at: Path | None = None  # if it is offered only while that is in the folder of models
+    requested: RequestedSettings
+    aliases: tuple[str, ...] = ()
+    load: Literal["auto", "start", "demand"] = "auto"
+    idle_unload: float | None = None
+    chat_template: str | None = None
+    sampling: dict[str, float] = field(default_factory=dict)
+    pooling: str | None = None
+    prefill_assistant: bool = False
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+class AssumedCard(NamedTuple):
+    name: str
+    size: int
+    bandwidth: float | None  # bytes a second
+
+
+class DiskQuota(NamedTuple):
+    folder: Path
+    capacity: int
+
+    def cache_for(self, engine: str, located: Located) -> DiskCache:
+        """It blocks. A fingerprint covers only headers, which a fine-tune may share with its base."""
+        stamps = located.files.stamps
+        identity = f"{engine} {located.fingerprint} {sorted((s.size, s.modified) for s in stamps.values() if s)}"
+        weights = sampled_digest(stamps)  # an image or a package may give all its files one time
+        if located.files.adapters:
+            identity += f" {weights}"  # which adapter has which scale
+        return DiskCache(str(self.folder), self.capacity, identity, weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    limits: Limits = field(default_factory=Limits)
+    default_model: str | None = None
+    nodes: tuple[str, ...] = ()
+    assumed_gpus: tuple[AssumedCard, ...] = ()
+    verbose: bool = False
+    hang_seconds: float = 30
+    max_queue: int = 256
+    comeback: bool = True
+    comeback_seconds: float = 30
+    grow_context: bool = True
+    disk_cache: DiskQuota | None = None
+    speeds_folder: Path | None = None
+    worker_command: tuple[str, ...] = ENGINE_COMMAND
+    note_files: Callable[[Iterable[str]], None] = lambda _: None  # so that `fitserve rm` leaves them alone
+
+    @property
+    def start_worker(self) -> partial[Coroutine[None, None, Worker]]:
+        return partial(Worker.start, verbose=self.verbose, hang_seconds=self.hang_seconds, command=self.worker_command)

@@ -1,0 +1,137 @@
+"""Measure the devices' bandwidths, correct predicted speeds by measured ones, and keep both in a file."""
+
+import asyncio
+import hashlib
+import os
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, TypeVar, cast
+
+import msgspec
+from msgspec import Meta
+
+from fitserve.fit.memory import HOST, usage_on
+from fitserve.fit.plan import Plan
+from fitserve.fit.planner.speed import Correction, Speedometer, bytes_read, places
+from fitserve.fit.settings import Settings
+from fitserve.fit.sizes import MiB
+from fitserve.planning.spec import Policy
+from fitserve.protocol import messages as m
+from fitserve.supervisor.snapshot import WorkerFacts
+
+T = TypeVar("T")
+
+HOLDS_SECONDS = 30 * 86400
+
+
+class SpeedBook:
+    """One small file for each key, so that servers which share the folder lose nothing of each other's."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+
+    async def read(self, key: object, kind: type[T]) -> T | None:
+        def load(path: Path) -> T | None:
+            with suppress(OSError, msgspec.DecodeError):
+                if time.time() - path.stat().st_mtime < HOLDS_SECONDS:
+                    return msgspec.json.decode(path.read_bytes(), type=kind)
+            return None
+
+        return await asyncio.to_thread(load, path) if (path := self._path(key)) else None
+
+    def write(self, key: object, value: object) -> None:
+        def save(path: Path) -> None:
+            with suppress(OSError):  # the ledger warns of a folder that cannot be written
+                path.parent.mkdir(parents=True, exist_ok=True)
+                (partial := path.with_suffix(f".{os.getpid()}")).write_bytes(msgspec.json.encode(value))
+                partial.replace(path)
+
+        if path := self._path(key):
+            asyncio.get_running_loop().run_in_executor(None, save, path)
+
+    def _path(self, key: object) -> Path | None:
+        return self._folder and self._folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.json"
+
+
+PROBE_BYTES = 256 * MiB  # more than most caches
+TOKENS_TO_TRUST = 8
+HALF_LIFE_SECONDS = 5  # of writing
+NOTABLE_CHANGE = 0.05
+BANDWIDTH = cast(type[float], Annotated[float, Meta(gt=0)])
+
+
+class Speeds:
+    def __init__(self, policy: Policy, threads: int) -> None:
+        self.guessed: Counter[str] = Counter()
+        self.accepted: Counter[str] = Counter()
+        self._book, self._threads = SpeedBook(policy.speeds_folder), threads
+        self._bandwidths = {gpu.name: gpu.bandwidth for gpu in policy.assumed_gpus if gpu.bandwidth}
+        self._tried: set[object] = set()
+        self._corrections: dict[str, Correction] = {}
+        self._stored: dict[object, Correction | None] = {}
+        self._tokens = self._seconds = 0.0
+
+    @property
+    def measured(self) -> float | None:
+        """Tokens a second lately, of an answer that was written alone."""
+        return self._tokens / self._seconds if self._seconds else None
+
+    def meter(self, facts: WorkerFacts) -> Speedometer:
+        assert facts.info, "it has been opened"
+        return Speedometer(facts.info.shape, self._bandwidths, self._corrections)
+
+    def loaded(self) -> None:
+        self._tokens = self._seconds = 0.0
+
+    async def prepare(
+        self, plan: Plan, facts: WorkerFacts, measure: Callable[[m.MeasureBandwidth], Awaitable[m.Timed]]
+    ) -> None:
+        """Find what its prediction needs. A measurement takes no more of a device than the plan would."""
+        shape, hardware = self.meter(facts).shape, facts.hardware
+        if not shape.reads or not hardware or plan.pages_from_disk:
+            return
+        enough = min(PROBE_BYTES, sum(shape.reads.layers) + sum(shape.reads.experts))
+        for name in bytes_read(shape, plan.settings, 0):
+            device, key = hardware.device(name), (self._identity(name, facts), shape.reads.matrix, enough)
+            if (name, key) in self._tried or (device and (device.untouched or device.endpoint)):
+                continue
+            self._tried.add((name, key))  # first, so that a measurement which kills the worker is not repeated
+            if not (found := await self._book.read(key, BANDWIDTH)):
+                size = min(enough, usage_on(plan.memory, name).total, (device or hardware.host).free // 2)
+                if (found := (await measure(m.MeasureBandwidth(name, size))).bytes_a_second) and size == enough:
+                    self._book.write(key, found)
+                # A card that refuses is about to cause a fallback, whose cost a rough figure still shows.
+                found = found or (await measure(m.MeasureBandwidth(name, size // 8))).bytes_a_second
+            self._bandwidths |= {name: found} if found else {}
+        if (known := self._key(plan.settings, facts)) not in self._stored:
+            self._stored[known] = await self._book.read(known, Correction)
+            self._corrections[places(shape, plan.settings)] = self._stored[known] or Correction()
+
+    def note(self, tally: m.Tally, settings: Settings, facts: WorkerFacts) -> None:
+        self.guessed.update(tally.guessed)
+        self.accepted.update(tally.accepted)
+        kept, meter = 0.5 ** (tally.seconds / HALF_LIFE_SECONDS), self.meter(facts)
+        self._tokens, self._seconds = self._tokens * kept + tally.tokens, self._seconds * kept + tally.seconds
+        reading = meter.reading_seconds(settings, tally.depth)
+        if not (reading and tally.step_seconds and tally.tokens >= TOKENS_TO_TRUST):
+            return
+        where, key = places(meter.shape, settings), self._key(settings, facts)
+        old, stored = self._corrections.get(where, Correction()), self._stored.get(key)
+        new = self._corrections[where] = old.towards(
+            tally.step_seconds / reading, tally.head_gain, share=1 - kept if stored else 1
+        )
+        if not stored or new.differs_from(stored, NOTABLE_CHANGE):
+            self._stored[key] = new
+            self._book.write(key, new)
+
+    def _key(self, settings: Settings, facts: WorkerFacts) -> object:
+        names = sorted(bytes_read(self.meter(facts).shape, settings, 0))
+        return facts.fingerprint, *((self._identity(name, facts), self._bandwidths.get(name)) for name in names)
+
+    def _identity(self, name: str, facts: WorkerFacts) -> object:
+        """For the host, the engine's build stands for the processor's features."""
+        device = facts.hardware.device(name) if facts.hardware and name != HOST else None
+        return facts.engine, self._threads, *((device.description, device.total) if device else ())

@@ -1,1 +1,0 @@
-"""One worker process as the front sees it: its calls, its death and its hangs."""

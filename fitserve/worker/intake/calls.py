@@ -1,0 +1,201 @@
+"""What an intake process can be asked, and how it answers. Calls and their results cross as pickles."""
+
+import threading
+from abc import ABC, abstractmethod
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import accumulate, chain
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from fitserve.chat import ChatTemplate, Conversation, ReplyFormat, answer_grammar
+from fitserve.protocol.errors import BadInputError
+from fitserve.protocol.messages import ModelInfo, TemplateFacts
+from fitserve.protocol.tokens import Mark, Part, Picture, Text, TokenIds, visible_bytes
+
+T = TypeVar("T")
+
+COUNTED_FROM = 2**20  # characters; a shorter text is simply tokenized, so that a refusal can give its exact length
+PICTURE = "<__media__>"  # as llama-server shows one in a prompt
+WINDOW = 2**14
+SAVED_AT_A_CUT = 8  # tokens, generously
+PICTURES_MAY_GROW_BY = 8 * 2**20  # bytes, in being encoded anew
+LONGEST_GRAMMAR = 16 * 2**20  # characters
+GRAMMAR_STACK_BYTES = 4 * 2**20  # half of the worker's, so that what passes here cannot overflow there
+
+
+class Tokenizer(Protocol):
+    def tokenize(self, parts: Sequence[Text]) -> list[int]: ...
+    def with_special(self, ids: list[int]) -> list[int]: ...
+    def piece(self, token: int) -> bytes: ...
+
+
+class Tools:
+    """What the calls work with, in the intake process."""
+
+    def __init__(self, info: ModelInfo, tokenizer: Tokenizer, check_grammar: Callable[[str], None]) -> None:
+        self._info, self.tokenizer, self.check_grammar = info, tokenizer, check_grammar
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._info)
+
+
+class TooManyTokensError(Exception):
+    def __init__(self, count: int, is_exact: bool = False) -> None:
+        """Unless `is_exact`, there are more than `count`."""
+        super().__init__(count, is_exact)
+        self.count, self.is_exact = count, is_exact
+
+
+class Tokenized(NamedTuple):
+    runs: list[TokenIds]  # before, between and after the pictures
+    pictures: list[bytes]
+    marks: list[Mark]  # in tokens, leaving out the pictures'
+
+
+class Call(ABC, Generic[T]):
+    subject = "the prompt"  # what to tell the client to change
+    uses_grammars = False
+
+    @abstractmethod
+    def run(self, tools: Tools) -> T: ...
+
+
+@dataclass
+class Tokenize(Call[Tokenized]):
+    parts: Sequence[Part]
+    add_special: bool
+    most_tokens: int
+    most_pixels: int
+    marks: Sequence[Mark] = ()  # in visible bytes
+
+    def run(self, tools: Tools) -> Tokenized:
+        texts: list[list[Text]] = [[]]
+        pictures = []
+        for part in self.parts:
+            if isinstance(part, Picture):
+                pictures.append(part.data)
+                texts.append([])
+            else:
+                texts[-1].append(part)
+        _check_length(tools.tokenizer, (part.text for run in texts for part in run), self.most_tokens)
+        runs = [tools.tokenizer.tokenize(run) for run in texts]
+        if pictures:
+            if not runs[-1]:
+                raise BadInputError("a prompt cannot end with a picture; add some text after it")
+            pictures = _shrunk(pictures, self.most_pixels)
+        whole = _with_special(tools.tokenizer, runs) if self.add_special else runs
+        added = int(whole[0][:1] != runs[0][:1])
+        marks = _in_tokens(self.marks, tools.tokenizer, chain(*runs), added) if self.marks else []
+        return Tokenized([array("i", run) for run in whole], pictures, marks)
+
+
+class Rendered(NamedTuple):
+    prompt: Tokenized
+    grammar: str | None
+    reply: ReplyFormat
+    relaxed: Collection[str]
+
+
+@dataclass
+class Render(Call[Rendered]):
+    subject = "the conversation or its tools"
+    conversation: Conversation
+    most_tokens: int
+    most_pixels: int
+
+    def run(self, tools: Tools) -> Rendered:
+        # Rendering makes many copies, so first count what every template shows.
+        contents = (each.content or "" for each in self.conversation.messages if each.role in ("user", "tool"))
+        parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
+        _check_length(tools.tokenizer, (part.strip() for part in parts if isinstance(part, str)), self.most_tokens)
+        turn = tools.template.prepare(self.conversation)
+        if len(turn.grammar or "") > LONGEST_GRAMMAR:
+            raise BadInputError("The tools' schemas refer to each other too much to be enforced. Send smaller ones.")
+        prompt = Tokenize(turn.parts, True, self.most_tokens, self.most_pixels, turn.marks).run(tools)
+        return Rendered(prompt, turn.grammar, turn.reply, turn.relaxed)
+
+
+@dataclass
+class ApplyTemplate(Call[str]):
+    subject = "the conversation or its tools"
+    conversation: Conversation
+
+    def run(self, tools: Tools) -> str:
+        return "".join(
+            part.text if isinstance(part, Text) else PICTURE for part in tools.template.prepare(self.conversation).parts
+        )
+
+
+class ProbeTemplate(Call[TemplateFacts | None]):
+    subject = "the model's chat template"
+
+    def run(self, tools: Tools) -> TemplateFacts | None:
+        return tools.template.facts()
+
+
+@dataclass
+class WriteGrammar(Call[tuple[str, set[str]]]):
+    subject = "the schema or the grammar"
+    source: dict[str, Any] | str
+    strict: bool
+
+    def run(self, tools: Tools) -> tuple[str, set[str]]:
+        return answer_grammar(self.source, strict=self.strict)
+
+
+@dataclass
+class Detokenize(Call[list[bytes]]):
+    ids: Sequence[int]
+
+    def run(self, tools: Tools) -> list[bytes]:
+        return list(map(tools.tokenizer.piece, self.ids))
+
+
+@dataclass
+class CheckGrammar(Call[None]):
+    subject = "the schema"
+    uses_grammars = True
+    grammar: str
+
+    def run(self, tools: Tools) -> None:
+        threading.stack_size(GRAMMAR_STACK_BYTES)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(tools.check_grammar, self.grammar).result()
+
+
+def _check_length(tokenizer: Tokenizer, texts: Iterable[str], most_tokens: int) -> None:
+    """Count a window at a time: a tokenizer takes over a hundred times the memory of its text."""
+    text, count = "".join(texts), 0
+    for start in range(0, len(text), WINDOW) if len(text) > COUNTED_FROM else ():
+        count += len(tokenizer.tokenize([Text(text[start : start + WINDOW], trusted=True)])) - SAVED_AT_A_CUT
+        if count > most_tokens:
+            raise TooManyTokensError(most_tokens)
+
+
+def _in_tokens(marks: Sequence[Mark], tokenizer: Tokenizer, ids: Iterable[int], added: int) -> list[Mark]:
+    """Each comes before any whitespace, which may join what follows it, and before a token that lies across it."""
+    size_of = cache(lambda token: visible_bytes(tokenizer.piece(token)))
+    lengths = array("q", accumulate(map(size_of, ids), initial=0))
+    reached = [lengths[bisect_right(lengths, mark.length) - 1] for mark in marks]
+    return [Mark(added + bisect_left(lengths, length), mark.place) for length, mark in zip(reached, marks, strict=True)]
+
+
+def _shrunk(pictures: list[bytes], most_pixels: int) -> list[bytes]:
+    from fitserve.worker.intake.pictures import shrunk  # most servers never need Pillow
+
+    smaller = {data: shrunk(data, most_pixels) for data in dict.fromkeys(pictures)}
+    if sum(len(new) - len(old) for old, new in smaller.items()) > PICTURES_MAY_GROW_BY:
+        raise BadInputError(f"the pictures are too large together; scale each down to {most_pixels:,} pixels")
+    return [smaller[data] for data in pictures]
+
+
+def _with_special(tokenizer: Tokenizer, runs: list[list[int]]) -> list[list[int]]:
+    if len(runs) == 1:
+        return [tokenizer.with_special(runs[0])]
+    ends = tokenizer.with_special([*runs[0], -1, *runs[-1]])
+    return [ends[: ends.index(-1)], *runs[1:-1], ends[ends.index(-1) + 1 :]]
