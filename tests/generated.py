@@ -20,7 +20,7 @@ from fitserve.fit.budget import traffic_bounds
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import PINNABLE
 from fitserve.fit.sizes import GiB, MiB
-from fitserve.protocol.tokens import Sampling
+from fitserve.protocol.sampling import Sampling
 from fitserve.supervisor.report import NAMES
 from fitserve.supervisor.states import MOVES, State, Stop
 

@@ -23,7 +23,8 @@ from fitserve.chat import (
     TextStream,
     stops_with_control,
 )
-from fitserve.protocol.tokens import Prompt, Sampling, Token
+from fitserve.protocol.sampling import Sampling
+from fitserve.protocol.tokens import Prompt, Token
 from fitserve.supervisor.interface import Answer, Model, Question
 
 # The memory that these take in the front, from the worker's message to the JSON that is sent.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from fitserve.api.errors import ApiError
-from fitserve.protocol.tokens import Sampling
+from fitserve.protocol.sampling import Sampling
 
 
 class Stage(NamedTuple):

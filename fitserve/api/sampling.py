@@ -10,7 +10,7 @@ from fitserve.api.inputs import check_token_ids
 from fitserve.api.sampler_list import with_only
 from fitserve.api.wire.common import GenerationRequest
 from fitserve.protocol.messages import ModelInfo
-from fitserve.protocol.tokens import Sampling
+from fitserve.protocol.sampling import Sampling
 
 RANDOM_SEED = -1  # as in llama-server
 # Every number of `Sampling` that a request can name.

@@ -11,8 +11,9 @@ from fitserve.fit.budget import default_margin
 from fitserve.fit.memory import HOST, usage_on
 from fitserve.fit.planner.reasons import transition
 from fitserve.fit.sizes import MiB, mib
+from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.status import ModelStatus
-from fitserve.protocol.tokens import Sampling, Text
+from fitserve.protocol.tokens import Text
 from fitserve.supervisor.fleet import Fleet
 from fitserve.supervisor.interface import Answer, Question
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fitserve.engine.binding.library import llama
 from fitserve.engine.sampling import GREEDY_BELOW, Floats, Ids, best, uniform
-from fitserve.protocol.tokens import Sampling
+from fitserve.protocol.sampling import Sampling
 
 Weights = NDArray[np.float64]
 

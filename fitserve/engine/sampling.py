@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.protocol.tokens import Sampling
+from fitserve.protocol.sampling import Sampling
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]

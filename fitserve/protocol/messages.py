@@ -13,7 +13,8 @@ from fitserve.fit.memory import Device, Memory, ModelShape
 from fitserve.fit.plan import Plan
 from fitserve.fit.settings import RequestedSettings, Settings
 from fitserve.fit.sharing import Machine
-from fitserve.protocol.tokens import Prompt, Sampling, Token, TokenIds
+from fitserve.protocol.sampling import Sampling
+from fitserve.protocol.tokens import Prompt, Token, TokenIds
 
 
 class Adapter(Struct, frozen=True):

@@ -8,8 +8,9 @@ from fitserve.chat import Conversation, ReplyFormat
 from fitserve.fit.budget import Limits, TrafficBounds
 from fitserve.fit.sizes import Amount
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
+from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.status import ModelStatus, Phase
-from fitserve.protocol.tokens import Part, Prompt, Sampling, Task, Token
+from fitserve.protocol.tokens import Part, Prompt, Task, Token
 
 
 class Rendered(NamedTuple):

@@ -9,8 +9,9 @@ from typing import Literal
 from fitserve.protocol import messages as m
 from fitserve.protocol.errors import ServeError
 from fitserve.protocol.file_stamps import Stamps
+from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.status import RequestStatus
-from fitserve.protocol.tokens import Prompt, Sampling, Token
+from fitserve.protocol.tokens import Prompt, Token
 
 ROOM_FOR_AN_OPEN_ANSWER = 1024
 LONGEST_MEANT_ANSWER = 4096  # agents send far higher limits with every request, whatever the context

@@ -6,7 +6,7 @@ import json
 import openai
 import pytest
 
-from fitserve.protocol.tokens import Sampling
+from fitserve.protocol.sampling import Sampling
 from tests.api.asking import CHAT_TOOL, THOUGHT_AND_CALLS, WEATHER, user
 from tests.api.scripted import in_pieces
 

@@ -12,7 +12,8 @@ from fitserve.fit.planner.defaults import with_derived
 from fitserve.fit.settings import RequestedSettings, Settings
 from fitserve.fit.sizes import MiB
 from fitserve.protocol.messages import Generate, ModelFiles
-from fitserve.protocol.tokens import Mark, Place, Prompt, Sampling
+from fitserve.protocol.sampling import Sampling
+from fitserve.protocol.tokens import Mark, Place, Prompt
 from tests import rig
 
 # Unquantized caches and plain attention keep rounding far below the effect of one wrong cell.

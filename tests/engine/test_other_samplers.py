@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fitserve.engine.other_samplers import OtherSamplers
-from fitserve.protocol.tokens import Sampling
+from fitserve.protocol.sampling import Sampling
 from tests.engine.driver import Driver, text
 
 ALL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0}

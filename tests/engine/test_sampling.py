@@ -5,7 +5,7 @@ import pytest
 
 from fitserve.engine.binding.library import llama
 from fitserve.engine.sampling import BadLogitsError, Sampler, best, distribution, uniform
-from fitserve.protocol.tokens import Sampling
+from fitserve.protocol.sampling import Sampling
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 

@@ -9,7 +9,8 @@ from fitserve.engine.guessing import guesser
 from fitserve.engine.model import Model
 from fitserve.fit.settings import Settings
 from fitserve.protocol import messages as m
-from fitserve.protocol.tokens import Prompt, Sampling, Text
+from fitserve.protocol.sampling import Sampling
+from fitserve.protocol.tokens import Prompt, Text
 from tests.engine.driver import Clock
 from tests.heavy.support import MAY_BUILD_MODELS, MIB, ONE_THREAD, fitserve, plan, planned_bytes
 from tests.rig import gpu_environment, model

@@ -18,7 +18,8 @@ from fitserve.planning.spec import Located, ModelSpec, Policy
 from fitserve.protocol.errors import CannotServeError
 from fitserve.protocol.file_stamps import stamps_of
 from fitserve.protocol.messages import ModelFiles
-from fitserve.protocol.tokens import Prompt, Sampling
+from fitserve.protocol.sampling import Sampling
+from fitserve.protocol.tokens import Prompt
 from fitserve.supervisor.fleet import Fleet
 from fitserve.supervisor.interface import Question
 from fitserve.supervisor.ledger import Ledger

@@ -14,7 +14,8 @@ from fitserve.api.wire.common import finite_logprob, piece_text
 from fitserve.api.wire.timings import PromptProgress
 from fitserve.chat import Content, Delta
 from fitserve.protocol.messages import ModelInfo
-from fitserve.protocol.tokens import Alternative, Sampling, Token
+from fitserve.protocol.sampling import Sampling
+from fitserve.protocol.tokens import Alternative, Token
 from fitserve.supervisor.interface import Model
 
 ANY_SLOT = -1
