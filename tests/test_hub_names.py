@@ -1,8 +1,8 @@
 import pytest
 
 from fitserve.models.errors import ModelError
-from fitserve.models.names import HubName, hub_name
-from fitserve.models.resolve import model_id, resolve
+from fitserve.models.names import HubName, hub_name, model_id
+from fitserve.models.resolve import resolve
 
 PAGE = "https://huggingface.co/org/m-GGUF"
 

@@ -18,7 +18,7 @@ from fitserve.config import Config, ModelConfig
 from fitserve.models import names
 from fitserve.models.local import stores
 from fitserve.models.local.folder import ModelFolder
-from fitserve.models.resolve import model_id
+from fitserve.models.names import model_id
 from fitserve.planning.spec import ModelSpec, Policy
 
 logger = logging.getLogger("fitserve")

@@ -9,7 +9,7 @@ from fitserve.cli.tables import print_json, printable, table
 from fitserve.cli.wiring import configure
 from fitserve.config import Config
 from fitserve.fit.planner.reasons import in_words, shown, transition
-from fitserve.models.resolve import model_id
+from fitserve.models.names import model_id
 from fitserve.supervisor.ledger import Entry, Ledger
 
 SHOWN = ("context", "ubatch", "gpu_layers", "kv_type")

@@ -19,8 +19,8 @@ from fitserve.models.errors import ChoiceNeededError, LargeDownloadError, ModelE
 from fitserve.models.hub.choice import remember_choice, remembered_choice
 from fitserve.models.hub.fetch import HubUse
 from fitserve.models.local.model import LocalModel, adapter_fingerprint
-from fitserve.models.names import HubName, shards
-from fitserve.models.resolve import model_id, on_hub, quantizations_of, resolve, resolve_draft
+from fitserve.models.names import HubName, model_id, shards
+from fitserve.models.resolve import on_hub, quantizations_of, resolve, resolve_draft
 from fitserve.planning.spec import Located, ModelSpec, Policy
 from fitserve.protocol.errors import CannotServeError
 from fitserve.protocol.file_stamps import stamps_of

@@ -35,14 +35,8 @@ class Quantization(NamedTuple):
     model: LocalModel | str  # or why it cannot be had
 
 
-def model_id(name: str) -> str:
-    if path := _as_path(name):
-        return names.stem(path)
-    return hub.id if (hub := on_hub(name)) else name
-
-
 def on_hub(name: str) -> HubName | None:
-    return None if _as_path(name) or stores.in_ollama(name) else hub_name(name)
+    return None if _as_path(name) or names.in_ollama(name) else hub_name(name)
 
 
 def check_local(name: str, draft: str | None = None) -> None:
@@ -70,7 +64,7 @@ def resolve(
     if hub := on_hub(name):
         request = _request(hub, revision, projector, with_head, stand_ins, hub_use)
         return _opened(fetch(msgspec.structs.replace(request, most_bytes=most_bytes)), projector)
-    if is_address(name) and not _as_path(name) and not stores.in_ollama(name):
+    if is_address(name) and not _as_path(name) and not names.in_ollama(name):
         raise ModelError(f"{name} is no model on the hub; use org/repo, or download the file and give its path")
     if revision:
         raise ModelError(f"{name} is not a hub repository, so it has no revisions; leave the revision out")
@@ -115,7 +109,7 @@ def _request(
 ) -> Request:
     if revision and hub.revision and revision != hub.revision:
         raise ModelError(f"the address names the revision {hub.revision}, and --revision {revision}; keep one")
-    theirs = projector if projector and projector != NO_PROJECTOR and not _exists(_expand(projector)) else None
+    theirs = projector if projector and projector != NO_PROJECTOR and not _exists(names.expand(projector)) else None
     folder = str(stand_ins) if stand_ins else None
     return Request(hub.repository, hub.wanted, revision or hub.revision, theirs, not projector, head, folder, hub_use)
 
@@ -127,7 +121,7 @@ def _opened(fetched: Fetched, projector: str | None) -> LocalModel:
 
 
 def _checked(path: Path, head: Path | None, projector: str | None, offered: list[Path] | None) -> LocalModel:
-    named = _expand(projector) if projector and projector != NO_PROJECTOR else None
+    named = names.expand(projector) if projector and projector != NO_PROJECTOR else None
     model = replace(open_model(path, named), head=head)
     if projector:
         return model
@@ -135,14 +129,13 @@ def _checked(path: Path, head: Path | None, projector: str | None, offered: list
 
 
 def _as_path(name: str) -> Path | None:
-    path = _expand(name)
-    if is_address(name) and not _exists(path):
+    if not names.is_path(name):
         return None
-    looks_like_one = name.startswith((".", "~", "/", "\\")) or (name.lower().endswith(".gguf") and ":" not in name[2:])
+    path = names.expand(name)
     # A folder that happens to be called org/repo, such as a clone, counts only if it holds a GGUF file.
-    if hub_name(name) and not looks_like_one and entries(path):
-        return path if stores.in_folder(path) else None
-    return path if name and (looks_like_one or _exists(path)) else None
+    if hub_name(name) and not names.looks_like_path(name) and entries(path) and not stores.in_folder(path):
+        return None
+    return path
 
 
 def _model_at(path: Path) -> Path:
@@ -174,11 +167,6 @@ def _in_stores(name: str) -> stores.Found:
 def _suggestion(name: str, known: list[str]) -> str | None:
     close = difflib.get_close_matches(name, known, n=1)
     return f"did you mean {close[0]}?" if close else None
-
-
-def _expand(name: str) -> Path:
-    """Symbolic links stay: in the hub's cache they carry the names that shards and projectors are found by."""
-    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path raises for an unknown user)
 
 
 def _exists(path: Path) -> bool:

@@ -11,7 +11,8 @@ import pytest
 
 from fitserve.models.errors import ModelError
 from fitserve.models.header import BLOCKS, read_header
-from fitserve.models.resolve import check_local, model_id, resolve
+from fitserve.models.names import model_id
+from fitserve.models.resolve import check_local, resolve
 from tests.models.files import write_gguf, write_projector, write_split
 from tests.rig import model
 

@@ -6,7 +6,8 @@ import pytest
 
 from fitserve.models.errors import ModelError
 from fitserve.models.local.stores import in_folder, installed
-from fitserve.models.resolve import check_local, model_id, resolve
+from fitserve.models.names import model_id
+from fitserve.models.resolve import check_local, resolve
 from tests.models.files import write_gguf, write_projector, write_split
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -19,8 +18,7 @@ logger = logging.getLogger(__name__)
 
 OLLAMA, LM_STUDIO = "Ollama", "LM Studio"
 
-OLLAMA_SERVICE_FOLDERS = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama")
-OLLAMA_DEFAULTS = ("registry.ollama.ai", "library")  # the parts of a name that may be left out
+OLLAMA_NAMESPACE = "library"  # like the registry, it may be left out of a name
 
 
 @dataclass(frozen=True)
@@ -53,15 +51,6 @@ def installed_names() -> list[str]:
     return [found.name for found in _listed()]
 
 
-def in_ollama(name: str) -> bool:
-    """For names like user/model:tag and hf.co/org/repo:tag, which could also be on the hub."""
-    model, _, tag = name.partition(":")
-    if not model[:1].isalnum():
-        return False
-    manifest = Path("manifests", OLLAMA_DEFAULTS[0] if model.count("/") < 2 else "", model, tag or "latest")
-    return any(os.path.isfile(root / manifest) for root in _ollama_folders())  # noqa: PTH113 (Path raises if closed)
-
-
 def in_folder(folder: Path) -> list[Path]:
     """The models in a folder and in its subfolders, one level down."""
     children = entries(folder)
@@ -78,7 +67,7 @@ def in_folder(folder: Path) -> list[Path]:
 
 
 def _listed() -> list[Found]:
-    return [*(found for root in _ollama_folders() for found in _ollama_models(root)), *_lm_studio_models()]
+    return [*(found for root in names.ollama_folders() for found in _ollama_models(root)), *_lm_studio_models()]
 
 
 def _inspect(found: Found) -> Found:
@@ -97,18 +86,12 @@ def _inspect(found: Found) -> Found:
     return replace(found, size=size, problem=problem)
 
 
-def _ollama_folders() -> list[Path]:
-    if named := os.environ.get("OLLAMA_MODELS"):
-        return [Path(named).expanduser().absolute()]
-    return [Path.home() / ".ollama" / "models", *map(Path, OLLAMA_SERVICE_FOLDERS)]
-
-
 def _ollama_models(root: Path) -> Iterator[Found]:
     for host in entries(root / "manifests"):
         for namespace in entries(host):
             prefix = [host.name, namespace.name]
-            if host.name == OLLAMA_DEFAULTS[0]:
-                prefix = [] if namespace.name == OLLAMA_DEFAULTS[1] else [namespace.name]
+            if host.name == names.OLLAMA_REGISTRY:
+                prefix = [] if namespace.name == OLLAMA_NAMESPACE else [namespace.name]
             for model in entries(namespace):
                 for manifest in entries(model):
                     yield _ollama_model("/".join([*prefix, f"{model.name}:{manifest.name}"]), manifest, root)
