@@ -59,9 +59,13 @@ class Exchange:
         """Ask as late as possible, since the lease may find a model that was not known before it."""
         return self.service.model_label(self._model_name) if self._routed_to is None else self._routed_to
 
+    @property
+    def key_digest(self) -> str:
+        return str(self._request.scope["state"].get(KEY_DIGEST, ""))
+
     def cache_scope(self, salt: str) -> str:
         """Prefixes are shared only within one. That of a request with neither a key nor a salt is empty."""
-        key = self._request.scope["state"].get(KEY_DIGEST, "")
+        key = self.key_digest
         return hashlib.sha256(f"{key}:{salt}".encode()).hexdigest()[:32] if key or salt else ""
 
     async def run(

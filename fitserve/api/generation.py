@@ -25,7 +25,7 @@ from fitserve.chat import (
 )
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.tokens import Prompt, Token
-from fitserve.supervisor.interface import Answer, Model, Question
+from fitserve.supervisor.interface import Answer, Model
 
 # The memory that these take in the front, from the worker's message to the JSON that is sent.
 BYTES_PER_TOKEN = 40
@@ -233,16 +233,12 @@ async def generate(exchange: Exchange, model: Model, order: Order) -> AsyncItera
     generation, count = Generation(exchange, model.id, order), len(order.prompts) * order.n
     exchange.allowance.take(min(count, model.most_in_worker) * _bytes_in_worker(order))
     sampling = replace(order.sampling, cache_scope=exchange.cache_scope(order.sampling.cache_scope))
-    questions = [
-        Question(
-            exchange.id if count == 1 else f"{exchange.id}-{index}",
-            order.prompts[index // order.n],
-            replace(sampling, seed=sampling.seed + index % order.n),
-        )
+    choices = [
+        (order.prompts[index // order.n], replace(sampling, seed=sampling.seed + index % order.n))
         for index in range(count)
     ]
     control_stops = stops_with_control(order.stops, model.info.control_tokens)
-    answers = await model.start(questions, order.max_tokens)
+    answers = await model.start(exchange.id, choices, order.max_tokens, exchange.key_digest)
     try:
         generation.choices = [Choice(index, answer, order, control_stops) for index, answer in enumerate(answers)]
         yield generation

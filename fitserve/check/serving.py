@@ -15,7 +15,7 @@ from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.status import ModelStatus
 from fitserve.protocol.tokens import Text
 from fitserve.supervisor.fleet import Fleet
-from fitserve.supervisor.interface import Answer, Question
+from fitserve.supervisor.interface import Answer
 
 TOLERANCE, LEAST_TOLERANCE = 0.02, 16 * MiB
 PROMPT_TOKENS = 512
@@ -102,6 +102,6 @@ async def _answer(fleet: Fleet, prompt_tokens: int, tokens: int, seed: int) -> A
         prompt = await model.tokenize([Text(text, trusted=False)], add_special=True, most_tokens=len(text) + 8)
         del prompt.ids[prompt_tokens:]
         sampling, started = Sampling(seed=seed, temperature=2, min_p=0, ignore_eos=True), time.monotonic()
-        (answer,) = await model.start([Question("check", prompt, sampling)], tokens)
+        (answer,) = await model.start("check", [(prompt, sampling)], tokens)
         with closing(answer):
             yield answer, started

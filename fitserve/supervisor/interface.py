@@ -20,12 +20,6 @@ class Rendered(NamedTuple):
     relaxed: Collection[str] = ()  # the keywords of schemas that the grammar does not enforce
 
 
-class Question(NamedTuple):
-    id: str
-    prompt: Prompt
-    sampling: Sampling
-
-
 class Answer(Protocol):
     """One answer on its way. It outlives workers: after a crash it carries on from the tokens it has."""
 
@@ -96,9 +90,12 @@ class Model(Protocol):
 
     async def check_grammar(self, grammar: str) -> None: ...
 
-    async def start(self, questions: Sequence[Question], max_tokens: int | None) -> Sequence[Answer]:
-        """Check the prompts (empty, too long), refit for them if that helps, and queue all or none.
+    async def start(
+        self, request_id: str, choices: Sequence[tuple[Prompt, Sampling]], max_tokens: int | None, key: str = ""
+    ) -> Sequence[Answer]:
+        """Check the prompts (empty, too long), refit for them if that helps, and queue an answer for each or for none.
 
+        Requests take turns for the slots, and so do the API keys, which `key` tells apart.
         This must be the last call, since a model may be unloaded under a reader that stalls.
         """
 

@@ -21,8 +21,9 @@ from fitserve.protocol.errors import (
     QueueFullError,
     UnavailableError,
 )
+from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.tokens import Part, Prompt, TokenIds
-from fitserve.supervisor.interface import Question, Rendered
+from fitserve.supervisor.interface import Rendered
 from fitserve.supervisor.lifecycle import Lifecycle
 from fitserve.supervisor.request import Request, room_for_answer
 from fitserve.supervisor.requests import SUBMITTED_FOR_EACH_SLOT
@@ -89,13 +90,16 @@ class LeasedModel:
     async def check_grammar(self, grammar: str) -> None:
         await self._intake(calls.CheckGrammar(grammar))
 
-    async def start(self, questions: Sequence[Question], max_tokens: int | None) -> list[Request]:
-        await self._admit([question.prompt for question in questions], room_for_answer(max_tokens))
+    async def start(
+        self, request_id: str, choices: Sequence[tuple[Prompt, Sampling]], max_tokens: int | None, key: str = ""
+    ) -> list[Request]:
+        await self._admit([prompt for prompt, _ in choices], room_for_answer(max_tokens))
         requests = self._model.requests
-        make_room_in_queue(self._model, self._policy, lambda: requests.queued + len(questions))
+        make_room_in_queue(self._model, self._policy, lambda: requests.queued + len(choices))
+        ids = [request_id] if len(choices) == 1 else [f"{request_id}-{index}" for index in range(len(choices))]
         started = [
-            Request(*question, max_tokens, self.context, self._stamps, requests.changed, self._bounds.unread_tokens)
-            for question in questions
+            Request(id, *choice, max_tokens, self.context, self._stamps, requests.changed, self._bounds.unread_tokens)
+            for id, choice in zip(ids, choices, strict=True)
         ]
         requests.add(started)
         self._let_go()  # from here on they hold the model, and only while their readers keep up

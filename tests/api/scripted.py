@@ -136,8 +136,8 @@ class ScriptedModel:
     async def check_grammar(self, grammar):
         assert grammar
 
-    async def start(self, questions, max_tokens):
-        answers = [ScriptedAnswer(self._models.steps, each.prompt, each.sampling, max_tokens) for each in questions]
+    async def start(self, request_id, choices, max_tokens, key=""):
+        answers = [ScriptedAnswer(self._models.steps, prompt, sampling, max_tokens) for prompt, sampling in choices]
         self._models.answers += answers
         self._models.started.set()
         return answers

@@ -21,7 +21,6 @@ from fitserve.protocol.messages import ModelFiles
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.tokens import Prompt
 from fitserve.supervisor.fleet import Fleet
-from fitserve.supervisor.interface import Question
 from fitserve.supervisor.ledger import Ledger
 from tests.rig.files import replace
 from tests.supervisor.stub_worker import TOKENS
@@ -152,7 +151,7 @@ class Stage:
     @contextlib.asynccontextmanager
     async def answer(self, prompt=(1,), tokens=5, model="a", **sampling):
         async with self.fleet.lease(model) as leased:
-            (answer,) = await leased.start([Question("id", Prompt(array("i", prompt)), Sampling(**sampling))], tokens)
+            (answer,) = await leased.start("id", [(Prompt(array("i", prompt)), Sampling(**sampling))], tokens)
             with contextlib.closing(answer):
                 yield answer
 
