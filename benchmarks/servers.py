@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from fitserve.hardware.cores import usable_cores
+from fitserve.hardware.host import usable_cores
 from tests import rig
 from tests.rig.server import free_port, wait_until
 

@@ -19,7 +19,7 @@ from fitserve.cli.tables import print_json, printable
 from fitserve.cli.wiring import DEFAULT_MODEL, configure, policy_of
 from fitserve.config import Config
 from fitserve.config.flags import destination
-from fitserve.hardware.nvml import read_gpus
+from fitserve.hardware.devices import read_gpus
 from fitserve.models.resolve import check_local
 
 NOTICES = {

@@ -11,9 +11,8 @@ from fitserve.config import Config
 from fitserve.fit.memory import Device
 from fitserve.fit.plan import no_room
 from fitserve.fit.sizes import mib
-from fitserve.hardware.cores import usable_cores
-from fitserve.hardware.host import read_host
-from fitserve.hardware.nvml import read_gpus
+from fitserve.hardware.devices import read_gpus
+from fitserve.hardware.host import read_host, usable_cores
 from fitserve.hardware.unused_gpus import unused_gpu_advice
 from fitserve.nodes.client import NodeError, ask_node
 from fitserve.protocol.messages import Started, Survey, Surveyed

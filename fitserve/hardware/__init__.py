@@ -1,1 +1,1 @@
-"""Read what is free: NVML, cgroups and host memory."""
+"""Read what this machine has and what is free: host memory, cores and GPUs."""

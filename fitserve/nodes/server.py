@@ -17,8 +17,7 @@ from fitserve.fit.budget import Limits
 from fitserve.fit.memory import HOST
 from fitserve.fit.plan import no_room
 from fitserve.fit.settings import RequestedSettings
-from fitserve.hardware.cores import usable_cores
-from fitserve.hardware.host import read_host
+from fitserve.hardware.host import read_host, usable_cores
 from fitserve.hardware.unused_gpus import unused_gpu_advice
 from fitserve.nodes.client import GREETING, NodeInfo, OfferedDevice
 from fitserve.protocol import messages as m

@@ -17,7 +17,7 @@ from fitserve.fit.planner.reasons import in_words
 from fitserve.fit.planner.speed import Speedometer
 from fitserve.fit.settings import RequestedSettings, Settings
 from fitserve.fit.sharing import Machine, candidates
-from fitserve.hardware.cores import usable_cores
+from fitserve.hardware.host import usable_cores
 from fitserve.hardware.unused_gpus import unused_gpu_advice
 from fitserve.planning.source import Source, changed_files
 from fitserve.planning.spec import Located, ModelSpec, Policy

@@ -16,14 +16,11 @@ from pynvml import (
     NVML_ERROR_NOT_SUPPORTED,
 )
 
-from fitserve.fit.memory import Device, Host
+from fitserve.fit.memory import Device
 from fitserve.fit.sizes import GiB
-from fitserve.hardware import devices, nvml, unused_gpus
-from fitserve.hardware.devices import cross_check, nvml_free
-from fitserve.hardware.nvml import NvidiaGpu, read_gpus
+from fitserve.hardware import devices, unused_gpus
+from fitserve.hardware.devices import NvidiaGpu, cross_check, nvml_free, read_gpus
 from fitserve.hardware.unused_gpus import unused_gpu_advice
-
-HOST = Host(total=64 * GiB, free=32 * GiB)
 
 
 @pytest.fixture(scope="module")
@@ -39,13 +36,13 @@ def driver(library, tmp_path, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlLib", library)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     monkeypatch.setattr(devices, "PCI_DEVICES", tmp_path)
-    nvml._library.cache_clear()
+    devices._nvml.cache_clear()
 
     def answer(*gpus, init=0):
         (tmp_path / "gpus").write_text("\n".join([str(init), *gpus]), encoding="latin-1")
 
     yield answer
-    nvml._library.cache_clear()
+    devices._nvml.cache_clear()
 
 
 def gpu(bus="0A", free=10, *, name="Card A", handle=0, pci=0, memory=0):
@@ -67,7 +64,7 @@ def test_gpus_come_with_pci_ids_as_the_engine_writes_them(driver):
 @pytest.mark.parametrize("refusal", [NVML_ERROR_NOT_SUPPORTED, NVML_ERROR_NO_PERMISSION])
 def test_a_refusal_leaves_the_engines_figure(driver, refusal):
     driver(gpu(memory=refusal), gpu("0B", pci=refusal))
-    assert [(each.pci_id, each.free) for each in read_gpus()] == [("0000:0a:00.0", None), (None, 10 * GiB)]
+    assert [(card.pci_id, card.free) for card in read_gpus()] == [("0000:0a:00.0", None), (None, 10 * GiB)]
     ours = (device(), device("0b"), device(pci_id=None))
     assert cross_check(ours) == ours
 
@@ -91,7 +88,7 @@ def test_no_package_means_no_gpus(driver, monkeypatch):
 def test_the_lower_figure_wins_joined_by_pci_id_and_not_by_order(driver):
     driver(gpu("0A", 10), gpu("0B", 15))
     checked = cross_check([device("0b"), device("0a"), device("0a", endpoint="node:50052")])
-    assert [each.free // GiB for each in checked] == [12, 10, 12]
+    assert [card.free // GiB for card in checked] == [12, 10, 12]
 
 
 def test_refresh_follows_memory_both_ways(driver):
@@ -105,7 +102,7 @@ def test_firmwares_share_is_found_for_unified_devices_only(driver, tmp_path):
     (tmp_path / "0000:0a:00.0").mkdir()
     (tmp_path / "0000:0a:00.0/mem_info_vram_total").write_text(f"{4 * GiB}\n")
     ours = [device(unified=True), device(), device("0b", unified=True), device(unified=True, endpoint="node:1")]
-    assert [each.reserved for each in cross_check(ours)] == [4 * GiB, 0, 0, 0]
+    assert [card.reserved for card in cross_check(ours)] == [4 * GiB, 0, 0, 0]
 
 
 @pytest.mark.parametrize("has_pip", [True, False])

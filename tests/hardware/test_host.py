@@ -11,9 +11,8 @@ import pytest
 
 from fitserve.fit.memory import Host
 from fitserve.fit.sizes import GiB, MiB
-from fitserve.hardware import cgroups, cores
-from fitserve.hardware.cores import usable_cores
-from fitserve.hardware.host import anonymous_bytes, oom_kills, read_host
+from fitserve.hardware import cgroups, host
+from fitserve.hardware.host import anonymous_bytes, oom_kills, read_host, usable_cores
 
 UNLIMITED_V1 = 2**63 - 4096
 
@@ -43,8 +42,8 @@ class System:
 def system(tmp_path, monkeypatch):
     monkeypatch.delenv("FITSERVE_CGROUP_DIR", raising=False)
     monkeypatch.setattr(cgroups, "PROC", tmp_path / "proc")
-    monkeypatch.setattr(cores, "CPUS", tmp_path / "cpus")
-    monkeypatch.setattr(cores, "PERFORMANCE_CPUS", tmp_path / "cpus/fast")
+    monkeypatch.setattr(host, "CPUS", tmp_path / "cpus")
+    monkeypatch.setattr(host, "PERFORMANCE_CPUS", tmp_path / "cpus/fast")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GiB, available=40 * GiB))
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16 if logical else 8)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
@@ -64,8 +63,8 @@ def v2(limit, used, **counters):
 
 
 def gibibytes():
-    host = read_host()
-    return host.total / GiB, host.free / GiB, host.limited
+    memory = read_host()
+    return memory.total / GiB, memory.free / GiB, memory.limited
 
 
 def test_without_control_groups_the_system_decides(system):
