@@ -8,10 +8,13 @@ BIN := $(VENV)/bin
 # Ruff finds only files that end in .py by itself.
 CODE = . $(shell grep -ls '^.!/usr/bin/env python' scripts/*)
 
+# A file's tests share its fixtures, so they stay together. tests/conftest.py puts the longest files first.
+ON_TWO_CORES = --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-test engine docs lint test test-heavy test-cuda test-vulkan test-gpu
+.PHONY: serve install install-test engine docs lint test test-slow test-heavy test-cuda test-vulkan test-gpu
 
 serve: install
 	$(BIN)/fitserve serve $(ARGS)
@@ -30,14 +33,18 @@ lint: install-test
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(PYTEST_ARGS)
+	$(BIN)/python -m pytest $(ON_TWO_CORES) -m "not slow" $(PYTEST_ARGS)
+
+# The rest of the tests that start a whole server or run pip. They need nothing more than `make test` does.
+test-slow: install-test
+	$(BIN)/python -m pytest $(ON_TWO_CORES) -m slow $(PYTEST_ARGS)
 
 test-heavy: install-test
 	scripts/test-heavy $(PYTEST_ARGS)
 
-# The part of test-heavy that .ci/run leaves out.
+# The part of test-heavy that needs only a compiler.
 test-cuda: install-test
-	$(BIN)/python -m pytest -o addopts=--import-mode=importlib --numprocesses=2 --dist=loadfile tests/heavy/cuda $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -o addopts=--import-mode=importlib $(ON_TWO_CORES) tests/heavy/cuda $(PYTEST_ARGS)
 
 # Apart from test-heavy, for the time that its build takes. It needs Debian's mesa-vulkan-drivers.
 test-vulkan: install-test

@@ -151,6 +151,7 @@ def index(machine):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_wheel_that_loads_spares_the_compile_until_rpc_is_needed(machine, index):
     machine.add_working_wheel("cpu")
     assert "compiling" not in machine.install(ENGINE_INDEX=index).stdout
@@ -159,6 +160,7 @@ def test_a_wheel_that_loads_spares_the_compile_until_rpc_is_needed(machine, inde
     assert (machine.install(ENGINE_INDEX=index).stdout, machine.flags()) == ("", "-DGGML_RPC=ON")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("driver", "reasons"),
     [
@@ -183,6 +185,7 @@ def closed_index():
         yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "backend"),
     [("auto", "CUDA"), ("prebuilt-cu124", "CUDA"), ("prebuilt-vulkan", "VULKAN"), ("prebuilt", "RPC")],
@@ -194,6 +197,7 @@ def test_with_the_index_down_the_same_backend_is_compiled_and_stays(machine, clo
     assert machine.install(ENGINE_INDEX=closed_index).stdout == ""
 
 
+@pytest.mark.slow
 def test_a_gpu_that_an_outage_left_idle_gets_its_wheel_and_libraries_later(machine, closed_index):
     machine.add_cuda(toolkit=False)
     machine.add_wheel_that_needs_cuda()
@@ -205,6 +209,7 @@ def test_a_gpu_that_an_outage_left_idle_gets_its_wheel_and_libraries_later(machi
     assert (machine.site / "nvidia/cuda_runtime/lib/libcudart.so.99").exists()
 
 
+@pytest.mark.slow
 def test_no_other_source_of_pips_stands_in_for_a_gpus_wheel(machine, closed_index):
     wheel = write_wheel(machine.folder / "other/llama-cpp-python", "llama_cpp_python", VERSION, {})
     config = machine.folder / "pip.conf"
@@ -213,6 +218,7 @@ def test_no_other_source_of_pips_stands_in_for_a_gpus_wheel(machine, closed_inde
     assert result.returncode == 1 and "out of reach" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_tool_is_not_run_without_an_engine_and_its_failure_is_ours(machine, closed_index):
     assert "uv is not on PATH" in machine.install("uv", "tool", "install", ".").stderr
     machine.add_program("uv", "uv ran'; exit '7")
@@ -221,6 +227,7 @@ def test_a_tool_is_not_run_without_an_engine_and_its_failure_is_ours(machine, cl
     assert machine.install("uv", "tool", "install", ".", ENGINE="prebuilt-cu124").returncode == 7
 
 
+@pytest.mark.slow
 def test_a_prebuilt_wheel_stays_chosen(machine):
     assert "compiling" not in machine.install(ENGINE="prebuilt-cu124").stdout
     assert machine.install().stdout == ""

@@ -38,7 +38,6 @@ jobs:
           path: ~/.cache/fitserve-tests/cuda-*
           key: cuda-${{ hashFiles('pyproject.toml', 'tests/rig/cuda.py') }}
       - run: .ci/run
-      - run: make test-cuda
 
   image:
     runs-on: ubuntu-24.04

@@ -1,12 +1,22 @@
-"""What the tests of a running server share."""
+"""What the tests of a running server share.
+
+Each takes seconds. `make test` runs the fifteen that show best what fitserve is for; mark any other `slow`.
+"""
 
 import os
+
+import pytest
 
 from tests import rig
 from tests.rig.story import serve_truthfully
 
 ALPHABET = " a b c d e f g h i j k l m n o p q r s t u v w x y z"  # one token a letter; the real model carries on
 NO_END = dict.fromkeys(("128001", "128008", "128009"), -100)
+
+
+def slow(*values):
+    """One case of a parametrized test that `make test` leaves to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def hollow(folder, model, *flags, mib="16303", knobs=None, **options):

@@ -9,6 +9,8 @@ from tests import rig
 from tests.rig.server import serve
 from tests.serving.support import ALPHABET, complete, in_workers, read, stream
 
+pytestmark = pytest.mark.slow
+
 NAN_ON_A_QUANTIZED_CACHE = """
 from fitserve.engine.context import Context
 rows, logits = [], Context.logits

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.serving.support import hollow
+
+pytestmark = pytest.mark.slow
 
 
 def test_an_abort_in_cudas_words_names_the_device_as_status_does(tmp_path):

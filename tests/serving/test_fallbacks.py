@@ -8,7 +8,7 @@ import pytest
 
 from tests import rig
 from tests.rig.story import serve_truthfully
-from tests.serving.support import ALPHABET, complete, effective, hollow, in_workers, read, real, stream
+from tests.serving.support import ALPHABET, complete, effective, hollow, in_workers, read, real, slow, stream
 
 
 def test_eight_clients_at_once_get_paris(tmp_path):
@@ -54,8 +54,8 @@ def test_a_cache_that_fails_is_one_log_line_one_retry_and_a_metric(tmp_path):
     ("cause", "setting", "model", "flags", "hidden", "knobs"),
     [
         ("compute", "ubatch", "llama3-8b", ["-c=65536", "-ub=4096"], 3072, {}),
-        ("recurrent_state", "context", "qwen35-9b-1m", ["-c=131072", "-np=64", "--kv-type=f16"], 6000, {}),
-        ("weights", "gpu_layers", "llama3-8b", ["-c=2048", "-ub=32"], 12300, {}),
+        slow("recurrent_state", "context", "qwen35-9b-1m", ["-c=131072", "-np=64", "--kv-type=f16"], 6000, {}),
+        slow("weights", "gpu_layers", "llama3-8b", ["-c=2048", "-ub=32"], 12300, {}),
         ("runtime_oom", "ubatch", "llama3-8b", [], 0, {"pool_kib": 4096}),
     ],
 )
@@ -67,6 +67,7 @@ def test_a_wrong_estimate_costs_one_retry(tmp_path, cause, setting, model, flags
         assert server.metric("load_attempts_total") == 2
 
 
+@pytest.mark.slow
 def test_a_pool_many_times_too_large_is_escaped_in_few_attempts(tmp_path):
     with hollow(tmp_path, "llama3-8b", "-ub=4096", mib="12288,8192", knobs={"pool_kib": 6144}) as server:
         assert complete(server).usage.completion_tokens == 4
@@ -74,6 +75,7 @@ def test_a_pool_many_times_too_large_is_escaped_in_few_attempts(tmp_path):
         assert effective(server, "gpu_layers") == 33
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("most_seconds", "replays"), [(1000, 0), (0, 1)])
 def test_a_proof_too_slow_for_a_full_ubatch_leaves_that_to_replay(tmp_path, most_seconds, replays):
     env = rig.gpu_environment("4096", tmp_path, hollow=False, pool_kib=6144)
@@ -84,6 +86,7 @@ def test_a_proof_too_slow_for_a_full_ubatch_leaves_that_to_replay(tmp_path, most
         assert (effective(server, "ubatch_tokens"), server.metric("replays_total")) == (512, replays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cause", "mib", "fault"), [("graph_split", "128", "split"), ("bad_output", "4096", "nan")])
 def test_a_device_that_misbehaves_is_left_out(tmp_path, cause, mib, fault):
     with real(tmp_path, "-ub=64", mib=mib, knobs={"fault": fault}) as server:
@@ -108,6 +111,7 @@ def test_when_nothing_fits_it_exits_with_what_is_missing(tmp_path):
     assert "MiB more on SIM0" in (tmp_path / "why").read_text()
 
 
+@pytest.mark.slow
 def test_a_file_that_the_engine_cannot_read_is_one_line_and_no_retry(tmp_path):
     model = tmp_path / "odd.gguf"
     model.write_bytes(rig.model("tiny-sliding").read_bytes().replace(b"gemma4", b"newest"))
@@ -117,6 +121,7 @@ def test_a_file_that_the_engine_cannot_read_is_one_line_and_no_retry(tmp_path):
     assert "unknown model architecture" in line
 
 
+@pytest.mark.slow
 def test_a_schema_that_cannot_be_enforced_says_why_in_plain_words(tmp_path):
     with hollow(tmp_path, "llama3-8b") as server:
         for pattern in ("(a", "(?=a)b"):

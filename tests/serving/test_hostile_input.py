@@ -8,6 +8,8 @@ from tests.rig import hostile
 from tests.rig.server import serve, wait_until
 from tests.serving.support import complete
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shared_server(tmp_path_factory):

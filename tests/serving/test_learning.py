@@ -13,7 +13,7 @@ from tests import rig
 from tests.cli.support import fitserve
 from tests.rig.server import wait_until
 from tests.rig.story import serve_truthfully
-from tests.serving.support import complete, effective, hollow, in_workers, kill_worker, read, real, stream
+from tests.serving.support import complete, effective, hollow, in_workers, kill_worker, read, real, slow, stream
 
 RECORD_TRIALS = """
 import contextlib, ctypes, os
@@ -33,6 +33,7 @@ def history(folder, *flags):
     return fitserve("history", f"--state-dir={folder / 'state'}", *flags)
 
 
+@pytest.mark.slow
 def test_a_second_start_is_ready_in_one_attempt_until_the_wish_changes_or_it_is_forgotten(tmp_path):
     def start(*flags):
         with hollow(tmp_path, "llama3-8b", *flags) as server:
@@ -67,6 +68,7 @@ def test_a_container_killed_while_loading_steps_down_on_its_next_start(tmp_path)
         assert server.metric("fallbacks_total", cause="oom_killed", setting="kv_type") == 1
 
 
+@pytest.mark.slow
 def test_a_kill_while_serving_is_not_taken_for_memory(tmp_path):
     with hollow(tmp_path, "llama3-8b") as server:
         os.killpg(server.process.pid, signal.SIGKILL)
@@ -75,6 +77,7 @@ def test_a_kill_while_serving_is_not_taken_for_memory(tmp_path):
     assert [row["attempt"]["outcome"] for row in json.loads(history(tmp_path, "--json").stdout)] == ["loaded"] * 2
 
 
+@pytest.mark.slow
 def test_a_worker_killed_in_a_full_container_steps_down(tmp_path):
     cgroup = tmp_path / "cgroup"
     cgroup.mkdir()
@@ -89,6 +92,7 @@ def test_a_worker_killed_in_a_full_container_steps_down(tmp_path):
         assert server.metric("fallbacks_total", cause="oom_killed") >= 1
 
 
+@pytest.mark.slow
 def test_an_unusable_state_directory_is_a_warning(tmp_path):
     (tmp_path / "state").write_text("a file where the folder should be")
     with hollow(tmp_path, "llama3-8b") as server:
@@ -96,7 +100,7 @@ def test_an_unusable_state_directory_is_a_warning(tmp_path):
     assert server.log().count("cannot use the ledger") == 1
 
 
-@pytest.mark.parametrize("squeeze", [rig.set_hidden, rig.set_tenant])
+@pytest.mark.parametrize("squeeze", [rig.set_hidden, slow(rig.set_tenant)])
 def test_a_degraded_model_returns_to_its_wish(tmp_path, squeeze):
     squeeze(tmp_path, 8000)
     with hollow(tmp_path, "llama3-8b", "-c=81920", "--comeback-seconds=0.2") as server:
@@ -107,6 +111,7 @@ def test_a_degraded_model_returns_to_its_wish(tmp_path, squeeze):
         assert complete(server).usage.completion_tokens == 4
 
 
+@pytest.mark.slow
 def test_a_comeback_that_fails_goes_back_to_what_worked(tmp_path):
     rig.set_tenant(tmp_path, 8000)
     with hollow(tmp_path, "llama3-8b", "-c=81920", "--comeback-seconds=0.5") as server:
@@ -128,6 +133,7 @@ def test_a_prompt_longer_than_an_automatic_context_is_refitted_for(tmp_path):
         assert "refitting for a prompt" in server.log()
 
 
+@pytest.mark.slow
 def test_an_engine_that_needs_more_workspace_is_reported_as_that(tmp_path):
     with hollow(tmp_path, "llama3-8b") as server:
         assert server.metric("engine_regression_bytes") == 0
@@ -138,6 +144,7 @@ def test_an_engine_that_needs_more_workspace_is_reported_as_that(tmp_path):
             assert "workspace on SIM0" in server.log()
 
 
+@pytest.mark.slow
 def test_trial_allocations_take_no_more_than_a_plan_would_and_nothing_while_idle(tmp_path):
     env = rig.gpu_environment("16303", tmp_path, hollow=True) | in_workers(tmp_path, RECORD_TRIALS)
     rig.set_hidden(tmp_path, 9000)
@@ -155,6 +162,7 @@ def trials(folder):
     return list(map(int, (folder / "state/trials").read_text().split()))
 
 
+@pytest.mark.slow
 def test_a_file_that_is_overwritten_in_mid_answer_ends_it_with_an_error(tmp_path):
     path = Path(shutil.copy(rig.model("tiny-sliding"), tmp_path))
     with serve_truthfully(path, "--threads=1", "-c=32768", folder=tmp_path) as server, path.open("r+b") as file:

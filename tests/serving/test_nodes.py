@@ -16,6 +16,8 @@ from tests.rig.server import free_port, wait_until
 from tests.rig.story import serve_truthfully
 from tests.serving.support import ALPHABET, complete, read, real, stream
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def node(folder, mib, *, hollow=False):

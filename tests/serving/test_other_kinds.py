@@ -12,6 +12,8 @@ from tests.rig.small_models import write_adapter, write_coder, write_reranker
 from tests.rig.story import serve_truthfully
 from tests.serving.support import kill_worker
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(20, 140))
 EXACT = "-t=1", "-c=1024", "--kv-type=f32", "-fa=off"
 

@@ -1,9 +1,13 @@
 """Photos as cameras and web sites save them, in a container that the automatic plan fills."""
 
+import pytest
+
 from tests import rig
 from tests.rig.flood import CHAT, about, photo
 from tests.rig.server import serve
 from tests.rig.small_models import write_projector
+
+pytestmark = pytest.mark.slow
 
 
 def test_large_photos_are_answered_in_a_container_of_one_gib(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from tests import rig
 from tests.api.asking import data_events
 from tests.rig.server import wait_until
-from tests.serving.support import ALPHABET, NO_END, complete, effective, hollow, kill_worker, read, real, stream
+from tests.serving.support import ALPHABET, NO_END, complete, effective, hollow, kill_worker, read, real, slow, stream
 
 ENDLESS = {"tokens": 50000, "logit_bias": NO_END, "temperature": 1}
 
@@ -32,6 +32,7 @@ def test_a_killed_or_frozen_worker_is_replaced_with_the_same_settings(server, ha
     assert (server.metric("fallbacks_total"), server.metric("degraded"), len(server.workers())) == (0, 0, 1)
 
 
+@pytest.mark.slow
 def test_stop_strings_and_usage_survive(server):
     chunks = []
     answer = stream(server, stop=["x y"], stream_options={"include_usage": True})
@@ -39,6 +40,7 @@ def test_stop_strings_and_usage_survive(server):
     assert (chunks[-1].usage.prompt_tokens, chunks[-1].usage.completion_tokens) == (52, 25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_tool", [False, True])
 def test_json_and_tool_calls_carry_on_where_they_broke_off(server, as_tool):
     words = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 12, "maxItems": 12}
@@ -65,6 +67,7 @@ def test_json_and_tool_calls_carry_on_where_they_broke_off(server, as_tool):
     assert server.metric("replays_total") == replays + 1
 
 
+@pytest.mark.slow
 def test_reasoning_carries_on_where_it_broke_off(tmp_path):
     messages = [{"role": "user", "content": f"<think>{ALPHABET}</think>Done.\n" * 3}]
     reasoning, content, killed = "", "", None
@@ -78,6 +81,7 @@ def test_reasoning_carries_on_where_it_broke_off(tmp_path):
         assert (reasoning, content, server.metric("replays_total")) == (ALPHABET.strip(), "Done.", 1)
 
 
+@pytest.mark.slow
 def test_a_long_prompt_on_a_slow_cpu_is_no_hang(tmp_path):
     with real(tmp_path, "--hang-seconds=0.5", "-ub=1024") as server:
         assert complete(server, ALPHABET * 30, 1).choices[0].text == " a"
@@ -90,6 +94,7 @@ def test_a_gpu_squeezed_in_mid_answer_loses_nothing(tmp_path):
         assert server.metric("fallbacks_total", cause="runtime_oom") >= 1
 
 
+@pytest.mark.slow
 def test_a_refit_keeps_the_context_that_a_request_needs(tmp_path):
     with hollow(tmp_path, "llama3-8b", "-c=32768", "--kv-type=f16", "-ub=64") as server:
         chunks = stream(server, [5] * 100, tokens=30000, logit_bias=NO_END, temperature=1)
@@ -100,6 +105,7 @@ def test_a_refit_keeps_the_context_that_a_request_needs(tmp_path):
         assert effective(server, "gpu_layers") < 33
 
 
+@pytest.mark.slow
 def test_a_request_that_no_longer_fits_gets_an_error_event(tmp_path):
     with hollow(tmp_path, "llama3-8b", "-c=16384", "--kv-type=f16", "-ngl=-1", "--pin=gpu_layers,kv_type") as server:
         chunks = stream(server, [5] * 8000, **ENDLESS)
@@ -108,6 +114,7 @@ def test_a_request_that_no_longer_fits_gets_an_error_event(tmp_path):
         assert complete(server).usage.completion_tokens == 4
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_come_back_fails_readiness_and_then_exits(tmp_path):
     with hollow(tmp_path, "llama3-8b", "-c=8192", "-ngl=-1", "--strict") as server:
         with pytest.raises(openai.APIError, match="nothing fits"):
@@ -116,6 +123,7 @@ def test_a_worker_that_cannot_come_back_fails_readiness_and_then_exits(tmp_path)
         assert server.process.wait(30) == 1
 
 
+@pytest.mark.slow
 def test_a_reader_that_stalls_gives_up_its_slot_and_misses_nothing(tmp_path):
     tokens = 16000  # with their logprobs, more than the sockets' buffers hold
     body = {"model": "any", "prompt": [5], "max_tokens": tokens, "ignore_eos": True, "logprobs": 20}
@@ -132,7 +140,7 @@ def test_a_reader_that_stalls_gives_up_its_slot_and_misses_nothing(tmp_path):
         assert sum(len(each["tokens"]) for each in logprobs if each) == last["usage"]["completion_tokens"] == tokens
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, slow(signal.SIGHUP)])
 def test_a_stop_signal_fails_readiness_finishes_answers_and_exits_zero(tmp_path, stop):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # a server inherits nohup's wish to ignore it
     begun = threading.Event()
@@ -146,6 +154,7 @@ def test_a_stop_signal_fails_readiness_finishes_answers_and_exits_zero(tmp_path,
         assert server.process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_an_answer_past_the_grace_period_ends_in_an_error(tmp_path):
     with real(tmp_path, "--drain-seconds=0.1") as server:
         with pytest.raises(openai.APIError, match="stopping"):
@@ -153,6 +162,7 @@ def test_an_answer_past_the_grace_period_ends_in_an_error(tmp_path):
         assert server.process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_not_even_a_frozen_worker_outlives_its_front(tmp_path):
     with hollow(tmp_path, "llama3-8b") as server:
         (worker,) = server.workers()
@@ -168,6 +178,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_no_token_of_a_step_that_fails_late_reaches_the_client(tmp_path):
     with real(tmp_path, "-ub=32", mib="2048", knobs={"fault": "late"}) as server:
         assert read(stream(server), lambda: rig.fail_a_step_late(tmp_path)) == (ALPHABET * 3)[:120]

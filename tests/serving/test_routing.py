@@ -12,6 +12,8 @@ from tests.rig.server import serve
 from tests.rig.writer import write_tiny
 from tests.serving.support import complete
 
+pytestmark = pytest.mark.slow
+
 IDS, SMALL = [1, 2, 3], ("-c=512", "-t=1")
 LAST_TOKEN = 3  # a kind of pooling
 

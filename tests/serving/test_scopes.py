@@ -1,8 +1,12 @@
 """Whose cached prefixes a request may use."""
 
+import pytest
+
 from tests import rig
 from tests.rig.server import serve
 from tests.rig.small_models import write_adapter
+
+pytestmark = pytest.mark.slow
 
 PROMPT = [token % 251 for token in range(600)]
 EXACT = "-t=1", "-c=2048", "--kv-type=f32", "-fa=off"

@@ -27,6 +27,7 @@ def configured(folder, *entries):
     return several(folder, f"--config={folder / 'config.toml'}")
 
 
+@pytest.mark.slow
 def test_three_models_take_turns_on_one_card_and_none_is_degraded(tmp_path):
     names = ["llama3-8b", "gemma4-12b", "qwen35-9b-1m"]
     with several(tmp_path, *map(rig.model, names), "-c=65536") as server, ThreadPoolExecutor(5) as pool:
@@ -38,6 +39,7 @@ def test_three_models_take_turns_on_one_card_and_none_is_degraded(tmp_path):
         assert (server.metric("fallbacks_total"), server.metric("replays_total")) == (0, 0)
 
 
+@pytest.mark.slow
 def test_models_that_stay_together_share_the_card(tmp_path):
     with several(tmp_path, rig.model("llama3-8b"), rig.model("qwen35-9b-1m")) as server:
         assert set(states(server).values()) == {"ready"}
@@ -45,6 +47,7 @@ def test_models_that_stay_together_share_the_card(tmp_path):
         assert all(model["effective"]["gpu_layers"] == 33 for model in server.status()["models"])
 
 
+@pytest.mark.slow
 def test_aliases_unknown_names_loading_on_demand_and_unloading(tmp_path):
     entries = (
         ("llama3-8b", 'aliases = ["gpt-4"]\nload = "demand"\nidle_unload = 0.5'),
@@ -72,6 +75,7 @@ def test_a_wrong_estimate_evicts_an_idle_model_before_it_degrades_the_newcomer(t
         assert server.metric("load_attempts_total", outcome="failed") <= 2
 
 
+@pytest.mark.slow
 def test_a_longer_prompt_evicts_an_idle_model_before_it_moves_layers(tmp_path):
     with configured(
         tmp_path, ("llama3-8b", 'id = "a"'), ("llama3-8b", 'id = "b"\ncontext = 32768\nkv_type = "q8_0"')
@@ -82,6 +86,7 @@ def test_a_longer_prompt_evicts_an_idle_model_before_it_moves_layers(tmp_path):
         assert server.metric("gpu_layers", model="a", stage="effective") == 33
 
 
+@pytest.mark.slow
 def test_one_models_failure_leaves_the_others_serving(tmp_path):
     (tmp_path / "broken.gguf").write_bytes(b"GGUF")
     with several(tmp_path, tmp_path / "broken.gguf", rig.model("llama3-8b")) as server:
@@ -90,6 +95,7 @@ def test_one_models_failure_leaves_the_others_serving(tmp_path):
             complete(server, model="broken")
 
 
+@pytest.mark.slow
 def test_a_folders_models_are_served_by_name(tmp_path):
     (tmp_path / "models").mkdir()
     for name in ("tiny-sliding", "tiny-recurrent"):
@@ -101,6 +107,7 @@ def test_a_folders_models_are_served_by_name(tmp_path):
     assert "its path is not valid UTF-8" in server.log()
 
 
+@pytest.mark.slow
 def test_a_request_never_starts_a_download(tmp_path):
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -121,6 +128,7 @@ def test_a_request_never_starts_a_download(tmp_path):
         hub.shutdown()
 
 
+@pytest.mark.slow
 def test_ollamas_models_are_listed_and_served_by_name(tmp_path):
     digest, manifest = "0" * 64, tmp_path / "ollama/manifests/registry.ollama.ai/library/tiny/latest"
     blob = tmp_path / f"ollama/blobs/sha256-{digest}"

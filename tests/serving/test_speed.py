@@ -11,6 +11,8 @@ from tests.cli.support import fitserve
 from tests.rig.server import serve, wait_until
 from tests.serving.support import NO_END, complete, effective, hollow, in_workers, kill_worker, read, real, stream
 
+pytestmark = pytest.mark.slow
+
 ABORT_IN_THE_HEAD = "import os; from fitserve.engine import proof; proof.prove_head = lambda *_: os.abort()"
 
 

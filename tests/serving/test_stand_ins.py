@@ -13,6 +13,8 @@ from tests.rig.small_models import write_bert, write_projector, write_reranker
 from tests.rig.writer import write_hollow
 from tests.serving.support import complete, effective
 
+pytestmark = pytest.mark.slow
+
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 SMALL = "-c=512", "-t=1"
 

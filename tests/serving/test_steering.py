@@ -12,6 +12,8 @@ from tests.rig.server import wait_until
 from tests.rig.story import assert_one_story, serve_truthfully
 from tests.serving.support import ALPHABET, complete, hollow, read, real, steer, stream
 
+pytestmark = pytest.mark.slow
+
 
 def listed(server):
     return [each.id for each in server.client.models.list()]
