@@ -1,5 +1,9 @@
-"""Messages to a prompt, and the model's text back to content, reasoning and tool calls."""
+"""Messages to a prompt, and the model's text back to content, reasoning and tool calls.
 
+Start at `template.py`. A folder imports only those after it: `render/`, `formats/`, `schema/`, `parse/`.
+"""
+
+from fitserve.chat.constraints import answer_grammar
 from fitserve.chat.conversation import (
     FREE_TEXT,
     CallArguments,
@@ -14,11 +18,10 @@ from fitserve.chat.conversation import (
     Tool,
     ToolCall,
 )
-from fitserve.chat.enforcing import answer_grammar
-from fitserve.chat.lark import lark_for_regex
-from fitserve.chat.reply import ReplyParser
+from fitserve.chat.parse.reply import ReplyParser
+from fitserve.chat.parse.text_stream import TextStream, stops_with_control
+from fitserve.chat.schema.tool_grammar import lark_for_regex
 from fitserve.chat.template import ChatTemplate, ReplyFormat, Turn
-from fitserve.chat.text_stream import TextStream, stops_with_control
 
 __all__ = [
     "FREE_TEXT",

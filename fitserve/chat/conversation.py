@@ -1,4 +1,4 @@
-"""What goes into a chat turn, and what comes out of it."""
+"""A conversation in the form that every API is read into, and the deltas that an answer streams as."""
 
 from typing import Any, Literal
 
@@ -36,7 +36,7 @@ class Tool(Struct, frozen=True):
     parameters: Schema = {}
     strict: bool = False  # hold calls to the parameters even when the model is free not to call
     lark: str | None = None  # the grammar of its `FREE_TEXT`
-    listed: bool = True  # otherwise a message has described it, and the start of the prompt stays as it was
+    listed: bool = True  # False if a message has described it, so that the start of the prompt can stay as it was
 
 
 class NamedTool(Struct, frozen=True):
@@ -48,14 +48,14 @@ class Conversation(Struct, frozen=True):
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    schema: Schema | None = None
+    schema: Schema | None = None  # of the response
     strict_schema: bool = False  # refuse it, if a part of it cannot be enforced
     gbnf: str | None = None
     reasoning_effort: str | None = None
     template_kwargs: dict[str, Any] = {}
     continues: bool = False  # the last message is the start of the answer
-    may_prefill: bool = True  # whether the configuration may decide that
-    opens_a_turn: bool = True  # the prompt ends with the start of the assistant's
+    may_prefill: bool = True  # whether the configuration may turn `continues` on
+    opens_a_turn: bool = True  # the template's `add_generation_prompt`
 
 
 class Content(Struct, frozen=True):

@@ -1,24 +1,22 @@
-"""From a conversation to a prompt, a grammar and a parser for the answer."""
+"""Prepare one turn of a chat: the prompt, the grammar that the answer must follow, and the parser that reads it."""
 
 from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from fitserve.chat.constraints import TurnGrammar
 from fitserve.chat.conversation import ChatError, Conversation, NamedTool, Schema, Tool
-from fitserve.chat.dialect import Dialect, learn_dialect
-from fitserve.chat.enforcing import Enforcing
 from fitserve.chat.formats.base import Format
-from fitserve.chat.grammar import Grammar
-from fitserve.chat.markers import Markers
-from fitserve.chat.prompt import RenderedPrompt
-from fitserve.chat.reader import NAME
+from fitserve.chat.formats.reasoning import ReasoningTags, find_reasoning_tags
+from fitserve.chat.parse.markers import Markers
+from fitserve.chat.parse.reply import NAME, Reply, ReplyParser
+from fitserve.chat.render.capabilities import ProbedTemplate, probe_template
 from fitserve.chat.render.named_templates import FORMATS
-from fitserve.chat.reply import Reply, ReplyParser
-from fitserve.chat.schemas import call_schema
-from fitserve.chat.thinking import Thinking, thinking_of
-from fitserve.chat.tidying import as_one_object
-from fitserve.chat.traced import own
+from fitserve.chat.render.prompt import RenderedPrompt
+from fitserve.chat.schema.grammar import GrammarBuilder
+from fitserve.chat.schema.normalize import merge_into_object
+from fitserve.chat.schema.shape import arguments_schema
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
 from fitserve.protocol.tokens import Mark, Part, ReasoningBudget, Text
 
@@ -32,45 +30,45 @@ class ReplyFormat(Struct, frozen=True):
     """How to read the answers to one turn."""
 
     format: Format
-    thinking: Thinking
+    reasoning: ReasoningTags
     tools: Mapping[str, Schema]
 
     def parser(self) -> ReplyParser:
-        """A fresh one for each choice."""
+        """A new parser. Every choice of a request needs its own."""
         reply = Reply(self.tools)
-        return ReplyParser(reply, self.format.read_answer(reply, self.thinking))
+        return ReplyParser(reply, self.format.read_answer(reply, self.reasoning))
 
     def budget(self, tokens: int, message: str) -> ReasoningBudget:
-        return self.format.reasoning_budget(self.thinking, tokens, message)
+        return self.format.reasoning_budget(self.reasoning, tokens, message)
 
 
 class Turn(Struct, frozen=True):
-    parts: list[Part]
+    parts: list[Part]  # the prompt
     grammar: str | None  # in llguidance's Lark dialect
     reply: ReplyFormat
-    marks: list[Mark]  # in visible bytes of the text; only for a model that needs checkpoints
+    marks: list[Mark]  # where to keep checkpoints, in visible bytes of the text; only for a model that needs them
     relaxed: Collection[str] = ()  # the keywords of schemas that the grammar does not enforce
 
 
 class ChatTemplate:
-    """A model's way of chatting. It never changes once made."""
+    """A model's chat template, with what probing it showed. It never changes once made."""
 
     def __init__(self, info: ModelInfo) -> None:
         source = info.chat_template or info.tool_template or ""
-        self._needs_marks = info.shape.sliding or info.shape.recurrent
+        self._needs_checkpoints = info.shape.sliding or info.shape.recurrent
         self._token_ids = info.control_tokens
         self._control_tokens = Markers(info.control_tokens)
-        self._thinking = thinking_of(source, info.control_tokens)
-        self._for_chat = _learn(source, info) if source else NO_TEMPLATE
-        self._for_tools = _learn(info.tool_template, info) if info.tool_template else self._for_chat
+        self._reasoning = find_reasoning_tags(source, info.control_tokens)
+        self._for_chat = _probe(source, info) if source else NO_TEMPLATE
+        self._for_tools = _probe(info.tool_template, info) if info.tool_template else self._for_chat
 
     def facts(self) -> TemplateFacts | None:
-        """None if the model cannot chat."""
+        """What the template supports, or None if the model cannot chat."""
         if isinstance(self._for_chat, str) or isinstance(self._for_tools, str):
             return None
-        answers = self._for_tools.format
-        several_calls = answers.parallel and self._for_tools.several_calls
-        return TemplateFacts(tool_format=answers.name, parallel_calls=several_calls)
+        tool_format = self._for_tools.format
+        parallel_calls = tool_format.parallel and self._for_tools.supports_parallel_calls
+        return TemplateFacts(tool_format=tool_format.name, parallel_calls=parallel_calls)
 
     def prepare(self, conversation: Conversation) -> Turn:
         try:
@@ -80,33 +78,45 @@ class ChatTemplate:
 
     def _prepare(self, conversation: Conversation) -> Turn:
         tools = _offered_tools(conversation)
-        dialect = self._for_tools if tools else self._for_chat
-        if isinstance(dialect, str):
-            raise ChatError(dialect)
-        prompt = RenderedPrompt(dialect, conversation, tools)
+        template = self._for_tools if tools else self._for_chat
+        if isinstance(template, str):
+            raise ChatError(template)
+
+        prompt = RenderedPrompt(template, conversation, tools)
         parts = prompt.parts()
-        ending = parts[-1] if parts else None
-        thinking = self._thinking.after(ending.text if isinstance(ending, Text) and ending.trusted else "")
+        reasoning = self._reasoning.after_prompt(_trusted_ending(parts))
         if conversation.continues:
-            thinking = replace(thinking, possible=False)
-        schemas = {tool.name: call_schema(tool) for tool in tools}
+            reasoning = replace(reasoning, possible=False)
 
-        if dialect.format.writes_one_by_one:
-            schemas = {name: as_one_object(schema) for name, schema in schemas.items()}
-        enforcing = Enforcing(dialect.format, thinking, lambda: Grammar(self._token_ids, self._control_tokens))
-        lark, marks = enforcing.grammar(conversation, schemas), prompt.marks() if self._needs_marks else []
-        return Turn(parts, lark, ReplyFormat(dialect.format, thinking, schemas), marks, enforcing.relaxed)
+        schemas = {tool.name: arguments_schema(tool) for tool in tools}
+        if not template.format.json_arguments:
+            schemas = {name: merge_into_object(schema) for name, schema in schemas.items()}
+        grammar = TurnGrammar(template.format, reasoning, self._new_builder)
+        lark = grammar.build(conversation, schemas)
+
+        marks = prompt.checkpoint_marks() if self._needs_checkpoints else []
+        return Turn(parts, lark, ReplyFormat(template.format, reasoning, schemas), marks, grammar.unenforced)
+
+    def _new_builder(self) -> GrammarBuilder:
+        return GrammarBuilder(self._token_ids, self._control_tokens)
 
 
-def _learn(source: str, info: ModelInfo) -> Dialect | str:
-    """Or what is wrong with the template: a model that cannot chat still serves plain completions."""
+def _probe(source: str, info: ModelInfo) -> ProbedTemplate | str:
+    """The probed template, or what is wrong with it. A model that cannot chat still serves plain completions."""
     try:
-        return learn_dialect(source, {"bos_token": own(info.bos), "eos_token": own(info.eos)})
+        return probe_template(source, bos=info.bos, eos=info.eos)
     except ChatError as error:
         return str(error)
 
 
+def _trusted_ending(parts: list[Part]) -> str:
+    """What the template itself wrote at the end of the prompt."""
+    last = parts[-1] if parts else None
+    return last.text if isinstance(last, Text) and last.trusted else ""
+
+
 def _offered_tools(conversation: Conversation) -> list[Tool]:
+    """Check the tools and `tool_choice`, and return the tools that the model may call."""
     names: set[str] = set()
     for tool in conversation.tools:
         if not tool.name or not NAME.fullmatch(tool.name):

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from fitserve.chat import ChatError, Conversation, NamedTool, Tool
-from fitserve.chat.grammar import json_grammar
-from fitserve.chat.relaxing import relaxed
-from fitserve.chat.tidying import tidied
+from fitserve.chat.schema.grammar import json_grammar
+from fitserve.chat.schema.normalize import normalize
+from fitserve.chat.schema.supported import supported_subset
 from tests.chat.families import FAMILIES, QUESTION, ask, written
 from tests.chat.support import Model, chat_templates, model_of, parse, prompt_of
 
@@ -103,7 +103,7 @@ def test_any_mix_of_keywords_relaxes_to_a_grammar(seed):
         nested = [schema(depth - 1), [schema(depth - 1)], {"a": schema(depth - 1)}] if depth else []
         return {keyword: rng.choice(values + nested * 6) for keyword in rng.sample(keywords, 3)}
 
-    Model(None).matcher(json_grammar(relaxed(tidied(odd := schema(2)))[0]))
+    Model(None).matcher(json_grammar(supported_subset(normalize(odd := schema(2)))[0]))
     for family in ("qwen3.5", "gemma4", "gpt-oss"):
         model = model_of(FAMILIES[family].template)
         model.matcher(model.prepare(ask(tools=[Tool("odd", "", odd)], tool_choice="required")).grammar)

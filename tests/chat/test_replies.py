@@ -5,7 +5,7 @@ import time
 import pytest
 
 from fitserve.chat import Content, Conversation
-from fitserve.chat.grammar import json_grammar
+from fitserve.chat.schema.grammar import json_grammar
 from tests.chat.families import FAMILIES, QUESTION, ask
 from tests.chat.support import Answer, Model, model_of, parse, parse_every_way
 

@@ -153,7 +153,7 @@ def test_broken_schemas_raise_nothing_but_a_chat_error(name, parameters):
         ("{% if %}", "does not compile"),
         ("{{ raise_exception('No users') }}", "No users"),
         ("{{ messages.append(1) }}", "unsafe"),
-        ("{{ bos_token._shadow.upper() }}", "unsafe"),
+        ("{{ bos_token._mask.upper() }}", "unsafe"),
     ],
 )
 def test_a_faulty_template_loads_and_then_says_what_is_wrong(source, reason):

@@ -5,10 +5,9 @@ import re
 from fitserve.chat.formats.base import Format
 from fitserve.chat.formats.deepseek import CALL_BEGIN, DSML, SEPARATOR, DeepSeek, DeepSeekMarkup
 from fitserve.chat.formats.gemma import Gemma
-from fitserve.chat.formats.generic import Generic
 from fitserve.chat.formats.glm import Glm
 from fitserve.chat.formats.harmony import Harmony
-from fitserve.chat.formats.hermes import Hermes
+from fitserve.chat.formats.hermes import Generic, Hermes
 from fitserve.chat.formats.llama3 import Llama3
 from fitserve.chat.formats.mistral import Mistral, MistralList
 from fitserve.chat.formats.qwen_xml import QwenXml
@@ -29,9 +28,10 @@ FORMATS: dict[str, Format] = {
     f'<{DSML}tool_calls><{DSML}invokename="probe">': DeepSeekMarkup("tool_calls"),
     "to=functions.probe<|channel|>commentary": Harmony(),
 }
-GENERIC = Generic()
+GENERIC = Generic()  # for every other template
 
 
-def format_of(rendered_probe: str) -> Format | None:
+def detect_format(rendered_probe: str) -> Format | None:
+    """The format in which a template has written the call to `probe`, if it is a known one."""
     squeezed = re.sub(r"\s", "", rendered_probe)
     return next((found for signature, found in FORMATS.items() if signature in squeezed), None)

@@ -1,4 +1,4 @@
-"""What every tool-call format does alike."""
+"""The interface of a tool-call format: a parser for its answers, and a grammar for them."""
 
 import re
 from abc import ABC, abstractmethod
@@ -8,59 +8,61 @@ from typing import Any
 from msgspec import Struct
 
 from fitserve.chat.conversation import Schema
-from fitserve.chat.grammar import Grammar
-from fitserve.chat.reader import Reading
-from fitserve.chat.reply import Reply
-from fitserve.chat.thinking import Thinking
+from fitserve.chat.formats.reasoning import ReasoningTags
+from fitserve.chat.parse.reply import Reading, Reply
+from fitserve.chat.schema.grammar import GrammarBuilder
 from fitserve.protocol.tokens import ReasoningBudget
 
-Entry = dict[str, Any]  # a message as templates take it
+MessageDict = dict[str, Any]  # a message as templates take it
 
 
-def content_as_reasoning(entry: Entry, field: str) -> Entry:
-    """For templates that have no place for content beside a call."""
-    reasoning = "\n\n".join(filter(None, [entry.get("reasoning_content"), entry["content"]]))
-    return {**entry, "content": "", field: reasoning} if reasoning and "tool_calls" in entry else entry
+def content_as_reasoning(message: MessageDict, field: str) -> MessageDict:
+    """Move the text beside a call into the reasoning, for templates that have no place for it."""
+    if "tool_calls" not in message:
+        return message
+    reasoning = "\n\n".join(filter(None, [message.get("reasoning_content"), message["content"]]))
+    return {**message, "content": "", field: reasoning} if reasoning else message
 
 
-class Demand(Struct, frozen=True):
+class Constraint(Struct, frozen=True):
     """What an answer may be: calls to `tools`, JSON that matches `schema`, or free text that may end in calls."""
 
     tools: Mapping[str, Schema]
-    many: bool
-    schema: Schema | None
-    free_text: bool
+    parallel: bool = False
+    schema: Schema | None = None
+    free_text: bool = False
 
 
 class Format(ABC):
     """How a family of models writes its answers."""
 
     parallel = True  # whether an answer can hold several calls
-    writes_one_by_one = False  # its arguments, which must then be the properties of one object
+    json_arguments = True  # otherwise it writes them one by one, so they must be the properties of one object
     example = ""  # shown to the model where its template cannot describe tools
 
     @property
     def name(self) -> str:
+        """The class's name in snake case, which users see."""
         return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
 
     @abstractmethod
-    def read_answer(self, reply: Reply, thinking: Thinking) -> Reading[None]:
-        """Read to the end of the text."""
+    def read_answer(self, reply: Reply, reasoning: ReasoningTags) -> Reading[None]:
+        """Parse a whole answer, to the end of its text."""
 
     @abstractmethod
-    def answer_rule(self, grammar: Grammar, demand: Demand, thinking: Thinking) -> str:
+    def answer_rule(self, grammar: GrammarBuilder, constraint: Constraint, reasoning: ReasoningTags) -> str:
         """The grammar of a whole answer."""
 
-    def reasoning_budget(self, thinking: Thinking, tokens: int, message: str) -> ReasoningBudget:
-        return ReasoningBudget(tokens, message, thinking.opener, thinking.closer, opened=thinking.opened)
+    def reasoning_budget(self, reasoning: ReasoningTags, tokens: int, message: str) -> ReasoningBudget:
+        return ReasoningBudget(tokens, message, reasoning.opener, reasoning.closer, opened=reasoning.opened)
 
-    def adapt(self, entry: Entry) -> Entry:
-        """A message of the history, as this family's templates need it."""
-        return entry
+    def adapt_message(self, message: MessageDict) -> MessageDict:
+        """Change a message of the history as this family's templates need it."""
+        return message
 
 
 class CallFormat(Format):
-    """Reasoning first, then text in which a marker opens calls."""
+    """The usual kind of format: reasoning first, and then text in which a marker opens calls."""
 
     opener: str
 
@@ -69,11 +71,11 @@ class CallFormat(Format):
         """Read what follows the opener. Whatever is still recorded on return becomes content."""
 
     @abstractmethod
-    def calls_rule(self, grammar: Grammar, demand: Demand) -> str:
+    def calls_rule(self, grammar: GrammarBuilder, constraint: Constraint) -> str:
         """The grammar of what follows the opener."""
 
-    def read_answer(self, reply: Reply, thinking: Thinking) -> Reading[None]:
-        yield from thinking.read(reply)
+    def read_answer(self, reply: Reply, reasoning: ReasoningTags) -> Reading[None]:
+        yield from reasoning.read(reply)
         yield from self.read_text_and_calls(reply)
 
     def read_text_and_calls(self, reply: Reply) -> Reading[None]:
@@ -84,20 +86,20 @@ class CallFormat(Format):
             yield from self.read_calls(reply)
             reply.not_a_call(opener if reply.calls == calls_before else "")
 
-    def answer_rule(self, grammar: Grammar, demand: Demand, thinking: Thinking) -> str:
-        answers = [] if demand.schema is None else [grammar.json(demand.schema)]
-        if demand.free_text:
+    def answer_rule(self, grammar: GrammarBuilder, constraint: Constraint, reasoning: ReasoningTags) -> str:
+        answers = [] if constraint.schema is None else [grammar.json(constraint.schema)]
+        if constraint.free_text:
             answers.append(grammar.text_without(self.opener))
-        if demand.tools:
-            opening = grammar.text_through(self.opener) if demand.free_text else self.opening_rule(grammar)
-            answers.append(f"{opening} {self.calls_rule(grammar, demand)}")
-        return f"{thinking.rule(grammar)} {grammar.either(*answers)}"
+        if constraint.tools:
+            opening = grammar.text_through(self.opener) if constraint.free_text else self.opening_rule(grammar)
+            answers.append(f"{opening} {self.calls_rule(grammar, constraint)}")
+        return f"{reasoning.rule(grammar)} {grammar.either(*answers)}"
 
-    def opening_rule(self, grammar: Grammar) -> str:
+    def opening_rule(self, grammar: GrammarBuilder) -> str:
         return f"{grammar.gap} {grammar.literal(self.opener)}"
 
-    def each_opened(self, grammar: Grammar, demand: Demand, call: str) -> str:
-        """For formats in which every call has an opener of its own."""
+    def repeated_calls_rule(self, grammar: GrammarBuilder, constraint: Constraint, call: str) -> str:
+        """The grammar of one call or several, for formats in which every call has an opener of its own."""
         call = grammar.either(call)
-        more = f"({grammar.gap} {grammar.literal(self.opener)} {call})*" if demand.many else ""
+        more = f"({grammar.gap} {grammar.literal(self.opener)} {call})*" if constraint.parallel else ""
         return f"{call} {more} {grammar.gap}"

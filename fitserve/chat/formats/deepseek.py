@@ -3,12 +3,11 @@
 from abc import abstractmethod
 
 from fitserve.chat.conversation import Schema
-from fitserve.chat.formats.base import CallFormat, Demand
+from fitserve.chat.formats.base import CallFormat, Constraint
 from fitserve.chat.formats.json_calls import read_arguments
 from fitserve.chat.formats.tagged import Tags
-from fitserve.chat.grammar import Grammar
-from fitserve.chat.reader import Reading
-from fitserve.chat.reply import Reply
+from fitserve.chat.parse.reply import Reading, Reply
+from fitserve.chat.schema.grammar import GrammarBuilder
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
 DSML = f"{BAR}DSML{BAR}"
@@ -25,16 +24,18 @@ TAGS = Tags(
 
 
 class Section(CallFormat):
+    """Between `opener` and `closer` stand the calls: `before_name`, a name, `after_name` and the arguments."""
+
     closer: str
     before_name: str
     after_name: str
 
     @abstractmethod
     def read_arguments(self, reply: Reply, name: str) -> Reading[None]:
-        """Read from there to the end of the call."""
+        """Read from after `after_name` to the end of the call."""
 
     @abstractmethod
-    def arguments_rule(self, grammar: Grammar, name: str, schema: Schema) -> str:
+    def arguments_rule(self, grammar: GrammarBuilder, name: str, schema: Schema) -> str:
         """The grammar of what `read_arguments` reads."""
 
     def read_calls(self, reply: Reply) -> Reading[None]:
@@ -48,12 +49,12 @@ class Section(CallFormat):
         if mark and reply.calls:
             reply.stop_recording()
 
-    def calls_rule(self, grammar: Grammar, demand: Demand) -> str:
+    def calls_rule(self, grammar: GrammarBuilder, constraint: Constraint) -> str:
         calls = [
             f"{grammar.literal(self.before_name + name + self.after_name)} {self.arguments_rule(grammar, name, schema)}"
-            for name, schema in demand.tools.items()
+            for name, schema in constraint.tools.items()
         ]
-        repeated = grammar.repeated(grammar.either(*calls), many=demand.many)
+        repeated = grammar.repeated(grammar.either(*calls), many=constraint.parallel)
         return f"{grammar.gap} {repeated} {grammar.gap} {grammar.literal(self.closer)}"
 
 
@@ -75,7 +76,7 @@ class DeepSeek(Section):
         for closer in self._closers:
             yield from reply.skip_to(closer)
 
-    def arguments_rule(self, grammar: Grammar, name: str, schema: Schema) -> str:
+    def arguments_rule(self, grammar: GrammarBuilder, name: str, schema: Schema) -> str:
         return f"{grammar.json(schema)} {grammar.gap} {grammar.spaced(*self._closers)}"
 
 
@@ -86,7 +87,7 @@ class DeepSeekMarkup(Section):
     after_name = '">'
     call_closer = f"</{DSML}invoke>"
 
-    writes_one_by_one = True
+    json_arguments = False
 
     def __init__(self, section: str) -> None:
         self.opener = f"<{DSML}{section}>"
@@ -95,5 +96,5 @@ class DeepSeekMarkup(Section):
     def read_arguments(self, reply: Reply, name: str) -> Reading[None]:
         return TAGS.read(reply, name, self.call_closer)
 
-    def arguments_rule(self, grammar: Grammar, name: str, schema: Schema) -> str:
+    def arguments_rule(self, grammar: GrammarBuilder, name: str, schema: Schema) -> str:
         return f"{TAGS.rule(grammar, name, schema)} {grammar.literal(self.call_closer)}"

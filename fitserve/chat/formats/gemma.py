@@ -2,13 +2,12 @@
 
 import re
 
-from fitserve.chat.formats.base import CallFormat, Demand, Entry, content_as_reasoning
-from fitserve.chat.formats.json_calls import NOT_JSON, decoded, to_json
-from fitserve.chat.grammar import Grammar
-from fitserve.chat.reader import Reading
-from fitserve.chat.reply import Reply
-from fitserve.chat.schemas import Shape
-from fitserve.chat.tidying import required_variants
+from fitserve.chat.formats.base import CallFormat, Constraint, MessageDict, content_as_reasoning
+from fitserve.chat.formats.json_calls import NOT_JSON, parse_json, to_json
+from fitserve.chat.parse.reply import Reading, Reply
+from fitserve.chat.schema.grammar import GrammarBuilder
+from fitserve.chat.schema.normalize import required_variants
+from fitserve.chat.schema.shape import Shape
 
 QUOTE = '<|"|>'
 CLOSER = "<tool_call|>"
@@ -20,11 +19,11 @@ ANY_KIND = ["string", "number", "boolean", "null", "array", "object"]
 
 class Gemma(CallFormat):
     opener = "<|tool_call>"
-    writes_one_by_one = True
+    json_arguments = False
 
-    def adapt(self, entry: Entry) -> Entry:
+    def adapt_message(self, message: MessageDict) -> MessageDict:
         # The template would put text that came with a call after its result, and then fail to open the next turn.
-        return content_as_reasoning(entry, "reasoning_content")
+        return content_as_reasoning(message, "reasoning_content")
 
     def read_calls(self, reply: Reply) -> Reading[None]:
         name = (yield from reply.skip_to("call:")) and (yield from reply.name())
@@ -33,24 +32,25 @@ class Gemma(CallFormat):
             yield from _read_object(reply)
             yield from reply.skip_to(CLOSER)
 
-    def calls_rule(self, grammar: Grammar, demand: Demand) -> str:
+    def calls_rule(self, grammar: GrammarBuilder, constraint: Constraint) -> str:
         calls = [
             f"{grammar.literal(f'call:{name}')} {_value_rule(grammar, Shape(variant, variant))}"
-            for name, schema in demand.tools.items()
+            for name, schema in constraint.tools.items()
             for variant in required_variants(schema)
         ]
-        return self.each_opened(grammar, demand, f"{grammar.either(*calls)} {grammar.literal(CLOSER)}")
+        return self.repeated_calls_rule(grammar, constraint, f"{grammar.either(*calls)} {grammar.literal(CLOSER)}")
 
 
 def _read_object(reply: Reply) -> Reading[None]:
-    """Translate to JSON piece by piece. Plain JSON passes through."""
+    """Translate the arguments to JSON piece by piece. Plain JSON passes through."""
     reply.arguments("{")
-    brackets, previous = ["{"], "{"
+    brackets = ["{"]  # those that are open
+    previous = "{"
     while brackets:
         mark = yield from reply.skip_to(QUOTE, '"', "{", "}", "[", "]", ",", ":")
         if mark == QUOTE:
             reply.arguments('"')
-            if (yield from reply.until(lambda text: reply.arguments(to_json(text)[1:-1]), QUOTE)):
+            if (yield from reply.until(reply.string_argument, QUOTE)):
                 reply.arguments('"')
         elif mark:
             reply.arguments(mark)
@@ -65,12 +65,12 @@ def _read_object(reply: Reply) -> Reading[None]:
             word = (yield from reply.run(BARE_KEY if is_key else BARE_VALUE)).rstrip()
             if not word:
                 return
-            value = NOT_JSON if is_key else decoded(word)
+            value = NOT_JSON if is_key else parse_json(word)
             reply.arguments(to_json(word if value is NOT_JSON else value))
         previous = mark
 
 
-def _value_rule(grammar: Grammar, shape: Shape) -> str:
+def _value_rule(grammar: GrammarBuilder, shape: Shape) -> str:
     def build() -> str:
         known = shape if shape.constraints else shape.child({"type": ANY_KIND})
         return " | ".join(_branch_rule(grammar, branch) for branch in known.branches() or [known])
@@ -78,7 +78,7 @@ def _value_rule(grammar: Grammar, shape: Shape) -> str:
     return grammar.recursive(f"{id(shape.root)} {to_json(shape.schema)}", build)
 
 
-def _branch_rule(grammar: Grammar, shape: Shape) -> str:
+def _branch_rule(grammar: GrammarBuilder, shape: Shape) -> str:
     keywords = shape.keywords
     if not shape.constraints:
         return _value_rule(grammar, shape)
@@ -90,25 +90,37 @@ def _branch_rule(grammar: Grammar, shape: Shape) -> str:
     if shape.is_object:
         return f'"{{" {_members_rule(grammar, shape)} "}}"'
     if shape.is_plain("array", "items", "minItems", "maxItems") and keywords.max_items != 0:
-        item = _value_rule(grammar, shape.child(keywords.items))
-        most = "" if keywords.max_items is None else keywords.max_items - 1
-        more = f'("," {item}){{{max(keywords.min_items - 1, 0)},{most}}}' if most != 0 else ""
-        return f'"[" ({item} {more}){"" if keywords.min_items else "?"} "]"'
+        return _array_rule(grammar, shape)
     as_json = grammar.json(shape.standalone())
     return f'{as_json} | "None"' if shape.is_plain("null") else as_json
 
 
-def _members_rule(grammar: Grammar, shape: Shape) -> str:
+def _array_rule(grammar: GrammarBuilder, shape: Shape) -> str:
+    keywords = shape.keywords
+    item = _value_rule(grammar, shape.child(keywords.items))
+    fewest_more = max(keywords.min_items - 1, 0)
+    most_more = "" if keywords.max_items is None else keywords.max_items - 1
+    more = "" if most_more == 0 else f'("," {item}){{{fewest_more},{most_more}}}'
+    optional = "" if keywords.min_items else "?"
+    return f'"[" ({item} {more}){optional} "]"'
+
+
+def _members_rule(grammar: GrammarBuilder, shape: Shape) -> str:
     keywords = shape.keywords
     if not keywords.properties and keywords.additional_properties is not False:
         member = f"{KEY} {_value_rule(grammar, shape.child(keywords.additional_properties))}"
         return f'({member} ("," {member})*)?'
-    # The template sorts keys, so that is the order the model knows. Built from the last key to the first.
+    # The template sorts keys, so that is the order that the model knows. The rules are built from the last key to the
+    # first. Both stand for the keys from here on: `leading` if none came before, and `following` if one did.
     leading = following = '""'
     for key in sorted(keywords.properties, key=str.lower, reverse=True):
-        spelled = key if BARE_KEY.fullmatch(key) and key.strip() == key != "" else to_json(key)
+        is_bare = key and key == key.strip() and BARE_KEY.fullmatch(key)
+        spelled = key if is_bare else to_json(key)
         member = f"{grammar.literal(spelled + ':')} {_value_rule(grammar, shape.child(keywords.properties[key]))}"
-        optional = key not in keywords.required
-        leading = grammar.either(f"{member} {following}", *[leading] * optional)
-        following = grammar.either(f'"," {member} {following}', *[following] * optional)
+        if key in keywords.required:
+            leading = grammar.either(f"{member} {following}")
+            following = grammar.either(f'"," {member} {following}')
+        else:
+            leading = grammar.either(f"{member} {following}", leading)
+            following = grammar.either(f'"," {member} {following}', following)
     return leading

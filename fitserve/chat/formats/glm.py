@@ -1,10 +1,9 @@
 """`<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>`"""
 
-from fitserve.chat.formats.base import CallFormat, Demand
+from fitserve.chat.formats.base import CallFormat, Constraint
 from fitserve.chat.formats.tagged import Tags
-from fitserve.chat.grammar import Grammar
-from fitserve.chat.reader import Reading
-from fitserve.chat.reply import Reply
+from fitserve.chat.parse.reply import Reading, Reply
+from fitserve.chat.schema.grammar import GrammarBuilder
 
 TAGS = Tags(
     key_opener="<arg_key>",
@@ -18,7 +17,7 @@ CLOSER = "</tool_call>"
 
 class Glm(CallFormat):
     opener = "<tool_call>"
-    writes_one_by_one = True
+    json_arguments = False
 
     def read_calls(self, reply: Reply) -> Reading[None]:
         yield from reply.space()
@@ -28,6 +27,8 @@ class Glm(CallFormat):
             reply.start_call(name)
             yield from TAGS.read(reply, name, CLOSER)
 
-    def calls_rule(self, grammar: Grammar, demand: Demand) -> str:
-        calls = [f"{grammar.literal(name)} {TAGS.rule(grammar, name, schema)}" for name, schema in demand.tools.items()]
-        return self.each_opened(grammar, demand, f"{grammar.either(*calls)} {grammar.literal(CLOSER)}")
+    def calls_rule(self, grammar: GrammarBuilder, constraint: Constraint) -> str:
+        calls = [
+            f"{grammar.literal(name)} {TAGS.rule(grammar, name, schema)}" for name, schema in constraint.tools.items()
+        ]
+        return self.repeated_calls_rule(grammar, constraint, f"{grammar.either(*calls)} {grammar.literal(CLOSER)}")

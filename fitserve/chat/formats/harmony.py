@@ -2,11 +2,10 @@
 
 import re
 
-from fitserve.chat.formats.base import Demand, Entry, Format, content_as_reasoning
-from fitserve.chat.grammar import Grammar
-from fitserve.chat.reader import Reading
-from fitserve.chat.reply import Reply
-from fitserve.chat.thinking import Thinking
+from fitserve.chat.formats.base import Constraint, Format, MessageDict, content_as_reasoning
+from fitserve.chat.formats.reasoning import ReasoningTags
+from fitserve.chat.parse.reply import Reading, Reply
+from fitserve.chat.schema.grammar import GrammarBuilder
 from fitserve.protocol.tokens import ReasoningBudget
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
@@ -17,14 +16,14 @@ HEADER_WORDS = re.compile(r"<\|start\|>\w*|<\|channel\|>\w*")
 class Harmony(Format):
     parallel = False  # a call ends the answer
 
-    def adapt(self, entry: Entry) -> Entry:
+    def adapt_message(self, message: MessageDict) -> MessageDict:
         # Beside a call the template refuses to take both, and writes either as reasoning.
-        return content_as_reasoning(entry, "thinking")
+        return content_as_reasoning(message, "thinking")
 
-    def reasoning_budget(self, thinking: Thinking, tokens: int, message: str) -> ReasoningBudget:
+    def reasoning_budget(self, reasoning: ReasoningTags, tokens: int, message: str) -> ReasoningBudget:
         return ReasoningBudget(tokens, message, f"{CHANNEL}analysis{MESSAGE}", END, next_message=f"{START}assistant")
 
-    def read_answer(self, reply: Reply, thinking: Thinking) -> Reading[None]:
+    def read_answer(self, reply: Reply, reasoning: ReasoningTags) -> Reading[None]:
         while (yield from reply.peek()):
             space = yield from reply.space()
             if opener := (yield from reply.accept(START, CHANNEL, MESSAGE, "to=")):
@@ -33,25 +32,28 @@ class Harmony(Format):
                 reply.content.write(space)
                 yield from reply.until(reply.content.write, END)
 
-    def answer_rule(self, grammar: Grammar, demand: Demand, thinking: Thinking) -> str:
+    def answer_rule(self, grammar: GrammarBuilder, constraint: Constraint, reasoning: ReasoningTags) -> str:
         analysis = f"{grammar.literal(f'{CHANNEL}analysis{MESSAGE}')} {grammar.text_through(END)}"
         kind = f'(" "? {grammar.literal(CONSTRAIN)})? " "? "json"'
         body = f"({kind})? {grammar.literal(MESSAGE)}"
         answers = []
-        if demand.schema is not None:
-            answers.append(f"{grammar.literal(f'{CHANNEL}final')} {body} {grammar.json(demand.schema)}")
-        if demand.free_text:
+        if constraint.schema is not None:
+            answers.append(f"{grammar.literal(f'{CHANNEL}final')} {body} {grammar.json(constraint.schema)}")
+        if constraint.free_text:
             answers.append(f"{grammar.literal(f'{CHANNEL}final{MESSAGE}')} {grammar.text_without(END)}")
         channel = grammar.literal(f"{CHANNEL}commentary")
-        for name, schema in demand.tools.items():
+        for name, schema in constraint.tools.items():
             recipient = f'" " {grammar.literal(f"to=functions.{name}")}'
             answers.append(f"({recipient} {channel} | {channel} {recipient}) {body} {grammar.json(schema)}")
         return f"({analysis} {grammar.literal(f'{START}assistant')})? {grammar.either(*answers)}"
 
 
 def _read_message(reply: Reply, opener: str) -> Reading[None]:
-    rest, complete = ("", MESSAGE) if opener == MESSAGE else (yield from reply.collect(MESSAGE))
-    header = opener + rest
+    """Read one message: its header, which starts with `opener`, and then its body."""
+    header = complete = opener
+    if opener != MESSAGE:
+        rest, complete = yield from reply.collect(MESSAGE)
+        header += rest
     recipient = RECIPIENT.search(header)
     if not complete:
         reply.content.write(header if recipient else HEADER_WORDS.sub("", header))

@@ -1,10 +1,11 @@
-"""`<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>`"""
+"""`<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>`, which is also the generic format."""
 
-from fitserve.chat.formats.base import CallFormat, Demand
+from fitserve.chat.formats.base import CallFormat, Constraint
 from fitserve.chat.formats.json_calls import json_call_rule, read_json_call
-from fitserve.chat.grammar import Grammar
-from fitserve.chat.reader import Reading
-from fitserve.chat.reply import Reply
+from fitserve.chat.parse.reply import Reading, Reply
+from fitserve.chat.schema.grammar import GrammarBuilder
+
+MOST_CALLS = 8  # in one answer of the generic format
 
 
 class Hermes(CallFormat):
@@ -17,6 +18,17 @@ class Hermes(CallFormat):
             reply.not_a_call()
             yield from reply.skip_to(self.closer)
 
-    def calls_rule(self, grammar: Grammar, demand: Demand) -> str:
-        call = json_call_rule(grammar, demand.tools)
-        return self.each_opened(grammar, demand, f"{grammar.gap} {call} {grammar.gap} {grammar.literal(self.closer)}")
+    def calls_rule(self, grammar: GrammarBuilder, constraint: Constraint) -> str:
+        call = json_call_rule(grammar, constraint.tools)
+        return self.repeated_calls_rule(
+            grammar, constraint, f"{grammar.gap} {call} {grammar.gap} {grammar.literal(self.closer)}"
+        )
+
+
+class Generic(Hermes):
+    """For templates that have no tools, or none that we can read. Calls are written into ordinary messages."""
+
+    def repeated_calls_rule(self, grammar: GrammarBuilder, constraint: Constraint, call: str) -> str:
+        """Allow no whitespace after a call: given a new line, an untrained model repeats the call without end."""
+        call = grammar.either(call)
+        return f"{call} ({grammar.literal(self.opener)} {call}){{0,{MOST_CALLS - 1}}}" if constraint.parallel else call

@@ -1,13 +1,12 @@
 """`{"name": "f", "parameters": {"a": 1}}` as the whole answer, or after `<|python_tag|>`."""
 
 from fitserve.chat.conversation import ChatError, Schema
-from fitserve.chat.formats.base import CallFormat, Demand
+from fitserve.chat.formats.base import CallFormat, Constraint
 from fitserve.chat.formats.json_calls import json_call_rule, read_json_call
-from fitserve.chat.grammar import LARK, Grammar
-from fitserve.chat.reader import Reading
-from fitserve.chat.reply import Reply
-from fitserve.chat.schemas import ANY_OBJECT, combined
-from fitserve.chat.thinking import Thinking
+from fitserve.chat.formats.reasoning import ReasoningTags
+from fitserve.chat.parse.reply import Reading, Reply
+from fitserve.chat.schema.grammar import LARK_KEYWORD, GrammarBuilder
+from fitserve.chat.schema.shape import ANY_OBJECT, with_definitions
 
 PROSE = r"/\s*[^{\s](?s:.*)/"  # anything that cannot be taken for a call
 
@@ -16,8 +15,8 @@ class Llama3(CallFormat):
     opener = "<|python_tag|>"
     parallel = False
 
-    def read_answer(self, reply: Reply, thinking: Thinking) -> Reading[None]:
-        yield from thinking.read(reply)
+    def read_answer(self, reply: Reply, reasoning: ReasoningTags) -> Reading[None]:
+        yield from reasoning.read(reply)
         if reply.tools:
             reply.record()
             yield from read_json_call(reply, unmarked=True)
@@ -27,29 +26,34 @@ class Llama3(CallFormat):
     def read_calls(self, reply: Reply) -> Reading[None]:
         yield from read_json_call(reply)
 
-    def answer_rule(self, grammar: Grammar, demand: Demand, thinking: Thinking) -> str:
-        if demand.free_text:
-            call = self.calls_rule(grammar, demand)
-            return f"{thinking.rule(grammar)} ({PROSE} | {PROSE}? {grammar.literal(self.opener)} {call} | {call})"
-        if demand.schema is None or not demand.tools:
-            return super().answer_rule(grammar, demand, thinking)
-        # An answer and a call both begin with a brace, and llguidance can only keep both open within one schema.
-        if any(LARK in schema for schema in demand.tools.values()):
+    def answer_rule(self, grammar: GrammarBuilder, constraint: Constraint, reasoning: ReasoningTags) -> str:
+        if constraint.free_text:
+            call = self.calls_rule(grammar, constraint)
+            return f"{reasoning.rule(grammar)} ({PROSE} | {PROSE}? {grammar.literal(self.opener)} {call} | {call})"
+        if constraint.schema is None or not constraint.tools:
+            return super().answer_rule(grammar, constraint, reasoning)
+        return self._schema_or_call_rule(grammar, constraint, constraint.schema, reasoning)
+
+    def _schema_or_call_rule(
+        self, grammar: GrammarBuilder, constraint: Constraint, response: Schema, reasoning: ReasoningTags
+    ) -> str:
+        """An answer and a call both begin with a brace, and llguidance can keep both open only within one schema."""
+        if any(LARK_KEYWORD in schema for schema in constraint.tools.values()):
             raise ChatError("With this model a tool's grammar cannot go with a response schema. Leave one out.")
         options: list[Schema] = [{"$ref": "#/$defs/answer"}]
-        definitions = {"answer": demand.schema}
-        for index, (name, schema) in enumerate(demand.tools.items()):
+        definitions = {"answer": response}
+        for index, (name, schema) in enumerate(constraint.tools.items()):
             definitions[f"tool{index}"] = schema
             fields = {"name": {"const": name}, "parameters": {"$ref": f"#/$defs/tool{index}"}}
             options.append(
                 {**ANY_OBJECT, "properties": fields, "required": list(fields), "additionalProperties": False}
             )
-        either = grammar.json(combined({"anyOf": options}, definitions))
-        marked = f"{grammar.literal(self.opener)} {self.calls_rule(grammar, demand)}"
-        return f"{thinking.rule(grammar)} ({either} | {marked})"
+        either = grammar.json(with_definitions({"anyOf": options}, definitions))
+        marked = f"{grammar.literal(self.opener)} {self.calls_rule(grammar, constraint)}"
+        return f"{reasoning.rule(grammar)} ({either} | {marked})"
 
-    def opening_rule(self, grammar: Grammar) -> str:
+    def opening_rule(self, grammar: GrammarBuilder) -> str:
         return f"({grammar.literal(self.opener)})?"
 
-    def calls_rule(self, grammar: Grammar, demand: Demand) -> str:
-        return json_call_rule(grammar, demand.tools, key="parameters")
+    def calls_rule(self, grammar: GrammarBuilder, constraint: Constraint) -> str:
+        return json_call_rule(grammar, constraint.tools, key="parameters")

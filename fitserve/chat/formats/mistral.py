@@ -3,17 +3,16 @@
 import hashlib
 import re
 
-from fitserve.chat.formats.base import CallFormat, Demand, Entry
+from fitserve.chat.formats.base import CallFormat, Constraint, MessageDict
 from fitserve.chat.formats.json_calls import json_call_rule, read_arguments, read_json_call
-from fitserve.chat.grammar import Grammar
-from fitserve.chat.reader import Reading
-from fitserve.chat.reply import Reply
+from fitserve.chat.parse.reply import Reading, Reply
+from fitserve.chat.schema.grammar import GrammarBuilder
 
 CALL_ID = "[a-zA-Z0-9]{9}"
 
 
-def _acceptable(call_id: str) -> str:
-    """The templates refuse any other id. A hash keeps calls and results paired, and the prompt cacheable."""
+def _valid_id(call_id: str) -> str:
+    """An id of the one form that templates take. A hash keeps calls and results paired, and the prompt cacheable."""
     return call_id if re.fullmatch(CALL_ID, call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
@@ -23,10 +22,12 @@ class Mistral(CallFormat):
     def __init__(self, *, with_id: bool = False) -> None:
         self._with_id = with_id
 
-    def adapt(self, entry: Entry) -> Entry:
-        if "tool_calls" in entry:
-            return {**entry, "tool_calls": [{**call, "id": _acceptable(call["id"])} for call in entry["tool_calls"]]}
-        return {**entry, "tool_call_id": _acceptable(entry["tool_call_id"])} if entry["role"] == "tool" else entry
+    def adapt_message(self, message: MessageDict) -> MessageDict:
+        if "tool_calls" in message:
+            return {**message, "tool_calls": [{**call, "id": _valid_id(call["id"])} for call in message["tool_calls"]]}
+        if message["role"] == "tool":
+            return {**message, "tool_call_id": _valid_id(message["tool_call_id"])}
+        return message
 
     def read_calls(self, reply: Reply) -> Reading[None]:
         yield from reply.space()
@@ -37,16 +38,18 @@ class Mistral(CallFormat):
             reply.start_call(name)
             yield from read_arguments(reply, self.opener)
 
-    def calls_rule(self, grammar: Grammar, demand: Demand) -> str:
+    def calls_rule(self, grammar: GrammarBuilder, constraint: Constraint) -> str:
         call_id = f"({grammar.literal('[CALL_ID]')} /{CALL_ID}/)?" if self._with_id else ""
         calls = [
             f"{grammar.literal(name)} {call_id} {grammar.literal('[ARGS]')} {grammar.json(schema)}"
-            for name, schema in demand.tools.items()
+            for name, schema in constraint.tools.items()
         ]
-        return self.each_opened(grammar, demand, grammar.either(*calls))
+        return self.repeated_calls_rule(grammar, constraint, grammar.either(*calls))
 
 
 class MistralList(Mistral):
+    """The older format, in which one opener is followed by a JSON list of calls."""
+
     def read_calls(self, reply: Reply) -> Reading[None]:
         mark = yield from reply.skip_to("[")
         while mark in ("[", ",") and (yield from read_json_call(reply)):
@@ -54,7 +57,7 @@ class MistralList(Mistral):
             mark = yield from reply.skip_to(",", "]")
             reply.record()
 
-    def calls_rule(self, grammar: Grammar, demand: Demand) -> str:
+    def calls_rule(self, grammar: GrammarBuilder, constraint: Constraint) -> str:
         id_key = grammar.spaced(",", '"id":')
-        call = json_call_rule(grammar, demand.tools, extra=f'({id_key} {grammar.gap} /"{CALL_ID}"/)?')
-        return f'{grammar.gap} "[" {grammar.repeated(call, many=demand.many, separator=",")} "]"'
+        call = json_call_rule(grammar, constraint.tools, extra=f'({id_key} {grammar.gap} /"{CALL_ID}"/)?')
+        return f'{grammar.gap} "[" {grammar.repeated(call, many=constraint.parallel, separator=",")} "]"'

@@ -1,4 +1,4 @@
-"""Make a chat template of the one in an Ollama manifest, which is in Go's template language."""
+"""Translate the template of an Ollama manifest, which is in Go's template language, to Jinja."""
 
 import re
 from collections.abc import Container
@@ -19,12 +19,12 @@ FIRST_SYSTEM = "{% set system = messages[0].content if loop.index0 == 1 and mess
 
 
 def is_a_format(source: str) -> bool:
-    """Ollama gives a model without one the bare prompt."""
+    """Whether the template adds anything. Ollama gives a model that has no format the bare prompt."""
     return source.replace(" ", "").strip() not in ("", "{{.Prompt}}")
 
 
 def as_jinja(source: str, special_tokens: Container[str]) -> str | None:
-    """None if it can be neither translated nor recognised."""
+    """The template translated, or the named one that its markers show. None if it is neither."""
     if len(source) <= LONGEST and (translated := _translate_one_turn(source)):
         return translated
     name = name_shown_by(source, special_tokens)
@@ -32,14 +32,17 @@ def as_jinja(source: str, special_tokens: Container[str]) -> str | None:
 
 
 def _translate_one_turn(source: str) -> str | None:
-    """For the kind that shows a system prompt, a prompt and a response, and that Ollama repeats for each turn."""
+    """Translate the kind that shows a system prompt, a prompt and a response, and that Ollama repeats every turn."""
     pieces = ACTION.split(source)
-    texts, actions = pieces[::2], [" ".join(action.split()) for action in pieces[1::2]]
+    texts = pieces[::2]
+    actions = [" ".join(action.split()) for action in pieces[1::2]]
     if ".Response" not in actions:
-        texts, actions = [*texts, ""], [*actions, ".Response"]
+        actions.append(".Response")
+        texts.append("")
     *before, last = actions
     is_balanced = sum(action.startswith("if ") for action in before) == before.count("end")
-    if last != ".Response" or ".Prompt" not in before or not is_balanced or set(before) - BEFORE_RESPONSE.keys():
+    is_understood = all(action in BEFORE_RESPONSE for action in before)
+    if not (is_balanced and is_understood and ".Prompt" in before and last == ".Response"):
         return None
     question = literal(texts[0])
     for action, text in zip(before, texts[1:], strict=False):

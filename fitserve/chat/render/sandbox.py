@@ -1,4 +1,4 @@
-"""Run a Hugging Face chat template in jinja2's sandbox, tracing which text is the template's own."""
+"""Run a Hugging Face chat template in jinja2's sandbox, keeping track of which text is the template's own."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from fitserve.chat.conversation import ChatError
-from fitserve.chat.traced import concat, own, retrace, shadow_of, shadow_of_value
+from fitserve.chat.render.trusted_text import concat, mask_of, mask_of_argument, trusted, with_formatted_mask
 
 
 class GenerationTag(Extension):
@@ -26,26 +26,27 @@ class GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class TracingSandbox(ImmutableSandboxedEnvironment):
+class TrackingSandbox(ImmutableSandboxedEnvironment):
+    """Joins and formats strings so that their characters keep their trust."""
+
     concat = staticmethod(concat)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
         format_text = super().wrap_str_format(value)
         if format_text is None:
             return None
-        format_shadow: Any = super().wrap_str_format(str.__str__(shadow_of(value.__self__)).format)
+        format_mask: Any = super().wrap_str_format(str.__str__(mask_of(value.__self__)).format)
 
         def format_both(*values: Any, **named: Any) -> str:
-            shadows = {name: shadow_of_value(item) for name, item in named.items()}
-            return retrace(
-                format_text(*values, **named), lambda: format_shadow(*map(shadow_of_value, values), **shadows)
-            )
+            masks = [mask_of_argument(item) for item in values]
+            named_masks = {name: mask_of_argument(item) for name, item in named.items()}
+            return with_formatted_mask(format_text(*values, **named), lambda: format_mask(*masks, **named_masks))
 
         return format_both
 
 
-class TraceLiterals(NodeTransformer):
-    """Turns a template's strings into variables, because compiled constants can only be plain."""
+class TrustLiterals(NodeTransformer):
+    """Turns a template's strings into trusted variables, because a compiled constant can only be a plain `str`."""
 
     def __init__(self) -> None:
         self.literals: dict[str, str] = {}
@@ -57,12 +58,13 @@ class TraceLiterals(NodeTransformer):
         return self._variable(node.data, node)
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Expr:
+        """Turn `a ~ b` into `[a, b] | join`, which is tracked."""
         self.generic_visit(node)
         return nodes.Filter(nodes.List(node.nodes), "join", [], [], None, None, lineno=node.lineno)
 
     def _variable(self, text: str, node: nodes.Node) -> nodes.Name:
         name = f"_literal_{len(self.literals)}"
-        self.literals[name] = own(text)
+        self.literals[name] = trusted(text)
         return nodes.Name(name, "load", lineno=node.lineno)
 
 
@@ -86,7 +88,7 @@ def _replace(text: Any, old: Any, new: Any, count: int | None = None) -> str:
 
 
 HELPERS = {"raise_exception": _raise_exception, "strftime_now": lambda layout: datetime.now().strftime(layout)}
-SANDBOX = TracingSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag])
+SANDBOX = TrackingSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag])
 SANDBOX.globals.update(HELPERS)
 # jinja2's `safe` would make later concatenations escape HTML.
 SANDBOX.filters.update(
@@ -96,15 +98,16 @@ SANDBOX.filters.update(
 
 class SandboxedTemplate:
     def __init__(self, source: str) -> None:
-        tracer = TraceLiterals()
+        transformer = TrustLiterals()
         try:
-            self._template = SANDBOX.from_string(tracer.visit(SANDBOX.parse(source)).set_environment(SANDBOX))
+            tree = transformer.visit(SANDBOX.parse(source))
+            self._template = SANDBOX.from_string(tree.set_environment(SANDBOX))
         except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
             raise ChatError(
                 f"The model's chat template does not compile (line {getattr(error, 'lineno', 1)}: {error}). "
                 "Give the model another template in the configuration."
             ) from error
-        self._literals = tracer.literals
+        self._literals = transformer.literals
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:

@@ -8,7 +8,7 @@ WHOLE = ""  # the key under which a trie node says that a marker ends there
 
 
 class Markers:
-    """The cost of a search does not depend on how many markers there are."""
+    """A set of strings in a trie, so that a search costs the same however many there are."""
 
     def __init__(self, markers: Iterable[str] = ()) -> None:
         self._trie: Trie = {}
@@ -24,18 +24,22 @@ class Markers:
 
     def match(self, text: str, start: int, *, final: bool) -> str | None:
         """The longest marker at `start`, "" if there is none, or None if only more text can tell."""
-        node, end = self._trie, start
+        node = self._trie
+        end = start
         for position in range(start, len(text)):
             if text[position] not in node:
                 return text[start:end]
             node = node[text[position]]
             if WHOLE in node:
                 end = position + 1
-        can_grow = len(node) > (WHOLE in node)
+        can_grow = any(key != WHOLE for key in node)
         return None if can_grow and not final else text[start:end]
 
     def find(self, text: str, start: int = 0, *, final: bool) -> tuple[int, str | None]:
-        """Where the first marker is, and which. Without one: how far the text is surely free of them, and None."""
+        """The position of the first marker, and that marker.
+
+        If there is none yet, the position up to which the text is surely free of markers, and None.
+        """
         for candidate in self._first_character.finditer(text, start):
             marker = self.match(text, candidate.start(), final=final)
             if marker != "":
@@ -48,10 +52,12 @@ class MarkerRemover:
 
     def __init__(self, markers: Markers) -> None:
         self._markers = markers
-        self._held = ""
+        self._held = ""  # what may be the start of a marker
 
     def push(self, text: str, *, final: bool = False) -> str:
-        text, kept, position = self._held + text, [], 0
+        text = self._held + text
+        kept = []
+        position = 0
         while True:
             start, marker = self._markers.find(text, position, final=final)
             kept.append(text[position:start])

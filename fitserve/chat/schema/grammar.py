@@ -3,21 +3,28 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 
 from fitserve.chat.conversation import FREE_TEXT, Schema
-from fitserve.chat.lark import Lark
-from fitserve.chat.markers import Markers
-from fitserve.chat.quoted_regex import quoted
+from fitserve.chat.parse.markers import Markers
+from fitserve.chat.schema.tool_grammar import ToolGrammar, escape_for_json
 
 # Room to indent, but no run of whitespace that a small model could loop in.
 JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 GAP = r"/[ \n]{1,4}/"
-LARK = "x-lark"  # our keyword for the grammar of a custom tool's text
+LARK_KEYWORD = "x-lark"  # our keyword for the grammar of a custom tool's text
 
 
 def json_grammar(schema: Schema) -> str:
     return f"start: {_json(schema)}\n"
+
+
+@lru_cache(maxsize=256)
+def grammar_error(grammar: str) -> str:
+    """Why llguidance refuses a grammar, or "" if it does not."""
+    from llguidance import LLMatcher  # native code, which only an intake process runs on a client's schema
+
+    return LLMatcher.validate_grammar(grammar)
 
 
 def _json(schema: Schema) -> str:
@@ -25,11 +32,15 @@ def _json(schema: Schema) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": JSON_OPTIONS})
 
 
-def _quoted(text: str) -> str:
+def _string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-class Grammar:
+def _is_token(piece: str) -> bool:
+    return piece.startswith("<[")
+
+
+class GrammarBuilder:
     """Collects rules. Each method returns a Lark expression to build on."""
 
     def __init__(self, token_ids: Mapping[str, int], control_tokens: Markers) -> None:
@@ -37,7 +48,7 @@ class Grammar:
         self._control_tokens = control_tokens
         self._names: dict[str, str] = {}
         self._lines: list[str] = []
-        self.gap = self._define("TEXT", GAP) + "?"
+        self.gap = self._define("TEXT", GAP) + "?"  # a little optional whitespace
 
     def finish(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines, ""])
@@ -53,18 +64,21 @@ class Grammar:
         return self._names[key]
 
     def json(self, schema: Schema) -> str:
-        if isinstance(source := schema.get(LARK), str):
+        """JSON that matches the schema. For a custom tool, that is an object with its text in one string."""
+        if isinstance(source := schema.get(LARK_KEYWORD), str):
             key = self.spaced("{", f'"{FREE_TEXT}":')
-            return self.either(f'{key} {self.gap} {self._in_quotes(Lark(source))} {self.gap} "}}"')
+            return self.either(f'{key} {self.gap} {self._in_quotes(ToolGrammar(source))} {self.gap} "}}"')
         return self._define("rule", _json(schema))
 
     def nested(self, lark: str) -> str:
         return self._define("rule", f"%lark {{\n{lark}\n}}")
 
     def literal(self, text: str) -> str:
+        """Exactly this text, with its control tokens as tokens."""
         return " ".join(self._pieces(text)) or '""'
 
     def spaced(self, *texts: str) -> str:
+        """These literals, with optional whitespace between them."""
         return f" {self.gap} ".join(map(self.literal, texts))
 
     def repeated(self, item: str, *, many: bool, separator: str = "") -> str:
@@ -78,7 +92,7 @@ class Grammar:
     def text_through(self, marker: str, shortest: int = 0, longest: int | None = None) -> str:
         """Any text, and then the marker for the first time."""
         first, *rest = pieces = self._pieces(marker)
-        if not first.startswith("<["):
+        if not _is_token(first):
             # The lexer never backtracks, so the text and the marker's plain start must be one terminal.
             body = self._free_text(marker.strip(), shortest, longest)
             return " ".join([self._define("TEXT", f"({body}) {first}"), *rest])
@@ -89,43 +103,51 @@ class Grammar:
 
     def lark_through(self, source: str, marker: str) -> str:
         """A text of this grammar, and then the marker."""
-        lark, (first, *rest) = Lark(source), self._pieces(marker)
+        lark = ToolGrammar(source)
+        first, *rest = self._pieces(marker)
         if not lark.is_regular:  # its last terminal may take the whitespace that pads the marker
             closers = self.either(self.literal(marker), self.literal(marker.lstrip()))
             return f"{self._define('rule', lark.nested())} {closers}"
         text = f"{self._terminal(lark, str)} & {self._free_text(marker.strip(), 0, None)}"
-        if first.startswith("<["):
+        if _is_token(first):
             return " ".join([self._define("TEXT", text), first, *rest])
         return " ".join([self._define("TEXT", f"({text}) {first}"), *rest])
 
-    def _in_quotes(self, lark: Lark) -> str:
-        quote = _quoted('"')
+    def _in_quotes(self, lark: ToolGrammar) -> str:
+        quote = _string('"')
         if lark.is_regular:
-            return self._define("TEXT", f"{quote} {self._terminal(lark, quoted)} {quote}")
-        return f"{quote} {self._define('rule', lark.nested(partial(quoted, among_others=True)))} {quote}"
+            return self._define("TEXT", f"{quote} {self._terminal(lark, escape_for_json)} {quote}")
+        return f"{quote} {self._define('rule', lark.nested(partial(escape_for_json, one_of_several=True)))} {quote}"
 
-    def _terminal(self, lark: Lark, respell: Callable[[str], str]) -> str:
+    def _terminal(self, lark: ToolGrammar, respell: Callable[[str], str]) -> str:
         prefix = f"LARK_{len(self._lines)}"
         self._lines.append(lark.as_terminals(prefix, respell))
         return f"{prefix}_0"
 
     def _free_text(self, marker: str, shortest: int, longest: int | None) -> str:
-        """A control token is ruled out as spelled-out text too, because a parser cannot tell the two apart."""
+        """Text of a length in this range that does not hold the marker.
+
+        A control token is ruled out as spelled-out text too, because the parser cannot tell the two apart.
+        """
         spelled = re.sub(r"[\\/.+*?()|\[\]{}^$]", r"\\\g<0>", marker).replace("\n", r"\n")
-        return f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/ & ~/(?s:.*){spelled}(?s:.*)/"
+        length = f"{shortest},{'' if longest is None else longest}"
+        return f"/(?s:.{{{length}}})/ & ~/(?s:.*){spelled}(?s:.*)/"
 
     def _pieces(self, text: str) -> list[str]:
-        pieces, position = [], 0
+        """Cut text into Lark strings and the ids of control tokens."""
+        pieces = []
+        position = 0
         while position < len(text):
             start, token = self._control_tokens.find(text, position, final=True)
             if start > position:
-                pieces.append(_quoted(text[position:start]))
+                pieces.append(_string(text[position:start]))
             if token:
                 pieces.append(f"<[{self._token_ids[token]}]>")
             position = start + len(token or "")
         return pieces
 
     def _define(self, kind: str, body: str) -> str:
+        """Name an expression, once. Lark takes a `kind` in capitals for a terminal."""
         if body not in self._names:
             self._names[body] = f"{kind}_{len(self._names)}"
             self._lines.append(f"{self._names[body]}: {body}")

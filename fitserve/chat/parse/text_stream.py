@@ -1,17 +1,17 @@
-"""Tokens to text that is safe to send."""
+"""Turn tokens into text that is safe to stream, and find stop strings in it."""
 
 import codecs
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import compress
 
-from fitserve.chat.markers import Markers
+from fitserve.chat.parse.markers import Markers
 from fitserve.protocol.tokens import Token
 
 
 @lru_cache(maxsize=2)
 def _markers_of(stops: tuple[str, ...]) -> Markers:
-    """Shared by the choices of a request, since long stop strings make a trie of megabytes."""
+    """The choices of a request share one trie, since long stop strings make it megabytes large."""
     return Markers(stops)
 
 
@@ -27,11 +27,11 @@ class TextStream:
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._visible = _StopFinder(tuple(stops))
         self._with_control = _StopFinder(tuple(control_stops)) if control_stops and not keep_control else None
-        self._shown: list[bool] = []  # for each character that `_with_control` holds back
+        self._shown: list[bool] = []  # whether to show each character that `_with_control` holds back
 
     @property
     def stopped(self) -> str | None:
-        """By this stop string."""
+        """The stop string that ended the text, if one has."""
         return self._visible.stopped or (self._with_control.stopped if self._with_control else None)
 
     def push(self, token: Token) -> str:
@@ -43,10 +43,12 @@ class TextStream:
         text = token.piece.decode(errors="replace") if is_hidden else self._decode(token.piece)
         self._shown += [not is_hidden] * len(text)
         released = self._visible.push(self._without_control(self._with_control.push(text)))
-        return released + self._visible.flush() if self._with_control.stopped else released
+        if self._with_control.stopped:
+            released += self._visible.flush()
+        return released
 
     def flush(self) -> str:
-        """What was held back, once no more tokens will come."""
+        """Release what was held back, once no more tokens will come."""
         if self.stopped:
             return ""
         held = self._without_control(self._with_control.flush()) if self._with_control else ""
@@ -58,9 +60,12 @@ class TextStream:
 
 
 class _StopFinder:
+    """Passes text on up to the first stop string, and holds back what may be the start of one."""
+
     def __init__(self, stops: tuple[str, ...]) -> None:
         self.stopped: str | None = None
-        self._stops, self._markers = stops, _markers_of(stops)
+        self._stops = stops
+        self._markers = _markers_of(stops)
         self._held = ""
 
     def push(self, new: str) -> str:
@@ -68,9 +73,12 @@ class _StopFinder:
             return new
         text = self._held + new
         safe, _ = self._markers.find(text, final=False)
-        if safe < len(text) and (found := [(at, stop) for stop in self._stops if (at := text.find(stop, safe)) >= 0]):
-            (end, self.stopped), self._held = min(found), ""
-            return text[:end]
+        if safe < len(text):
+            found = [(position, stop) for stop in self._stops if (position := text.find(stop, safe)) >= 0]
+            if found:
+                end, self.stopped = min(found)
+                self._held = ""
+                return text[:end]
         self._held = text[safe:]
         return text[:safe]
 
@@ -80,7 +88,9 @@ class _StopFinder:
 
 
 def stops_with_control(stops: Sequence[str], control_tokens: Collection[str]) -> list[str]:
-    """Those that hold a whole control token. Any other, such as "start", must not match a part of one."""
+    """The stop strings that hold a whole control token. Any other, such as "start", must not match a part of one."""
+    if not stops:
+        return []
     together = "\0".join(stops)
-    present = [token for token in control_tokens if token in together] if stops else []
+    present = [token for token in control_tokens if token in together]
     return [stop for stop in stops if any(token in stop for token in present)]

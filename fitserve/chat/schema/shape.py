@@ -1,4 +1,4 @@
-"""Look into a tool's JSON Schema, for the formats that do not write arguments as JSON."""
+"""The schema of a tool's arguments, and a view into it for the formats that do not write arguments as JSON."""
 
 import json
 from collections.abc import Mapping
@@ -8,14 +8,13 @@ import msgspec
 from msgspec import Struct
 
 from fitserve.chat.conversation import ChatError, Schema, Tool
-from fitserve.chat.grammar import LARK, Grammar
-from fitserve.chat.lark import Lark
-from fitserve.chat.relaxing import problem_of
-from fitserve.chat.tidying import tidied
+from fitserve.chat.schema.grammar import LARK_KEYWORD, GrammarBuilder, grammar_error
+from fitserve.chat.schema.normalize import normalize, without
+from fitserve.chat.schema.tool_grammar import ToolGrammar
 
 ANY_OBJECT: Schema = {"type": "object"}
 OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
-CONSTRAINTS = OBJECT_KEYWORDS | {
+CONSTRAINING_KEYWORDS = OBJECT_KEYWORDS | {
     *("$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const"),
     *("minLength", "maxLength", "pattern", "format"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
@@ -30,7 +29,7 @@ class Keywords(Struct, rename="camel"):
     enum: list[Any] | None = None
     any_of: list[Schema | bool] = []
     ref: str = msgspec.field(default="", name="$ref")
-    lark: str = msgspec.field(default="", name=LARK)
+    lark: str = msgspec.field(default="", name=LARK_KEYWORD)
     min_length: int = 0
     max_length: int | None = None
     items: Schema | bool = True
@@ -45,18 +44,22 @@ class Shape:
     """A part of a schema. Whatever it does not understand is left for llguidance to enforce as JSON."""
 
     def __init__(self, schema: Schema | bool, root: Schema) -> None:
-        self.schema = schema if isinstance(schema, dict) else {} if schema else {"enum": []}
+        if not isinstance(schema, dict):
+            schema = {} if schema else {"enum": []}  # `true` allows anything, and `false` nothing
+        self.schema: Schema = schema
         self.root = root
-        self.constraints = CONSTRAINTS & self.schema.keys()
+        self.constraints = CONSTRAINING_KEYWORDS & self.schema.keys()
         try:
             self.keywords = msgspec.convert(self.schema, Keywords)
         except msgspec.ValidationError:
-            self.keywords, self.constraints = Keywords(), self.constraints | {"a malformed keyword"}
+            self.keywords = Keywords()
+            self.constraints |= {"a malformed keyword"}
 
     def child(self, schema: Schema | bool) -> "Shape":
         return Shape(schema, self.root)
 
     def is_plain(self, kind: str, *keywords: str) -> bool:
+        """Whether it is of this type, and is constrained by no other keywords than these."""
         return self.keywords.type == kind and self.constraints <= {"type", *keywords}
 
     @property
@@ -65,8 +68,8 @@ class Shape:
 
     @property
     def is_object(self) -> bool:
-        listed = self.keywords.properties.keys() >= set(self.keywords.required)
-        return listed and self.is_plain("object", *OBJECT_KEYWORDS)
+        declares_required = self.keywords.properties.keys() >= set(self.keywords.required)
+        return declares_required and self.is_plain("object", *OBJECT_KEYWORDS)
 
     @property
     def choices(self) -> list[Any]:
@@ -76,11 +79,15 @@ class Shape:
         values = self.keywords.enum or ([self.schema["const"]] if "const" in self.schema else [])
         if self.keywords.type is None:
             return values
-        return [value for value in values if isinstance(value, str)] if self.keywords.type == "string" else []
+        if self.keywords.type == "string":
+            return [value for value in values if isinstance(value, str)]
+        return []
 
     def branches(self) -> list["Shape"]:
         """The alternatives that references, `anyOf` and lists of types stand for."""
-        branches, followed, unseen = [], set(), [self]
+        branches = []
+        followed: set[str] = set()
+        unseen = [self]
         while unseen:  # a chain of references can be longer than Python's stack
             shape = unseen.pop()
             options = shape._options()
@@ -102,8 +109,8 @@ class Shape:
             return [self._narrowed(kind) for kind in dict.fromkeys(self.keywords.type) if self._may_be(kind)]
         return None
 
-    def text_rule(self, grammar: Grammar, closer: str) -> str:
-        """For a string that stands bare."""
+    def text_rule(self, grammar: GrammarBuilder, closer: str) -> str:
+        """The grammar of a string without quotes, and of the marker that ends it."""
         if self.keywords.lark:
             return grammar.lark_through(self.keywords.lark, closer)
         return grammar.text_through(closer, self.keywords.min_length, self.keywords.max_length)
@@ -112,13 +119,15 @@ class Shape:
         """This part as a schema of its own, whose references still find their targets."""
         if self.schema is self.root or '"$ref"' not in json.dumps(self.schema):
             return self.schema
-        return combined(_moved(self.schema, "root"), {"root": self.root})
+        return with_definitions(_as_definition(self.schema, "root"), {"root": self.root})
 
     def _may_be(self, kind: str) -> bool:
         return kind != "null" or self.keywords.enum is None or None in self.keywords.enum
 
     def _narrowed(self, kind: str) -> Schema:
-        return {"type": kind} if kind == "null" and "const" not in self.schema else {**self.schema, "type": kind}
+        if kind == "null" and "const" not in self.schema:
+            return {"type": "null"}
+        return {**self.schema, "type": kind}
 
     def _target(self) -> Schema | None:
         origin, *path = self.keywords.ref.split("/")
@@ -128,35 +137,38 @@ class Shape:
         return target if isinstance(target, dict) else None
 
 
-def combined(outer: Schema, definitions: Mapping[str, Schema]) -> Schema:
-    """`outer`, which can refer to each of some whole schemas as `#/$defs/NAME`."""
-    return {**outer, "$defs": {name: _moved(schema, name) for name, schema in definitions.items()}}
+def with_definitions(outer: Schema, definitions: Mapping[str, Schema]) -> Schema:
+    """Add whole schemas to `outer`, which can then refer to them as `#/$defs/NAME`."""
+    return {**outer, "$defs": {name: _as_definition(schema, name) for name, schema in definitions.items()}}
 
 
-def _moved(schema: Schema, name: str) -> Schema:
-    inner = {keyword: value for keyword, value in schema.items() if keyword not in ("$id", "$schema", "x-guidance")}
+def _as_definition(schema: Schema, name: str) -> Schema:
+    inner = without(schema, "$id", "$schema", "x-guidance")
     moved: Schema = json.loads(json.dumps(inner).replace('"$ref": "#', f'"$ref": "#/$defs/{name}'))
     return moved
 
 
-def arguments_schema(parameters: Schema) -> Schema:
-    """What a call must match. Where a tool lists its parameters, the model may not invent more."""
-    schema = {**ANY_OBJECT, **parameters} if "$ref" not in parameters else parameters
-    if (not parameters or "properties" in parameters) and Shape(schema, schema).is_object:
-        return {"additionalProperties": False, **schema}
-    return schema
-
-
-def call_schema(tool: Tool) -> Schema:
-    schema = arguments_schema(tidied(tool.parameters))
+def arguments_schema(tool: Tool) -> Schema:
+    """What the arguments of a call must match. Where a tool lists its parameters, the model may not invent more."""
+    parameters: Schema = normalize(tool.parameters)
+    schema = parameters if "$ref" in parameters else ANY_OBJECT | parameters
+    lists_parameters = not parameters or "properties" in parameters
+    if lists_parameters and Shape(schema, schema).is_object:
+        schema = {"additionalProperties": False, **schema}
     if tool.lark is None:
         return schema
+
+    _check_tool_grammar(tool.name, tool.lark)
+    # JSON formats look for the grammar on the whole schema, and the others on its one parameter.
+    properties = {name: {**value, LARK_KEYWORD: tool.lark} for name, value in schema["properties"].items()}
+    return {**schema, "properties": properties, LARK_KEYWORD: tool.lark}
+
+
+def _check_tool_grammar(name: str, source: str) -> None:
     try:
-        Lark(tool.lark)
-        if problem := problem_of(tool.lark):
-            raise ChatError(" ".join(problem.split())[:300])
+        ToolGrammar(source)
+        problem = " ".join(grammar_error(source).split())[:300]
     except ChatError as error:
-        raise ChatError(f"The grammar of the tool {tool.name!r} cannot be enforced: {error}") from None
-    # JSON formats look for it on the whole, and the others on the one parameter.
-    properties = {name: {**each, LARK: tool.lark} for name, each in schema["properties"].items()}
-    return {**schema, "properties": properties, LARK: tool.lark}
+        problem = str(error)
+    if problem:
+        raise ChatError(f"The grammar of the tool {name!r} cannot be enforced: {problem}")
