@@ -244,7 +244,7 @@ class Worker:
                 return self._catch_up(time.monotonic() + call.seconds)
             case m.StartHead():
                 return m.Measured(memory=self._model.start_head())
-            case m.ProveGuesses():
+            case m.ProveDrafts():
                 return m.Measured(memory=self._model.prove_guesses())
             case m.Embed():
                 if self._model.context is None:

@@ -111,7 +111,7 @@ class Speeds:
             self._corrections[places(shape, plan.settings)] = self._stored[known] or Correction()
 
     def note(self, tally: m.Tally, settings: Settings, facts: WorkerFacts) -> None:
-        self.guessed.update(tally.guessed)
+        self.guessed.update(tally.drafted)
         self.accepted.update(tally.accepted)
         kept, meter = 0.5 ** (tally.seconds / HALF_LIFE_SECONDS), self.meter(facts)
         self._tokens, self._seconds = self._tokens * kept + tally.tokens, self._seconds * kept + tally.seconds

@@ -172,8 +172,8 @@ class StartHead(Call):
     """Like the next, apart from `Load`, so that an abort is known to be its doing."""
 
 
-class ProveGuesses(Call):
-    pass
+class ProveDrafts(Call):
+    """Compute the step with the most draft tokens, which can need more memory than any other."""
 
 
 class Unload(Call):
@@ -296,15 +296,15 @@ class Progress(Struct, array_like=True):
 
 
 class Tally(Struct, kw_only=True):
-    """Since the last one."""
+    """The counts and times of speculative decoding since the last tally."""
 
-    guessed: dict[str, int]  # by source
+    drafted: dict[str, int]  # draft tokens, by source
     accepted: dict[str, int]
-    # Of steps that wrote one answer alone:
+    # Of steps that decoded one answer alone:
     tokens: int = 0
     seconds: float = 0.0
     depth: int = 0
-    step_seconds: float | None = None  # without guesses
+    step_seconds: float | None = None  # without draft tokens
     head_gain: float | None = None
 
 
@@ -326,7 +326,7 @@ class Notice(Struct, tag=True):
 
 AboutDevices = Start | Touch | Survey | Probe | Fill | OfferDevices
 AboutPlans = Open | TryHead | MeasureBandwidth | MakePlan | ChooseVictims | DryRun
-AboutLoads = Load | StartHead | ProveGuesses | CatchUp | Unload | SplitPicture | Embed
+AboutLoads = Load | StartHead | ProveDrafts | CatchUp | Unload | SplitPicture | Embed
 Findings = Started | Opened | Tried | Surveyed | Planned | Chosen | Probed | Measured | Timed | Split | Embedded
 Replies = Done | Refused | Failed | Findings
 ToWorker = AboutDevices | AboutPlans | AboutLoads | Generate | Cancel

@@ -17,9 +17,7 @@ async def load_in_steps(worker: Worker, load: m.Load) -> Memory:
             raise
         raise WorkerFailedError(replace(error.failure, cause=Cause.HEAD)) from error
     try:
-        loaded = (
-            await worker.call(m.ProveGuesses(), m.Measured) if settings.speculation and settings.devices else loaded
-        )
+        loaded = await worker.call(m.ProveDrafts(), m.Measured) if settings.speculation and settings.devices else loaded
     except WorkerFailedError as error:
         if error.failure.out_of_memory and error.failure.can_blame(Blame.DEVICE):
             raise WorkerFailedError(replace(error.failure, cause=Cause.GUESSES)) from error

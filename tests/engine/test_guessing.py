@@ -25,7 +25,7 @@ def cpu(monkeypatch):
 
 def share_accepted(driver, source):
     tally = driver.scheduler.guesser.take_tally()
-    return tally.accepted[source] / tally.guessed[source]
+    return tally.accepted[source] / tally.drafted[source]
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ class Stub:
         reply.id = call.id
         send(reply)
         guesses_follow = isinstance(call, m.Load) and call.settings.speculation and call.settings.devices
-        if isinstance(call, m.Load | m.ProveGuesses) and not guesses_follow:
+        if isinstance(call, m.Load | m.ProveDrafts) and not guesses_follow:
             self.misbehave("loaded")
 
     def reply_to(self, call):
@@ -123,7 +123,7 @@ class Stub:
                     self.knob("context")
                 )
                 return m.Started(engine="stub", engine_source="stub", backends=("CUDA",), cards=cards)
-            case m.ProveGuesses():
+            case m.ProveDrafts():
                 self.misbehave("guesses")
                 return m.Measured(memory=self.memory)
             case m.MakePlan():

@@ -37,7 +37,7 @@ class Guesser:
         self._load: Load = 0, 0
         self._asked: dict[Sequence, tuple[str, int]] = {}
         self._guessing_seconds = 0.0
-        self._tally = Tally(guessed=Counter(), accepted=Counter())
+        self._tally = Tally(drafted=Counter(), accepted=Counter())
 
     def add(self, source: Source) -> None:
         self._sources[source.name], self._odds[source.name] = source, Odds(USUAL_HEAD_ODDS)
@@ -87,7 +87,7 @@ class Guesser:
         right = sum(token == guessed for token, guessed in zip(sampled, guess, strict=False))
         if source != NGRAMS:  # one that gave up early would have been wrong
             self._odds[source].compare([*guess, NO_TOKEN][:count], sampled)
-        self._tally.guessed[source] += len(guess)
+        self._tally.drafted[source] += len(guess)
         self._tally.accepted[source] += right
         return right
 
@@ -101,7 +101,7 @@ class Guesser:
             self._judge_head(self.head.name)
 
     def take_tally(self) -> Tally:
-        tally, self._tally = self._tally, Tally(guessed=Counter(), accepted=Counter())
+        tally, self._tally = self._tally, Tally(drafted=Counter(), accepted=Counter())
         if tally.tokens:
             tally.step_seconds = self._pace.plain_seconds((1, (tally.depth // SHALLOW).bit_length()))
         return tally
