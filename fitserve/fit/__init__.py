@@ -1,1 +1,1 @@
-"""Decide what to load. Pure: no I/O and no engine."""
+"""Decide what to load, and what to do after a failure. Nothing here does I/O or touches the engine."""

@@ -1,4 +1,4 @@
-"""The one record of each try at loading. Logs, metrics, status and the ledger are views of it."""
+"""The record of each try at loading, from which the log, the metrics, the status and the ledger are all written."""
 
 from typing import Annotated, Literal
 
@@ -60,23 +60,27 @@ class Regression(Struct, frozen=True):
     engine_before: Annotated[str, Meta(description="The earlier engine's version.")]
 
 
+# What users call each field of `Usage`.
 BUFFERS: dict[Literal["weights", "cache", "compute"], str] = {
     "weights": "weights",
     "cache": "cache",
     "compute": "workspace",
 }
+# Growth within either of these is no regression.
 NOISE_BYTES = 8 * MiB
 NOISE_SHARE = 0.01
 
 
 def regressions(before: Memory, after: Memory, engine_before: str) -> tuple[Regression, ...]:
-    return tuple(
-        Regression(usage.device, buffer, old, new, engine_before)
-        for usage in after
-        for buffer in BUFFERS
-        if (new := getattr(usage, buffer)) - (old := getattr(usage_on(before, usage.device), buffer))
-        > max(NOISE_BYTES, NOISE_SHARE * old)
-    )
+    """The buffers that have grown since a dry run under an earlier engine."""
+    found = []
+    for usage in after:
+        for buffer in BUFFERS:
+            old = getattr(usage_on(before, usage.device), buffer)
+            new = getattr(usage, buffer)
+            if new - old > max(NOISE_BYTES, NOISE_SHARE * old):
+                found.append(Regression(usage.device, buffer, old, new, engine_before))
+    return tuple(found)
 
 
 def describe(regression: Regression) -> str:

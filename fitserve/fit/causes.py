@@ -1,4 +1,4 @@
-"""Every cause for which a load or a worker can fail, one row each."""
+"""Every cause for which a load or a worker can fail, each with its remedies and its advice."""
 
 from dataclasses import dataclass
 from enum import Flag, StrEnum, auto
@@ -6,8 +6,30 @@ from typing import Annotated, Self
 
 from msgspec import Meta, Struct
 
-from fitserve.fit import learned_limits as r
+from fitserve.fit.learned_limits import (
+    Remedy,
+    all_layers_or_none,
+    cap_buffer,
+    cap_ubatch,
+    correct_budget,
+    device_is_gone,
+    double_margin,
+    drop_device,
+    drop_head,
+    drop_lost_device,
+    drop_risky_options,
+    guess_less,
+    measure_again,
+    once_more,
+    once_smaller,
+    one_slot,
+    projector_to_host,
+    shrink_budget,
+    shrink_scratch,
+    stay_within_card,
+)
 
+# The flags that advice names, in each program's spelling.
 CONTEXT = "--context (llama.cpp: -c, Ollama: num_ctx)"
 UBATCH = "--ubatch (llama.cpp: -ub, Ollama: num_batch)"
 LAYERS = "--gpu-layers (llama.cpp: -ngl, Ollama: num_gpu)"
@@ -18,6 +40,8 @@ DEVICES = "--devices (llama.cpp: --device, Ollama: CUDA_VISIBLE_DEVICES)"
 
 
 class Blame(Flag):
+    """Who can be at fault for a cause."""
+
     DEVICE = auto()
     HOST = auto()
     REQUEST = auto()  # one that was in the worker, which is then suspected before the settings are
@@ -25,15 +49,18 @@ class Blame(Flag):
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    advice: str  # for `explain`, in the terms of fitserve, llama.cpp and Ollama
+    """All that fitserve knows about one cause."""
+
+    advice: str  # for `explain`. Its first sentence says what happened, and goes into the manual.
     # Every remedy of a group is applied. A later group is used only if no earlier one promised a change.
-    remedies: tuple[tuple[r.Remedy, ...], ...] = ()
+    remedies: tuple[tuple[Remedy, ...], ...] = ()
     out_of_memory: bool = False
     buffer: str = ""  # what could not be allocated
     blames: Blame = Blame.DEVICE | Blame.HOST
 
 
 class Cause(StrEnum):
+    # Each member is written as its name in JSON and metrics, and then its row.
     row: Row
 
     def __new__(cls, name: str, row: Row) -> Self:
@@ -50,7 +77,7 @@ class Cause(StrEnum):
         Row(
             out_of_memory=True,
             buffer="the workspace",
-            remedies=((r.correct_budget, r.cap_ubatch),),
+            remedies=((correct_budget, cap_ubatch),),
             advice=f"The workspace for processing prompts did not fit. Lower {UBATCH}: the workspace shrinks with it. "
             f"If it is already 256 or less, turn --flash-attn on (llama.cpp: -fa on) or lower {CONTEXT}.",
         ),
@@ -60,7 +87,7 @@ class Cause(StrEnum):
         Row(
             out_of_memory=True,
             buffer="the cache",
-            remedies=((r.correct_budget,),),
+            remedies=((correct_budget,),),
             advice=f"The KV cache did not fit. Lower {CONTEXT}, or nearly halve the cache with {KV_TYPE}. "
             "On a sliding-window model, leave --swa-full off.",
         ),
@@ -70,7 +97,7 @@ class Cause(StrEnum):
         Row(
             out_of_memory=True,
             buffer="the recurrent state",
-            remedies=((r.correct_budget,),),
+            remedies=((correct_budget,),),
             advice=f"The recurrent state did not fit. It grows with the number of slots, so lower {SLOTS}.",
         ),
     )
@@ -79,7 +106,7 @@ class Cause(StrEnum):
         Row(
             out_of_memory=True,
             buffer="the weights",
-            remedies=((r.correct_budget,),),
+            remedies=((correct_budget,),),
             advice=f"The model's weights did not fit. Lower {LAYERS}, for a mixture of experts raise "
             "--cpu-moe-layers (llama.cpp: --n-cpu-moe), or use a smaller quantization.",
         ),
@@ -89,7 +116,7 @@ class Cause(StrEnum):
         Row(
             out_of_memory=True,
             buffer="the output buffer",
-            remedies=((r.correct_budget,),),
+            remedies=((correct_budget,),),
             advice=f"The buffer for logits did not fit. Lower --batch (llama.cpp: -b, Ollama: num_batch) or {SLOTS}.",
         ),
     )
@@ -99,7 +126,7 @@ class Cause(StrEnum):
             out_of_memory=True,
             buffer="pinned host memory",
             blames=Blame.HOST,
-            remedies=((r.correct_budget,),),
+            remedies=((correct_budget,),),
             advice="Page-locked host memory ran out. Pass --no-host (llama.cpp: the same, Ollama: "
             "GGML_CUDA_NO_PINNED=1), keep --load-mode mmap, or free some RAM.",
         ),
@@ -109,7 +136,7 @@ class Cause(StrEnum):
         Row(
             out_of_memory=True,
             buffer="the projector",
-            remedies=((r.projector_to_host,),),
+            remedies=((projector_to_host,),),
             advice="The projector for images or audio did not fit. Keep it on the host (fitserve does so by itself; "
             f"llama.cpp: --no-mmproj-offload), send smaller images, or make room by lowering {CONTEXT}.",
         ),
@@ -119,7 +146,7 @@ class Cause(StrEnum):
         Row(
             out_of_memory=True,
             buffer="one buffer",
-            remedies=((r.cap_buffer,), (r.shrink_budget,)),
+            remedies=((cap_buffer,), (shrink_budget,)),
             advice="One buffer is larger than the backend allows, however much memory is free. "
             f"Lower {UBATCH} or {CONTEXT}, or turn --flash-attn on (llama.cpp: -fa on).",
         ),
@@ -128,7 +155,7 @@ class Cause(StrEnum):
         "runtime_oom",
         Row(
             out_of_memory=True,
-            remedies=((r.measure_again, r.double_margin, r.shrink_scratch), (r.shrink_budget,)),
+            remedies=((measure_again, double_margin, shrink_scratch), (shrink_budget,)),
             advice="Memory ran out while computing, or in an allocation that the log does not place. Leave more "
             f"free with {MARGIN}, and lower {UBATCH}. Check whether another program took memory meanwhile.",
         ),
@@ -137,7 +164,7 @@ class Cause(StrEnum):
         "guesses",
         Row(
             out_of_memory=True,
-            remedies=((r.guess_less,), (r.measure_again, r.double_margin), (r.shrink_budget,)),
+            remedies=((guess_less,), (measure_again, double_margin), (shrink_budget,)),
             advice="Memory ran out in a step that checks many guessed tokens. Lower --speculation (llama.cpp: "
             "--spec-draft-n-max).",
         ),
@@ -145,7 +172,7 @@ class Cause(StrEnum):
     HEAD = (
         "head",
         Row(
-            remedies=((r.drop_head,),),
+            remedies=((drop_head,),),
             advice="The multi-token prediction head does not work with this model or engine. Pass --no-mtp "
             "(llama.cpp: drop --spec-type draft-mtp), or get the head that belongs to the model.",
         ),
@@ -155,7 +182,7 @@ class Cause(StrEnum):
         Row(
             out_of_memory=True,
             blames=Blame.DEVICE,
-            remedies=((r.stay_within_card,),),
+            remedies=((stay_within_card,),),
             advice="The GPU is over its size, and its driver uses slow system memory for the rest. Close other "
             f"programs that use it, leave more free with {MARGIN}, or lower {CONTEXT}.",
         ),
@@ -165,7 +192,7 @@ class Cause(StrEnum):
         Row(
             out_of_memory=True,
             blames=Blame.HOST,
-            remedies=((r.shrink_budget,),),
+            remedies=((shrink_budget,),),
             advice="The process was killed, most likely for using too much host memory. Raise the container's "
             f"limit, set --max-ram below it, or lower {CONTEXT} and --prompt-cache (llama.cpp: --cache-ram).",
         ),
@@ -173,7 +200,7 @@ class Cause(StrEnum):
     GRAPH_SPLIT = (
         "graph_split",
         Row(
-            remedies=((r.all_layers_or_none,),),
+            remedies=((all_layers_or_none,),),
             advice="The scheduler could not split the graph between devices. This is not a lack of memory. "
             f"Set {LAYERS} to all layers or to none, or update the engine.",
         ),
@@ -181,7 +208,7 @@ class Cause(StrEnum):
     GRAPH_REALLOC = (
         "graph_realloc",
         Row(
-            remedies=((r.cap_ubatch,), (r.one_slot,)),
+            remedies=((cap_ubatch,), (one_slot,)),
             advice="A later graph outgrew the workspace that was reserved for it. "
             f"Lower {UBATCH}; if that is not enough, set {SLOTS} to 1.",
         ),
@@ -189,7 +216,7 @@ class Cause(StrEnum):
     BAD_OUTPUT = (
         "bad_output",
         Row(
-            remedies=((r.drop_risky_options,), (r.drop_device,)),
+            remedies=((drop_risky_options,), (drop_device,)),
             advice="The model computed numbers that are not finite. Use --kv-type f16 (llama.cpp: -ctk f16 -ctv f16, "
             f"Ollama: OLLAMA_KV_CACHE_TYPE), drop --no-host and --rpc, then leave the GPU out with {DEVICES}.",
         ),
@@ -197,7 +224,7 @@ class Cause(StrEnum):
     DEVICE_LOST = (
         "device_lost",
         Row(
-            remedies=((r.device_is_gone,), (r.once_more,), (r.drop_lost_device,)),
+            remedies=((device_is_gone,), (once_more,), (drop_lost_device,)),
             advice="The driver reset or lost the GPU. Look in the kernel's log for why. A lower "
             f"{UBATCH} avoids the driver's timeouts; if it happens again, leave the GPU out with {DEVICES}.",
         ),
@@ -205,7 +232,7 @@ class Cause(StrEnum):
     RPC = (
         "rpc",
         Row(
-            remedies=((r.device_is_gone,), (r.once_more,), (r.drop_lost_device,)),
+            remedies=((device_is_gone,), (once_more,), (drop_lost_device,)),
             advice="A remote device is gone or speaks another protocol. Check that its node runs the same engine "
             "build and has memory left, or take it out of --rpc (llama.cpp: the same).",
         ),
@@ -231,7 +258,7 @@ class Cause(StrEnum):
         "unknown",
         Row(
             blames=Blame.DEVICE | Blame.HOST | Blame.REQUEST,
-            remedies=((r.once_smaller,),),
+            remedies=((once_smaller,),),
             advice="Something failed in a way that no rule names. Run it again with --verbose (llama.cpp: -v, "
             "Ollama: OLLAMA_DEBUG=1, LocalAI: DEBUG=true) and read the lines before the failure.",
         ),

@@ -1,89 +1,102 @@
-"""What is given up, and in which order."""
+"""The order in which the planner gives settings up. docs/fitting.md tells users the same order."""
 
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from fitserve.fit.memory import ModelShape
-from fitserve.fit.settings import DEFAULT_MIN_CONTEXT, RequestedSettings
+from fitserve.fit.settings import DEFAULT_MIN_CONTEXT, RequestedSettings, Settings
 
 ROOMY_CONTEXT = 32768
 MODEST_CONTEXT = 8192
 LEAST_UBATCH = 32
-HEADS_GUESSES = 3  # more gain little
+HEAD_DRAFT_TOKENS = 3  # a longer draft from an MTP head gains little
 
 
 class Strategy(Enum):
+    """When an automatic context gives way. --prefer chooses one."""
+
     BALANCED = auto()
-    SPEED = auto()  # an automatic context goes before anything that answers would feel
-    CONTEXT = auto()  # and here after everything but the model's place
+    SPEED = auto()  # before anything that would slow decode
+    CONTEXT = auto()  # after everything but moving weights
 
 
 class Step(NamedTuple):
+    """Set one setting to one value."""
+
     setting: str
     value: Any
-    must_save: float = 0.0  # as a share of the budget
+    must_save: float = 0.0  # to be worth taking, as a share of the budget
 
 
 class Ladder:
-    """Each list leaves out pinned settings and stays above the floors."""
+    """The steps for each stage of a search. None of them touches a pinned setting or goes below a floor."""
 
-    def __init__(self, requested: RequestedSettings, shape: ModelShape, strategy: Strategy) -> None:
-        self._wish, self._shape, self._strategy = requested, shape, strategy
+    def __init__(self, requested: RequestedSettings, shape: ModelShape, strategy: Strategy, start: Settings) -> None:
+        self._requested, self._shape, self._strategy = requested, shape, strategy
         self._has_head = shape.has_head and not shape.head_problem and requested.mtp is not False
         self._floors = {"context": requested.min_context or DEFAULT_MIN_CONTEXT, "ubatch": shape.min_ubatch}
-        self._floors["speculation"] = int(self._has_head and requested.pins("mtp"))
+        # A pin also holds up the settings that it depends on.
+        if requested.pins("ubatch"):
+            self._floors["context"] = max(self._floors["context"], start.ubatch)
+        if (start.mtp and requested.pins("mtp")) or (start.draft and requested.pins("draft")):
+            self._floors["speculation"] = 1
 
     def to_keep_in_place(self) -> list[Step]:
         """To keep the whole model on the GPUs; with none, in RAM; with a named placement, where it was put."""
-        for_speed, for_context = (self._strategy is each for each in (Strategy.SPEED, Strategy.CONTEXT))
-        first_context = self._automatic(Step("context", MODEST_CONTEXT if for_speed else ROOMY_CONTEXT))
-        guessers = Step("mtp", False), Step("speculation", 0)
+        for_speed = self._strategy is Strategy.SPEED
+        for_context = self._strategy is Strategy.CONTEXT
+        shorter_context = Step("context", MODEST_CONTEXT if for_speed else ROOMY_CONTEXT)
         return self._allowed(
             None if for_speed else Step("draft", False),
             Step("swa_full", False),
-            None if for_context else first_context,
+            None if for_context else self._if_automatic(shorter_context),
             Step("moe_cache", 0),
             Step("prompt_cache", 0),
-            Step("speculation", HEADS_GUESSES if self._has_head or for_speed else 0),
+            Step("speculation", HEAD_DRAFT_TOKENS if self._has_head or for_speed else 0),
             Step("ubatch", 256),
-            self._automatic(Step("kv_type", "q8_0")),
-            self._automatic(Step("parallel", 1, must_save=0.05)),
+            self._if_automatic(Step("kv_type", "q8_0")),
+            self._if_automatic(Step("parallel", 1, must_save=0.05)),
             Step("draft", False),
-            *guessers,
+            Step("mtp", False),
+            Step("speculation", 0),
             Step("context", ROOMY_CONTEXT),
-            None if self._shape.experts else Step("context", MODEST_CONTEXT),
+            None if self._shape.experts else Step("context", MODEST_CONTEXT),  # moving experts costs less than this
             Step("projector_on_gpu", False),
         )
 
     def before_spilling(self, *, keep_ubatch: bool) -> list[Step]:
         """All taken at once, when part of the model must go to the host anyway."""
-        experts, strategy = self._shape.experts, self._strategy
-        roomy = strategy is Strategy.CONTEXT or (experts and strategy is Strategy.BALANCED)
-        keeps_head = self._has_head and experts  # it then displaces only experts, most of which no token reads
+        has_experts = bool(self._shape.experts)
+        roomy = self._strategy is Strategy.CONTEXT or (has_experts and self._strategy is Strategy.BALANCED)
+        # Beside experts, a head displaces only weights that most tokens do not read.
+        keeps_head = self._has_head and has_experts
+        drops_rollback = self._shape.takes_rollback and not keeps_head
         return self._allowed(
             Step("draft", False),
             Step("swa_full", False),
-            self._automatic(Step("context", ROOMY_CONTEXT if roomy else MODEST_CONTEXT)),
+            self._if_automatic(Step("context", ROOMY_CONTEXT if roomy else MODEST_CONTEXT)),
             Step("projector_on_gpu", False),
             None if keeps_head else Step("mtp", False),
-            None if keeps_head or not self._shape.takes_rollback else self._automatic(Step("speculation", 0)),
-            self._automatic(Step("kv_type", "q8_0")),
+            self._if_automatic(Step("speculation", 0)) if drops_rollback else None,
+            self._if_automatic(Step("kv_type", "q8_0")),
             None if keep_ubatch else Step("ubatch", 512),
             Step("context", ROOMY_CONTEXT),
         )
 
     def to_spill(self, *, partly: bool) -> list[Step]:
-        """To relieve the GPUs."""
-        some = [
+        """To move work from the GPUs to the host. Unless `partly`, the only step is to leave the GPUs altogether."""
+        if not partly:
+            return self._allowed(Step("devices", ()))
+        return self._allowed(
             Step("cpu_moe_layers", self._shape.blocks) if self._shape.experts else None,
             Step("moe_cache", 0),
             Step("gpu_layers", 0),
             Step("op_offload", False),
-        ]
-        must_stay = self._wish.pins("gpu_layers") and self._wish.gpu_layers != 0
-        return self._allowed(*(some if partly else ()), None if must_stay else Step("devices", ()))
+            Step("devices", ()),
+        )
 
     def when_host_is_short(self) -> list[Step]:
+        """To fit what was moved to the host. These go all the way down."""
         return self._allowed(
             Step("prompt_cache", 0),
             Step("mtp", False),
@@ -91,8 +104,8 @@ class Ladder:
             Step("repack", False),
             Step("context", MODEST_CONTEXT),
             Step("ubatch", 128),
-            self._automatic(Step("parallel", 1)),
-            Step("context", 0),
+            self._if_automatic(Step("parallel", 1)),
+            Step("context", 0),  # that is, to its floor
             Step("ubatch", LEAST_UBATCH),
             Step("parallel", 1),
             Step("kv_type", "q8_0"),
@@ -104,15 +117,20 @@ class Ladder:
             Step("repack", False),
             Step("load_mode", "mmap"),
             Step("prompt_cache", 0),
-            self._automatic(Step("context", MODEST_CONTEXT)),
+            self._if_automatic(Step("context", MODEST_CONTEXT)),
         )
 
-    def _automatic(self, step: Step) -> Step | None:
-        return None if self._wish.names(step.setting) else step
+    def _if_automatic(self, step: Step) -> Step | None:
+        return None if self._requested.names(step.setting) else step
 
     def _allowed(self, *steps: Step | None) -> list[Step]:
-        return [
-            step._replace(value=max(step.value, self._floors[step.setting])) if step.setting in self._floors else step
-            for step in steps
-            if step and not self._wish.pins(step.setting) and not (self._shape.embedding and step.setting == "ubatch")
-        ]
+        allowed = []
+        for step in steps:
+            if step is None or self._requested.pins(step.setting):
+                continue
+            if step.setting == "ubatch" and self._shape.embedding:  # its ubatch follows its context
+                continue
+            if step.setting in self._floors:
+                step = step._replace(value=max(step.value, self._floors[step.setting]))
+            allowed.append(step)
+        return allowed

@@ -1,6 +1,7 @@
-"""What failures have taught about a model on a machine, and the remedies that teach it.
+"""The limits that failures have taught about a model on a machine, and the remedies that teach them.
 
-A remedy only corrects the budget or sets a ceiling. The planner does the rest.
+A remedy never chooses settings. It corrects the budget or sets a ceiling, and the planner then plans within those.
+causes.py says which remedies each cause gets.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from fitserve.fit.settings import RequestedSettings, Settings, is_quantized
 
 
 class Ceilings(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Left by failures. No plan crosses one."""
+    """What failures have ruled out. No plan crosses a ceiling."""
 
     ubatch: int | None = None
     parallel: int | None = None
@@ -39,6 +40,8 @@ class Backoff(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class LearnedLimits(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """All that the next plan must respect. The ledger stores it, so its fields keep their names."""
+
     corrections: Corrections = field(default_factory=Corrections)
     ceilings: Ceilings = field(default_factory=Ceilings)
     tried: tuple[str, ...] = ()  # causes whose single extra try is spent
@@ -50,7 +53,7 @@ class LearnedLimits(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return (self.corrections, self.ceilings) != (Corrections(), Ceilings())
 
     def forgotten(self) -> "LearnedLimits":
-        """Only the back-off stays, or a lasting fault would be tried as often as a new one."""
+        """Drop every limit. The back-off stays, or a lasting fault would be tried as often as a new one."""
         return LearnedLimits(retrials=self.retrials)
 
     def with_withheld(self, withheld: dict[str, int]) -> "LearnedLimits":
@@ -61,17 +64,14 @@ class LearnedLimits(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return replace(self, ceilings=replace(self.ceilings, dropped_devices=kept), lost_devices=(), tried=())
 
 
-SHRINK = 0.75
-
-
 @dataclass(kw_only=True)
 class Case:
-    """One failure being remedied. `hardware` was measured after it, with trial allocations."""
+    """One failure that is being remedied. Remedies change its `learned`, and only read the rest."""
 
     cause: str
     refused_bytes: int | None
     refused_buffer: str | None
-    suspects: list[str]
+    suspects: list[str]  # the devices that may be at fault
     settings: Settings
     predicted: Memory
     actual: Memory
@@ -79,181 +79,236 @@ class Case:
     was_serving: bool
     requested: RequestedSettings
     shape: ModelShape
-    hardware: Hardware
+    hardware: Hardware  # measured after the failure, with trial allocations
     learned: LearnedLimits
 
-    def limit(self, **ceilings: Any) -> None:
+    def set_ceilings(self, **ceilings: Any) -> None:
         self.learned = replace(self.learned, ceilings=replace(self.learned.ceilings, **ceilings))
 
-    def correct(self, kind: str, device: str, value: int) -> None:
+    def set_correction(self, kind: str, device: str, value: int) -> None:
+        """`kind` is a field of `Corrections`."""
         corrections = self.learned.corrections
-        corrections = replace(corrections, **{kind: getattr(corrections, kind) | {device: value}})
-        self.learned = replace(self.learned, corrections=corrections)
+        by_device = getattr(corrections, kind) | {device: value}
+        self.learned = replace(self.learned, corrections=replace(corrections, **{kind: by_device}))
 
-    def short(self) -> list[str]:
-        """The suspects that were measured, and give less than was planned."""
-        devices = filter(None, map(self.hardware.device, self.suspects))
-        measured = [each.name for each in devices if each.allocatable is not None or each.untouched]
-        return [name for name in measured if self.hardware.available_on(name) < self.predicted_use(name)]
+    def double_margin_on(self, device: str) -> None:
+        doublings = self.learned.corrections.margin_doublings.get(device, 0)
+        self.set_correction("margin_doublings", device, doublings + 1)
+
+    def measurement_explains_it(self) -> bool:
+        """Whether a suspect was measured, and gives less than was planned."""
+        for name in self.suspects:
+            device = self.hardware.device(name)
+            was_measured = device is not None and (device.allocatable is not None or device.untouched)
+            if was_measured and self.hardware.available_on(name) < self.predicted_use(name):
+                return True
+        return False
 
     def predicted_use(self, name: str) -> int:
         usage = usage_on(self.predicted, name)
         if name != HOST:
             return usage.footprint
+        loaded = usage.anonymous if self.pages_from_disk else usage.total
         filled_since = self.settings.prompt_cache if self.was_serving else 0
-        return (usage.anonymous if self.pages_from_disk else usage.total) + filled_since
+        return loaded + filled_since
 
 
-# Each returns whether the next plan is sure to differ, or is worth trying unchanged.
+# A remedy returns whether another try is worth it: the next plan is sure to differ, or the fault may have passed.
 Remedy = Callable[[Case], bool]
 
+# Remedies that correct the budget
 
-def measure_again(case: Case) -> bool:
-    """Note what each device withholds."""
-    for device in case.hardware.devices:
-        if device.allocatable is not None and device.allocatable < device.free:
-            case.correct("withheld", device.name, device.free - device.allocatable)
-    return bool(case.short())
-
-
-def shrink_budget(case: Case) -> bool:
-    for name in case.suspects:
-        cap = int(case.predicted_use(name) * SHRINK)
-        case.correct("caps", name, min(cap, case.learned.corrections.caps.get(name, cap)))
-    return True
+SHRINK_TO = 0.75
 
 
 def correct_budget(case: Case) -> bool:
+    """Plan for what the devices really give, or for less if that does not explain the failure."""
     return measure_again(case) or shrink_budget(case)
 
 
+def measure_again(case: Case) -> bool:
+    """Note how much each device reports as free but does not give."""
+    for device in case.hardware.devices:
+        if device.allocatable is not None and device.allocatable < device.free:
+            case.set_correction("withheld", device.name, device.free - device.allocatable)
+    return case.measurement_explains_it()
+
+
+def shrink_budget(case: Case) -> bool:
+    """Cap each suspect at a share of what the failed plan was to use there."""
+    for name in case.suspects:
+        cap = int(case.predicted_use(name) * SHRINK_TO)
+        earlier_cap = case.learned.corrections.caps.get(name, cap)
+        case.set_correction("caps", name, min(cap, earlier_cap))
+    return True
+
+
 def double_margin(case: Case) -> bool:
-    """Scratch memory that one GPU lacked for no measured reason, the others will lack too."""
-    only_suspects = case.short() or case.suspects == [HOST]
-    for name in case.suspects if only_suspects else case.settings.devices:
-        case.correct("margin_doublings", name, case.learned.corrections.margin_doublings.get(name, 0) + 1)
+    """Leave more room for scratch memory. What one GPU lacked for no measured reason, the others will lack too."""
+    only_suspects = case.measurement_explains_it() or case.suspects == [HOST]
+    devices = case.suspects if only_suspects else case.settings.devices
+    for name in devices:
+        case.double_margin_on(name)
     return False  # a roomy device may still hold the same settings
 
 
 def stay_within_card(case: Case) -> bool:
-    """What a neighbour has taken shows as soon as our own memory is freed. Otherwise we took more than was planned."""
+    """After a spill, double the margin of a card that would still hold us: then we took more than was planned.
+
+    If another program took the memory, that shows in what is free, and the next plan allows for it.
+    """
     for name in case.suspects:
         held = case.predicted_use(name) + usage_on(case.actual, name).scratch
         if case.hardware.available_on(name) >= held:
-            case.correct("margin_doublings", name, case.learned.corrections.margin_doublings.get(name, 0) + 1)
+            case.double_margin_on(name)
+    return True
+
+
+# Remedies that put a ceiling on a setting
+
+USUAL_UBATCH_FLOOR = 256  # below it, prefill slows down a lot
+
+
+def cap_ubatch(case: Case) -> bool:
+    """Halve a ubatch that is still large."""
+    return _halve_ubatch(case, floor=USUAL_UBATCH_FLOOR)
+
+
+def shrink_scratch(case: Case) -> bool:
+    """Halve the ubatch, with which scratch memory grows. A repeat quarters it, since each try costs a restart."""
+    most_doublings = max(case.learned.corrections.margin_doublings.values(), default=0)
+    is_repeat = most_doublings > 1 and not case.measurement_explains_it()
+    if is_repeat and _halve_ubatch(case, floor=USUAL_UBATCH_FLOOR, times=2):
+        return True
+    return _halve_ubatch(case)
+
+
+def _halve_ubatch(case: Case, floor: int = LEAST_UBATCH, times: int = 1) -> bool:
+    requested, ubatch = case.requested, case.settings.ubatch
+    if requested.pins("ubatch"):
+        return False
+    if case.shape.embedding:  # its ubatch is its context
+        if requested.pins("context"):
+            return False
+        floor = max(floor, requested.min_context or 0)
+    lower = max(ubatch >> times, floor, case.shape.min_ubatch)
+    if lower >= ubatch:
+        return False
+    case.set_ceilings(ubatch=lower)
     return True
 
 
 def guess_less(case: Case) -> bool:
-    """Each try costs a restart, so after the first it quarters."""
+    """Halve the draft tokens of a step. A repeat quarters them, since each try costs a restart."""
     if not case.settings.speculation or case.requested.pins("speculation"):
         return False
-    case.limit(speculation=case.settings.speculation // (2 if case.learned.ceilings.speculation is None else 4))
+    is_repeat = case.learned.ceilings.speculation is not None
+    case.set_ceilings(speculation=case.settings.speculation // (4 if is_repeat else 2))
     return True
 
 
 def drop_head(case: Case) -> bool:
-    case.limit(no_head=True)
+    case.set_ceilings(no_head=True)
     return case.settings.mtp and not case.requested.pins("mtp")
-
-
-def halve_ubatch(case: Case, floor: int = LEAST_UBATCH, times: int = 1) -> bool:
-    ubatch = case.settings.ubatch
-    if case.shape.embedding:  # its ubatch is its context
-        floor = ubatch if case.requested.pins("context") else max(floor, case.requested.min_context or 0)
-    lower = max(ubatch >> times, floor, case.shape.min_ubatch)
-    if lower >= ubatch or case.requested.pins("ubatch"):
-        return False
-    case.limit(ubatch=lower)
-    return True
-
-
-def cap_ubatch(case: Case) -> bool:
-    return halve_ubatch(case, floor=256)
-
-
-def shrink_scratch(case: Case) -> bool:
-    """Scratch memory grows with ubatch. Where one halving was not enough, each further one would cost a restart."""
-    again = not case.short() and max(case.learned.corrections.margin_doublings.values(), default=0) > 1
-    return (again and halve_ubatch(case, floor=256, times=2)) or halve_ubatch(case)
 
 
 def one_slot(case: Case) -> bool:
     if case.settings.parallel == 1 or case.requested.pins("parallel"):
         return False
-    case.limit(parallel=1)
+    case.set_ceilings(parallel=1)
     return True
+
+
+def cap_buffer(case: Case) -> bool:
+    """Halve the buffer that was too large. If the log does not name it, take the one nearest to the refused size."""
+    usages = [usage_on(case.predicted, name) for name in case.suspects if name != HOST]
+    if not usages:
+        return False
+
+    def size_of(buffer: str) -> int:
+        return max(int(getattr(usage, buffer)) for usage in usages)
+
+    if case.refused_buffer:
+        buffer = case.refused_buffer
+    elif refused := case.refused_bytes:
+        buffer = min(("compute", "cache"), key=lambda name: abs(size_of(name) - refused))
+    else:
+        buffer = "compute"
+    case.set_ceilings(largest_buffer=case.learned.ceilings.largest_buffer | {buffer: size_of(buffer) // 2})
+    return size_of(buffer) > 0
+
+
+# Remedies that move work off a device
 
 
 def projector_to_host(case: Case) -> bool:
     if not case.settings.projector_on_gpu:
         return correct_budget(case)
     measure_again(case)
-    case.limit(projector_on_host=True)
+    case.set_ceilings(projector_on_host=True)
     return True
 
 
-def cap_buffer(case: Case) -> bool:
-    """Where the log does not say which was refused, take the nearest in size."""
-    usages = [usage_on(case.predicted, name) for name in case.suspects if name != HOST]
-    if not usages:
-        return False
-    buffers = (case.refused_buffer,) if case.refused_buffer else ("compute", "cache")
-    sizes: dict[str, int] = {buffer: max(getattr(usage, buffer) for usage in usages) for buffer in buffers}
-    buffer = min(sizes, key=lambda name: abs(sizes[name] - (case.refused_bytes or sizes[buffers[0]])))
-    case.limit(largest_buffer=case.learned.ceilings.largest_buffer | {buffer: sizes[buffer] // 2})
-    return sizes[buffer] > 0
-
-
 def all_layers_or_none(case: Case) -> bool:
+    """Stop splitting the model between the GPUs and the host. If it was not split, drop a device."""
     settings = case.settings
     if settings.gpu_layers and not case.learned.ceilings.no_partial_offload:
-        case.limit(no_partial_offload=True)
+        case.set_ceilings(no_partial_offload=True)
         if not settings.all_on_gpus(case.shape.layers):
             return True
     return drop_device(case)
 
 
 def drop_risky_options(case: Case) -> bool:
+    """Do without the options that are known to compute garbage on some backends, if any is in use."""
     settings, requested = case.settings, case.requested
     remote = any(device.endpoint for device in case.hardware.devices if device.name in settings.devices)
     quantized = is_quantized(settings.kv_type) and not requested.pins("kv_type")
-    if not (remote or quantized or (settings.no_host and not requested.pins("no_host"))):
+    no_host = settings.no_host and not requested.pins("no_host")
+    if not (remote or quantized or no_host):
         return False
-    case.limit(no_risky_options=True)
+    case.set_ceilings(no_risky_options=True)
     return True
 
 
 def drop_device(case: Case) -> bool:
-    dropped = [name for name in case.suspects if name != HOST][-1:]  # one at a time, as the others may be sound
-    case.limit(dropped_devices=(*case.learned.ceilings.dropped_devices, *dropped))
-    return bool(dropped)
-
-
-def drop_lost_device(case: Case) -> bool:
-    """The next start uses it again."""
-    if not drop_device(case):
+    """Stop using the last suspect. Only one goes at a time, since the others may be sound."""
+    gpus = [name for name in case.suspects if name != HOST]
+    if not gpus:
         return False
-    lost = (*case.learned.lost_devices, case.learned.ceilings.dropped_devices[-1])
-    case.learned = replace(case.learned, lost_devices=lost, tried=())
+    case.set_ceilings(dropped_devices=(*case.learned.ceilings.dropped_devices, gpus[-1]))
     return True
 
 
+def drop_lost_device(case: Case) -> bool:
+    """Drop a device only until the next start, by when it may be back."""
+    if not drop_device(case):
+        return False
+    dropped = case.learned.ceilings.dropped_devices[-1]
+    case.learned = replace(case.learned, lost_devices=(*case.learned.lost_devices, dropped), tried=())
+    return True
+
+
+# Remedies that only try again
+
+
+def device_is_gone(case: Case) -> bool:
+    """A device that has vanished needs no ceiling, since the next plan cannot use it anyway."""
+    return any(case.hardware.device(name) is None for name in case.settings.devices)
+
+
 def once_more(case: Case) -> bool:
+    """Allow each cause one more try with the same settings."""
     if case.cause in case.learned.tried:
         return False
     case.learned = replace(case.learned, tried=(*case.learned.tried, case.cause))
     return True
 
 
-def device_is_gone(case: Case) -> bool:
-    """The next plan cannot use it anyway."""
-    return any(case.hardware.device(name) is None for name in case.settings.devices)
-
-
 def once_smaller(case: Case) -> bool:
+    """Allow one more try with less memory, in case that was the trouble."""
     if not once_more(case):
         return False
-    halve_ubatch(case)
+    _halve_ubatch(case)
     shrink_budget(case)
     return True

@@ -1,22 +1,24 @@
-"""What a model is like, what the machine has, and what a load takes of it."""
+"""The planner's facts: the shape of a model, the memory of a machine, and what a load takes of it. Sizes are bytes."""
 
 from collections.abc import Iterable
 from typing import Annotated
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from fitserve.fit.sizes import MiB
 
+# The model
+
 
 class Reads(Struct, frozen=True, kw_only=True):
-    """The bytes that computing one token reads."""
+    """The bytes that decoding one token reads, from which its speed is predicted."""
 
     layers: tuple[int, ...]  # of each layer's weights besides its experts; the output layer last
     experts: tuple[int, ...]  # of each layer's experts that are active
-    head: int = 0  # for one guess
+    head: int = 0  # of the MTP head, for one draft token
     cache_a_token: int = 0  # at 16 bits, of the layers that see the whole context
     window: int = 0  # at 16 bits, of those that see a sliding window, once it is full
-    state: int = 0
+    state: int = 0  # of the recurrent layers
     matrix: tuple[int, int, int]  # a typical one: ggml's number for its type, its columns and its rows
 
 
@@ -28,14 +30,14 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     vocab_size: int = 0
     experts: int = 0
     shared_table_bytes: int = 0  # of the embedding table, if that is the output matrix too
-    sliding: bool = False
+    sliding: bool = False  # some layers attend to a sliding window
     recurrent: bool = False
     embedding: bool = False
     has_projector: bool = False
     has_draft: bool = False
-    has_head: bool = False  # for multi-token prediction
+    has_head: bool = False  # for multi-token prediction (MTP)
     head_problem: str = ""  # why that cannot be used
-    takes_rollback: bool = False  # the engine can keep copies of its recurrent state, to take guesses back
+    takes_rollback: bool = False  # the engine can keep copies of its recurrent state, to take draft tokens back
     reads: Reads | None = None
     min_ubatch: int = 1  # some projectors need a whole image in one ubatch
 
@@ -45,20 +47,23 @@ class ModelShape(Struct, frozen=True, kw_only=True):
         return self.blocks + 1
 
 
+# The machine
+
 HOST = "CPU"  # the engine's name for host memory
 
-# Their devices are cards: a process that touches one pays for the driver's context there. With each, its API's prefix.
+# The backends whose driver takes memory on a card for every process that touches it, each with its API's prefix.
 CARD_BACKENDS = {"CUDA": "cuda", "ROCm": "hip", "MUSA": "musa"}
 USUAL_DRIVER_BYTES = 512 * MiB  # until it has been measured
 
 
 class Device(Struct, frozen=True, kw_only=True):
+    """A GPU of this machine, or a device that a node offers."""
+
     name: str
     description: str = ""
     total: int
     free: int
-    # What trial allocations obtained, where they were made. `devices --json` has it under the other name.
-    allocatable: int | None = field(default=None, name="gives")
+    allocatable: int | None = None  # what trial allocations obtained, if any were made
     held: int = 0  # by the model being fitted, which would get it back
     driver: int = 0  # what the driver's context on a card costs each process
     untouched: bool = False  # a card on which that is yet to be paid
@@ -73,15 +78,18 @@ class Device(Struct, frozen=True, kw_only=True):
 
     @property
     def driver_due(self) -> int:
+        """What the driver's context has yet to take of `free`."""
         return self.driver if self.untouched else 0
 
 
 class Host(Struct, frozen=True, kw_only=True):
+    """The machine's RAM."""
+
     total: int  # the container's limit, where that is lower
     free: int  # reclaimable page cache counts as free
     limited: bool = False  # by a container, so that no other program needs the rest
     own: int = 0  # what fitserve's processes hold besides the model being fitted
-    held: int = 0
+    held: int = 0  # by the model being fitted, which would get it back
 
 
 class Hardware(Struct, frozen=True):
@@ -92,12 +100,17 @@ class Hardware(Struct, frozen=True):
         return next((device for device in self.devices if device.name == name), None)
 
     def available_on(self, name: str) -> int:
-        """To the model being fitted, what it holds included."""
+        """What the model being fitted could have on a device, including what it holds now."""
         if name == HOST:
             return self.host.free + self.host.held
-        if not (device := self.device(name)):
+        device = self.device(name)
+        if device is None:
             return 0
-        return (device.free if device.allocatable is None else device.allocatable) + device.held - device.driver_due
+        free = device.free if device.allocatable is None else device.allocatable
+        return free + device.held - device.driver_due
+
+
+# A load
 
 
 class Usage(Struct, frozen=True):
@@ -113,19 +126,21 @@ class Usage(Struct, frozen=True):
 
     @property
     def total(self) -> int:
-        """As the engine counts it."""
+        """What the engine reports."""
         return self.weights + self.cache + self.compute
 
     @property
     def footprint(self) -> int:
+        """All that the device loses."""
         return self.total + self.scratch + self.driver
 
     @property
     def anonymous(self) -> int:
+        """The part that the system cannot take back."""
         return self.footprint - self.mapped
 
 
-Memory = tuple[Usage, ...]
+Memory = tuple[Usage, ...]  # one for each device
 
 
 def usage_on(memory: Memory, device: str) -> Usage:
@@ -137,17 +152,17 @@ def footprints(memory: Memory) -> dict[str, int]:
 
 
 def combined(parts: Iterable[Usage]) -> Memory:
-    """One entry for each device, the host last."""
+    """Add up the parts of each device. The host comes last."""
     sums: dict[str, Usage] = {}
     for part in parts:
-        sofar = sums.get(part.device, Usage(part.device))
+        so_far = sums.get(part.device, Usage(part.device))
         sums[part.device] = Usage(
             part.device,
-            sofar.weights + part.weights,
-            sofar.cache + part.cache,
-            sofar.compute + part.compute,
-            sofar.mapped + part.mapped,
-            sofar.scratch + part.scratch,
-            sofar.driver + part.driver,
+            so_far.weights + part.weights,
+            so_far.cache + part.cache,
+            so_far.compute + part.compute,
+            so_far.mapped + part.mapped,
+            so_far.scratch + part.scratch,
+            so_far.driver + part.driver,
         )
     return tuple(sorted(sums.values(), key=lambda usage: (usage.device == HOST, usage.device)))

@@ -1,9 +1,10 @@
-"""What the planner returns, and what makes a plan slow."""
+"""What the planner returns, the errors that it raises, and the warnings that a plan deserves."""
 
 from msgspec import Struct
 
 from fitserve.fit.attempt import Change
 from fitserve.fit.budget import Budget, Limits
+from fitserve.fit.causes import Cause
 from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.memory import Device, Hardware, Memory
 from fitserve.fit.settings import Settings
@@ -11,17 +12,20 @@ from fitserve.fit.sizes import mib
 
 
 class Plan(Struct, frozen=True, kw_only=True):
+    """Settings that fit a budget, what they will take, and what was given up for that."""
+
     settings: Settings
     memory: Memory  # without the prompt cache, which fills later
     budget: Budget
     wanted: Settings  # where the planner started
     changes: tuple[Change, ...] = ()
+    causes: dict[str, Cause] = {}  # by setting, of the changes that come from a fault and not from the budget
     pages_from_disk: bool = False
     attention_on_cpu: bool = False  # for layers that are on a GPU
 
 
 class Proposal(Struct, frozen=True, kw_only=True):
-    """A plan to load, and what it was made under."""
+    """A plan to load, with the limits that it was made under."""
 
     plan: Plan
     learned: LearnedLimits
@@ -30,7 +34,7 @@ class Proposal(Struct, frozen=True, kw_only=True):
 
 
 class NoFitError(Exception):
-    """Says what is missing and what would help."""
+    """No allowed settings fit. The message says what is missing and what would help."""
 
 
 class EngineRefusesError(Exception):
@@ -38,12 +42,14 @@ class EngineRefusesError(Exception):
 
 
 def slow_paths(plan: Plan, hardware: Hardware) -> list[str]:
+    """Warn of what makes a plan much slower than its user would expect."""
     settings = plan.settings
-    unused = (hardware.device(name) for name in plan.wanted.devices if name not in settings.devices)
-    full = [card for card in unused if card and card.untouched and not plan.budget.of(card.name)]
-    warnings = [
-        f"{no_room(card)}, so it is left alone{'' if settings.devices else ' and the CPU serves'}" for card in full
-    ]
+    warnings = []
+    for name in plan.wanted.devices:
+        card = hardware.device(name)
+        if name not in settings.devices and card and card.untouched and not plan.budget.of(name):
+            instead = "" if settings.devices else " and the CPU serves"
+            warnings.append(f"{no_room(card)}, so it is left alone{instead}")
     if plan.attention_on_cpu:
         named = f"a {settings.kv_type} cache" if settings.kv_type != "f16" else "--flash-attn on"
         warnings.append(
@@ -54,6 +60,7 @@ def slow_paths(plan: Plan, hardware: Hardware) -> list[str]:
 
 
 def no_room(card: Device) -> str:
+    """Say why a card cannot be used at all."""
     if card.refusal and "out of memory" not in card.refusal:
         return f"the driver refuses {card.name} ({card.refusal})"
     return f"{card.name} has no room for the driver's context (about {mib(card.driver)}) and the margin"

@@ -1,4 +1,8 @@
-"""Every setting that a load can have, declared once, and which of them the user asked for."""
+"""Every setting that a load can have, declared once, and which of them the user asked for.
+
+Each field of `Settings` carries a `Row`. Its flag, its help, its place in reports and how the planner searches it
+all come from that row.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +15,8 @@ from fitserve.fit.sizes import MiB
 
 
 class Unit(Enum):
+    """How a setting's value is parsed and shown."""
+
     COUNT = auto()
     BYTES = auto()
     FACTOR = auto()
@@ -22,6 +28,8 @@ class Unit(Enum):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Row:
+    """All that fitserve knows about one setting, besides its type and its default."""
+
     unit: Unit
 
     # With a help text, users can name it: it has a flag, a variable, a key and a field of `RequestedSettings`.
@@ -36,8 +44,10 @@ class Row:
     rank: Callable[[Any], float] | None = None  # more is better; by default a number's own value
     lowered_because: str = ""  # where one reason always holds
 
-    step: int = 0  # the planner tries its multiples,
-    doubles_from: int = 0  # or this value doubled again and again; with neither, only both ends
+    # Which values the planner tries between two ends. With neither of these, it tries only the ends.
+    step: int = 0  # the multiples of this
+    doubles_from: int = 0  # this, doubled again and again
+
     moves_weights: bool = False  # so that a change needs them loaded anew
 
     # llama-server's flag, left out where the value is zero or off; or a function from all settings to flags.
@@ -46,7 +56,9 @@ class Row:
 
 KV_BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5}
 CONTEXT_STEP = 256  # the engine pads its cache to this
-SHORT_OF_VRAM, SHORT_OF_RAM = "there is too little GPU memory", "there is too little RAM"
+DEFAULT_MIN_CONTEXT = 2048
+SHORT_OF_VRAM = "there is too little GPU memory"
+SHORT_OF_RAM = "there is too little RAM"
 LLAMA_LOAD_MODES = {"mlock": "mmap+mlock", "direct-io": "dio", "none": "none"}
 
 
@@ -62,6 +74,17 @@ def kv_bits(kv_type: str) -> float:
 
 def is_quantized(kv_type: str) -> bool:
     return any(KV_BITS[name] < 16 for name in kv_types(kv_type))
+
+
+def _llama_tensor_split(settings: "Settings") -> dict[str, str]:
+    if len(settings.devices) < 2:
+        return {}
+    return {"-ts": ",".join(str(layers) for layers in settings.layer_split)}
+
+
+def _llama_cache_types(settings: "Settings") -> dict[str, str]:
+    key, value = kv_types(settings.kv_type)
+    return {"-ctk": key, "-ctv": value}
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -138,7 +161,7 @@ class Settings(Struct, frozen=True, kw_only=True):
             help="cache type such as f16 or q8_0, or K/V as in q8_0/q5_1",
             pinnable=True,
             rank=kv_bits,
-            llama=lambda settings: dict(zip(("-ctk", "-ctv"), kv_types(settings.kv_type), strict=True)),
+            llama=_llama_cache_types,
         ),
     ] = "f16"
     parallel: Annotated[
@@ -189,7 +212,7 @@ class Settings(Struct, frozen=True, kw_only=True):
             unit=Unit.COUNT,
             reported=False,
             moves_weights=True,
-            llama=lambda settings: {"-ts": ",".join(map(str, settings.layer_split))} if settings.devices[1:] else {},
+            llama=_llama_tensor_split,
         ),
     ] = ()
     op_offload: Annotated[
@@ -252,7 +275,7 @@ class Settings(Struct, frozen=True, kw_only=True):
             llama=lambda settings: {"--spec-type": "draft-mtp" if settings.mtp else None},
         ),
     ] = False
-    # The wrong guesses that each slot can take back, where each takes a copy of a recurrent state.
+    # On a recurrent model, the draft tokens that each slot can take back. Each costs a copy of the state.
     rollback: Annotated[int, Row(unit=Unit.COUNT, reported=False)] = 0
     prompt_cache: Annotated[
         int,
@@ -297,22 +320,25 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def placement(self) -> tuple[Any, ...]:
         """Settings with the same placement can share loaded weights."""
-        return *(getattr(self, name) for name, row in ROWS.items() if row.moves_weights), self.repacks
+        values = [getattr(self, name) for name, row in ROWS.items() if row.moves_weights]
+        return (*values, self.repacks)
 
     @property
     def repacks(self) -> bool:
-        """The expert cache cannot upload repacked weights."""
+        """Whether weights are really repacked: the expert cache could not upload them."""
         return self.repack and not self.moe_cache
 
     @property
     def outputs(self) -> int:
-        """The most rows of logits that one step asks for. Every slot needs one; guesses share the rest."""
+        """The most rows of logits that one step asks for. Every slot needs one; draft tokens share the rest."""
         return min(self.parallel + self.guesses, self.batch)
 
     @property
     def guesses(self) -> int:
-        """In one step, by all slots together."""
-        return self.parallel * self.rollback or self.speculation
+        """The most draft tokens in one step, of all slots together."""
+        if self.rollback:
+            return self.parallel * self.rollback
+        return self.speculation
 
 
 _HINTS = get_type_hints(Settings, include_extras=True)
@@ -327,13 +353,14 @@ def is_lower(setting: str, value: Any, than: Any) -> bool:
     """Whether going from `than` to `value` gives something up. Between words, any change does."""
     if rank := ROWS[setting].rank:
         return rank(value) < rank(than)
-    return bool(value < than if isinstance(value, int) else value != than)
+    if isinstance(value, int):
+        return bool(value < than)
+    return bool(value != than)
 
 
-DEFAULT_MIN_CONTEXT = 2048
+class _PlanningOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The part of `RequestedSettings` that steers the planner, and is no setting of a load."""
 
-
-class _Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     threads: int | None = None
     tensor_split: tuple[float, ...] | None = None
     override_tensor: tuple[str, ...] | None = None  # regexes for experts that stay on the host
@@ -344,11 +371,12 @@ class _Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     strict: bool = False
 
     def names(self, setting: str) -> bool:
-        """A setting that is None is automatic."""
+        """Whether the user gave the setting a value. Otherwise it is automatic."""
         # A draft model has no automatic form: it is there only because the user named one.
         return setting == "draft" or getattr(self, setting, None) is not None
 
     def pins(self, setting: str) -> bool:
+        """Whether the planner must keep the setting, and rather refuse than lower it."""
         return setting in self.pin or (self.strict and self.names(setting))
 
     @property
@@ -356,12 +384,16 @@ class _Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return {name: getattr(self, name) for name in NAMEABLE if self.names(name)}
 
 
+# What the user asked for: the options above, and a field for each nameable setting, where None means automatic.
+# The fields come from `Settings` at run time, so the type checker gets a stand-in.
 if TYPE_CHECKING:
 
-    class RequestedSettings(_Terms, frozen=True):
+    class RequestedSettings(_PlanningOptions, frozen=True):
         def __init__(self, **fields: Any) -> None: ...
         def __getattr__(self, setting: str) -> Any: ...
 
 else:
     _FIELDS = [(name, TYPES[name] | None, None) for name in NAMEABLE]
-    RequestedSettings = defstruct("RequestedSettings", _FIELDS, bases=(_Terms,), module=__name__, kw_only=True)
+    RequestedSettings = defstruct(
+        "RequestedSettings", _FIELDS, bases=(_PlanningOptions,), module=__name__, kw_only=True
+    )

@@ -1,15 +1,17 @@
-"""Amounts of memory as people write and read them."""
+"""Parse and print amounts of memory."""
 
 import re
 from contextlib import suppress
 
 from msgspec import Struct
 
+KiB = 2**10
 MiB = 2**20
 GiB = 2**30
 
-_UNITS = {"TiB": 2**40, "TB": 10**12, "GiB": GiB, "GB": 10**9, "MiB": MiB, "MB": 10**6, "KiB": 2**10}
+_UNITS = {"TiB": 2**40, "TB": 10**12, "GiB": GiB, "GB": 10**9, "MiB": MiB, "MB": 10**6, "KiB": KiB}
 _AMOUNT = re.compile(r"\s*(\d+(?:\.\d+)?|\.\d+)\s*(%|b|[kmgt](?:ib?|b)?)?\s*", re.IGNORECASE | re.ASCII)
+_BANDWIDTH = re.compile(r"\s*(\d{1,6}(?:\.\d+)?)\s*(?:([gt])(i?)b?(?:/s|ps)?)?\s*", re.IGNORECASE | re.ASCII)
 
 
 class Amount(Struct, frozen=True):
@@ -19,7 +21,9 @@ class Amount(Struct, frozen=True):
     share: float | None = None
 
     def of(self, total: int) -> int:
-        return self.bytes if self.bytes is not None else int(total * (self.share or 0))
+        if self.bytes is not None:
+            return self.bytes
+        return int(total * (self.share or 0))
 
 
 def parse_amount(text: str | int) -> Amount:
@@ -35,7 +39,8 @@ def parse_amount(text: str | int) -> Amount:
     if not unit and 0 < number < MiB:
         raise ValueError(f"{text!r} would be bytes; add a unit, as in {match[1]}MiB or {match[1]}GiB")
     base = 1000 if unit in ("kb", "mb", "gb", "tb") else 1024
-    size = int(number * base ** "bkmgt".index(unit[:1] or "b"))
+    power = "bkmgt".index(unit[:1] or "b")
+    size = int(number * base**power)
     if size >= 2**60:
         raise ValueError(f"{text!r} is more memory than any machine has")
     return Amount(bytes=size)
@@ -46,8 +51,9 @@ def amount_text(amount: Amount) -> str:
     if amount.bytes is None:
         spellings = [f"{(amount.share or 0) * 100:.{decimals}f}%" for decimals in range(18)]
     else:
-        units = [(name, size) for name, size in _UNITS.items() if size <= amount.bytes]
-        spellings = [f"{round(amount.bytes / size, 2):g}{name}" for name, size in units] + [f"{amount.bytes}B"]
+        units = {name: size for name, size in _UNITS.items() if size <= amount.bytes}
+        spellings = [f"{round(amount.bytes / size, 2):g}{name}" for name, size in units.items()]
+        spellings.append(f"{amount.bytes}B")
     for spelling in spellings:
         with suppress(ValueError):  # rounding may have taken it out of range
             if parse_amount(spelling) == amount:
@@ -64,12 +70,15 @@ def parse_bytes(text: str | int) -> int:
 
 def parse_bandwidth(text: str) -> float:
     """Bytes a second. A bare number is GB/s, as cards are sold."""
-    match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d+)?)\s*(?:([gt])(i?)b?(?:/s|ps)?)?\s*", text, re.IGNORECASE | re.ASCII)
+    match = _BANDWIDTH.fullmatch(text.lower())
     if not match or not float(match[1]):
         raise ValueError(f"{text!r} is not a bandwidth; write one like 936GB/s")
-    return float(match[1]) * float(1024 if match[3] else 1000) ** (4 if (match[2] or "").lower() == "t" else 3)
+    number, prefix, binary = match.groups()
+    base = 1024.0 if binary else 1000.0
+    power = 4 if prefix == "t" else 3
+    return float(number) * base**power
 
 
 def mib(size: int) -> str:
-    """Rounded up, so that a shortfall is never shown as zero."""
-    return f"{-(-size // MiB):,} MiB"
+    """Show a size in MiB. It is rounded up, so that a shortfall is never shown as zero."""
+    return f"{(size + MiB - 1) // MiB:,} MiB"

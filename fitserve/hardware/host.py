@@ -60,8 +60,8 @@ def anonymous_bytes(pid: int) -> int:
         memory = psutil.Process(pid).memory_info()
     except psutil.Error:
         return 0
-    if hasattr(memory, "private"):  # Windows
-        return int(memory.private)
+    if private := getattr(memory, "private", None):  # only Windows counts it
+        return int(private)
     # macOS does not tell mapped files apart, so there they are included.
     return int(memory.rss - getattr(memory, "shared", 0))
 

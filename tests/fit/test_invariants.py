@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import Phase, assume, given, settings
+from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -10,12 +10,12 @@ from fitserve.fit.learned_limits import Ceilings, LearnedLimits
 from fitserve.fit.memory import HOST, Device, Hardware, Host
 from fitserve.fit.plan import NoFitError
 from fitserve.fit.planner.defaults import with_derived
-from fitserve.fit.planner.estimates import Estimates
+from fitserve.fit.planner.estimates import Estimator
 from fitserve.fit.planner.planner import make_plan
 from fitserve.fit.recovery.retry import learn
-from fitserve.fit.settings import RequestedSettings
+from fitserve.fit.settings import PINNABLE, RequestedSettings
 from fitserve.fit.sizes import GiB, MiB
-from tests.fit.toy import DENSE, HEADED, MOE, RECURRENT, SLIDING, fits, machine
+from tests.fit.toy import DENSE, EMBEDDING, HEADED, MOE, RECURRENT, SLIDING, WITH_DRAFT, fits, machine
 
 NAMED = ("context", "ubatch", "gpu_layers", "kv_type", "parallel")
 STEP_UP = {
@@ -43,7 +43,7 @@ ceilings = st.builds(
     no_partial_offload=st.booleans(),
     no_risky_options=st.booleans(),
 )
-wishes = st.builds(
+requests = st.builds(
     RequestedSettings,
     context=st.none() | st.integers(16384, 131072),
     ubatch=st.sampled_from([None, 128, 1024, 8192]),
@@ -66,7 +66,7 @@ def planned(toy, requested, budget, ceilings):
 
 
 @seeded
-@given(toys, wishes, budgets, ceilings)
+@given(toys, requests, budgets, ceilings)
 def test_the_result_fits_and_keeps_to_floors_pins_and_ceilings(toy, requested, budget, ceilings):
     plan = planned(toy, requested, budget, ceilings)
     chosen = plan.settings
@@ -86,12 +86,46 @@ def test_the_result_fits_and_keeps_to_floors_pins_and_ceilings(toy, requested, b
             assert (getattr(chosen, name) != getattr(requested, name)) == (name in reported)
 
 
+pinning = st.builds(
+    RequestedSettings,
+    context=st.sampled_from([None, 8, 1024, 16384, 131072]),
+    ubatch=st.sampled_from([None, 4, 1024, 16384, 65536]),
+    gpu_layers=st.sampled_from([None, None, 0, 10]),
+    cpu_moe_layers=st.sampled_from([None, None, 10]),
+    moe_cache=st.sampled_from([None, None, GiB]),
+    speculation=st.sampled_from([None, None, 8]),
+    prompt_cache=st.sampled_from([None, None, GiB]),
+    load_mode=st.sampled_from([None, None, "mlock"]),
+    pin=st.lists(st.sampled_from(PINNABLE), min_size=1, max_size=3).map(tuple),
+)
+
+
+@settings(seeded, suppress_health_check=[HealthCheck.filter_too_much])
+@given(toys | st.sampled_from([EMBEDDING, WITH_DRAFT]), pinning, budgets, ceilings)
+def test_a_pin_is_kept_unless_the_plan_has_no_use_for_it(toy, requested, budget, ceilings):
+    plan = planned(toy, requested, budget, ceilings)
+    chosen = plan.settings
+    has_no_use = {
+        "moe_cache": chosen.all_on_gpus(toy.shape.layers),
+        "cpu_moe_layers": not chosen.devices or not toy.shape.experts,
+        "devices": bool(chosen.devices),  # for a GPU that gets no layer
+    }
+    reported = {change.setting for change in plan.changes}
+    for name in requested.pin:
+        pinned = requested.named.get(name, getattr(plan.wanted, name))
+        if getattr(chosen, name) != pinned:
+            assert has_no_use.get(name), name
+            assert name in reported or name == "cpu_moe_layers"
+    if chosen.draft and "draft" in requested.pin:
+        assert chosen.speculation
+
+
 @seeded
-@given(toys, wishes, budgets)
-def test_a_wish_that_fits_comes_back_unchanged(toy, requested, budget):
+@given(toys, requests, budgets)
+def test_settings_that_fit_come_back_unchanged(toy, requested, budget):
     plan = planned(toy, requested, budget, Ceilings())
     estimate = (
-        Estimates(toy.shape, budget, Ceilings(), toy.dry_run).of(plan.wanted)
+        Estimator(toy.shape, budget, Ceilings(), toy.dry_run).estimate(plan.wanted)
         if budget.devices or not requested.gpu_layers
         else None
     )
@@ -100,19 +134,19 @@ def test_a_wish_that_fits_comes_back_unchanged(toy, requested, budget):
 
 
 @seeded
-@given(toys, wishes, sizes, sizes)
+@given(toys, requests, sizes, sizes)
 def test_no_setting_is_lower_than_it_needs_to_be(toy, requested, gpu, ram):
     budget = machine(gpu, ram=ram, limited=True)
     plan = planned(toy, requested, budget, Ceilings())
     assume(not plan.pages_from_disk and plan.settings.devices and not plan.settings.moe_cache)
     assume(not (plan.settings.cpu_moe_layers and requested.ubatch))  # there the rest is the expert cache's
-    estimates = Estimates(toy.shape, budget, Ceilings(), toy.dry_run)
+    estimator = Estimator(toy.shape, budget, Ceilings(), toy.dry_run)
     for change in plan.changes:
         now, wanted = change.effective, change.requested
         one_step_up = STEP_UP[change.setting](now, wanted) if change.setting in STEP_UP else wanted
         better = with_derived(replace(plan.settings, **{change.setting: one_step_up}), requested, toy.shape)
         follows_another = change.setting == "mtp" and not plan.settings.speculation
-        assert follows_another or not estimates.of(better).fits, change
+        assert follows_another or not estimator.estimate(better).fits, change
 
 
 def hardware_with(gpus, hidden):
@@ -124,7 +158,7 @@ def hardware_with(gpus, hidden):
 
 
 @settings(seeded, max_examples=60)
-@given(toys, wishes, st.lists(st.integers(1, 24), max_size=2), st.integers(0, 8), st.data())
+@given(toys, requests, st.lists(st.integers(1, 24), max_size=2), st.integers(0, 8), st.data())
 def test_retries_never_repeat_settings_that_ran_out_of_memory_and_they_end(toy, requested, gpus, hidden, data):
     hardware, learned, tried = hardware_with(gpus, hidden), LearnedLimits(), []
     passing = Cause.SPILL  # its neighbour may be gone, so the same settings are worth another try

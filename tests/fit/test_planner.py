@@ -8,7 +8,7 @@ from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import ModelShape, usage_on
 from fitserve.fit.plan import NoFitError
 from fitserve.fit.sizes import GiB, MiB
-from tests.fit.toy import DENSE, MOE, RECURRENT, SLIDING, Toy, machine
+from tests.fit.toy import DENSE, EMBEDDING, HEADED, MOE, RECURRENT, SLIDING, Toy, machine
 
 
 def changed(plan):
@@ -31,11 +31,38 @@ def test_ubatch_and_cache_type_go_before_a_named_context():
 
 
 def test_a_cut_to_a_named_context_says_how_to_move_layers_instead():
-    (change,) = (each for each in DENSE.plan(machine(8), context=131072).changes if each.setting == "context")
+    (change,) = (c for c in DENSE.plan(machine(8), context=131072).changes if c.setting == "context")
     assert "--pin context" in change.reason
     settings = DENSE.plan(machine(8), context=131072, pin=("context",)).settings
     assert settings.context == 131072
     assert 0 < settings.gpu_layers < 33
+
+
+def test_a_pinned_ubatch_holds_the_context_up():
+    settings = DENSE.plan(machine(ram=6), ubatch=16384, pin=("ubatch",)).settings
+    assert settings.context >= settings.ubatch == 16384
+    assert DENSE.plan(machine(), ubatch=65536, pin=("ubatch",)).settings.context == 65536
+    with pytest.raises(NoFitError, match="unpin ubatch"):
+        DENSE.plan(machine(ram=2), ubatch=16384, pin=("ubatch",))
+
+
+@pytest.mark.parametrize(
+    ("toy", "named", "pin"),
+    [
+        (DENSE, {"context": 2048, "ubatch": 4096}, "ubatch"),
+        (EMBEDDING, {"context": 4096, "ubatch": 512}, "context"),
+        (HEADED, {"speculation": 8, "ubatch": 4}, "speculation"),
+    ],
+)
+def test_a_pin_that_another_setting_contradicts_is_refused(toy, named, pin):
+    assert getattr(toy.plan(machine(48), **named).settings, pin) < named[pin]
+    with pytest.raises(NoFitError, match=f"{pin} is pinned, but .*ubatch"):
+        toy.plan(machine(48), **named, pin=(pin,))
+
+
+def test_a_pinned_expert_cache_does_not_go_with_its_gpu():
+    with pytest.raises(NoFitError, match="unpin moe_cache"):
+        MOE.plan(machine(0.5), moe_cache=GiB, pin=("moe_cache",))
 
 
 def test_a_soft_least_context_moves_layers_but_never_refuses():

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from fitserve.fit.causes import Cause
 from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import HOST
 from fitserve.fit.plan import NoFitError
@@ -92,7 +93,9 @@ def test_a_head_that_cannot_be_had_is_reported_unless_it_is_pinned():
         (broken, None, "it is cut short"),
         (HEADED, Ceilings(no_head=True), "attempt failed"),
     ):
-        (change,) = toy.plan(machine(48), ceilings, mtp=True, context=4096).changes
+        plan = toy.plan(machine(48), ceilings, mtp=True, context=4096)
+        (change,) = plan.changes
+        assert plan.causes == ({"mtp": Cause.HEAD} if toy is broken else {})
         assert (change.setting, change.effective, reason in change.reason) == ("mtp", False, True)
         with pytest.raises(NoFitError, match=reason):
             toy.plan(machine(48), ceilings, mtp=True, pin=("mtp",))

@@ -67,6 +67,8 @@ MOE = Toy(ModelShape(blocks=48, trained_context=262144, experts=128), 12 * MiB, 
 SLIDING = Toy(ModelShape(blocks=48, trained_context=262144, sliding=True))
 RECURRENT = Toy(ModelShape(blocks=32, trained_context=1048576, recurrent=True), cache_per_token=1024)
 HEADED = Toy(replace(RECURRENT.shape, has_head=True, takes_rollback=True), cache_per_token=1024)
+EMBEDDING = Toy(ModelShape(blocks=12, trained_context=32768, embedding=True))
+WITH_DRAFT = Toy(replace(DENSE.shape, has_draft=True, has_projector=True), projector=GiB, draft=GiB)
 
 
 def machine(*gpus, ram=64, limited=False):

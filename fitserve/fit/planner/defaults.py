@@ -1,23 +1,86 @@
-"""Where planning starts: the wish with its automatic settings filled in, and then what ceilings leave of it."""
+"""Where planning starts: the requested settings with the automatic ones filled in, less what is ruled out."""
 
+import math
 import re
 from typing import Any
 
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget
+from fitserve.fit.causes import Cause
 from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT
 from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.plan import NoFitError
+from fitserve.fit.planner.reasons import Reason
 from fitserve.fit.settings import RequestedSettings, Settings, is_quantized
 from fitserve.fit.sizes import GiB
 
+DEFAULT_UBATCH = 512
 DEFAULT_SPECULATION = 63
-DEFAULT_ROLLBACK, MOST_ROLLBACK = 3, 16
+# On a recurrent model each draft token takes a copy of the state, to roll back to.
+DEFAULT_ROLLBACK = 3
+MOST_ROLLBACK = 16
 PIPELINE_BATCH = 2048  # several GPUs overlap their work only within one batch
-FAILURE = "an earlier attempt failed"
-BROKEN_HEAD = "the head cannot be used"
+EXPERT_TENSORS = ("up", "gate", "down")
+
+EARLIER_FAILURE = "an earlier attempt failed"
+UBATCH_OVER_CONTEXT = "a ubatch cannot be longer than the context"
+
+# What is wanted
+
+
+def wanted_settings(
+    requested: RequestedSettings, shape: ModelShape, budget: Budget, devices: tuple[str, ...]
+) -> Settings:
+    """The settings that a machine with no lack of memory would get. A plan's changes are counted from these."""
+    avoids_mmap = any(device.avoids_mmap for device in budget.devices if device.name in devices)
+    automatic: dict[str, Any] = {  # any other setting has the default of its field
+        "context": 0,  # it depends on the others, and is set below
+        "ubatch": min(DEFAULT_UBATCH, requested.batch or DEFAULT_UBATCH),
+        "gpu_layers": shape.layers if devices else 0,
+        "parallel": 32 if shape.embedding else 4,
+        "speculation": usual_speculation(shape),
+        "mtp": shape.has_head,
+        "prompt_cache": 0 if shape.embedding else _usual_prompt_cache(budget),
+        "load_mode": "none" if avoids_mmap else "mmap",
+        "draft": shape.has_draft,
+        "projector_on_gpu": shape.has_projector and bool(devices),
+    }
+    settings = Settings(**automatic | requested.named)
+    settings = replace(
+        settings,
+        devices=devices,
+        gpu_layers=shape.layers if settings.gpu_layers < 0 else min(settings.gpu_layers, shape.layers),
+        cpu_moe_layers=_expert_layers_on_host(requested, shape),
+    )
+    context = requested.context or automatic_context(requested, shape, budget, settings)
+    if shape.embedding and requested.ubatch:  # it takes an input in one ubatch
+        context = min(context, requested.ubatch)
+    derived = with_derived(replace(settings, context=context), requested, shape)
+    # These stay as they were asked for, so that a plan that cannot have them reports the loss.
+    return replace(
+        derived,
+        gpu_layers=settings.gpu_layers,
+        moe_cache=settings.moe_cache,
+        speculation=settings.speculation,
+        mtp=derived.mtp or bool(requested.mtp),
+    )
+
+
+def devices_to_use(requested: RequestedSettings, budget: Budget, *, remote: bool) -> tuple[str, ...]:
+    """The named devices, or else this machine's GPUs and, with `remote`, those of its nodes."""
+    if requested.devices is not None:
+        known = [device.name for device in budget.devices]
+        for name in requested.devices:
+            if name not in known:
+                raise NoFitError(f"there is no device {name!r}; --devices takes: {', '.join([*known, 'none'])}")
+        return tuple(requested.devices)
+    on_nodes = [device for device in budget.devices if device.remote] if remote else []
+    local = [device for device in budget.devices if not device.remote]
+    discrete = [device for device in local if not device.unified]
+    # As in llama.cpp: an integrated GPU would only slow a discrete one down, and the output layer stays local.
+    return tuple(device.name for device in on_nodes + (discrete or local))
 
 
 def longest_context(requested: RequestedSettings, shape: ModelShape) -> int:
@@ -25,113 +88,51 @@ def longest_context(requested: RequestedSettings, shape: ModelShape) -> int:
 
 
 def automatic_context(requested: RequestedSettings, shape: ModelShape, budget: Budget, settings: Settings) -> int:
-    unified = {device.name for device in budget.devices if device.unified and not device.reserved}
-    in_ram = settings.gpu_layers < shape.layers or bool(unified & set(settings.devices))
-    most = longest_context(requested, shape)
-    usual = MODEST_CONTEXT if shape.embedding else ROOMY_CONTEXT if in_ram and not budget.host_limited else most
-    return min(most, max(usual, requested.min_context or 0))
-
-
-def devices_to_use(requested: RequestedSettings, budget: Budget, *, remote: bool) -> tuple[str, ...]:
-    known = [device.name for device in budget.devices]
-    if requested.devices is not None:
-        if unknown := [name for name in requested.devices if name not in known]:
-            raise NoFitError(f"there is no device {unknown[0]!r}; --devices takes: {', '.join([*known, 'none'])}")
-        return tuple(requested.devices)
-    local = [device for device in budget.devices if not device.remote]
-    # As llama.cpp does: an integrated GPU would only slow a discrete one down, and the output layer stays local.
-    local = [device for device in local if not device.unified] or local
-    return tuple(device.name for device in [*(each for each in budget.devices if remote and each.remote), *local])
-
-
-def wanted_settings(
-    requested: RequestedSettings, shape: ModelShape, budget: Budget, devices: tuple[str, ...]
-) -> Settings:
-    generates = not shape.embedding
-    avoids_mmap = any(device.avoids_mmap for device in budget.devices if device.name in devices)
-    automatic: dict[str, Any] = {  # any other setting is its row's default
-        "context": 0,
-        "ubatch": min(512, requested.batch or 512),
-        "gpu_layers": shape.layers if devices else 0,
-        "parallel": 4 if generates else 32,
-        "speculation": usual_speculation(shape),
-        "mtp": shape.has_head,
-        "prompt_cache": _usual_prompt_cache(budget) if generates else 0,
-        "load_mode": "none" if avoids_mmap else "mmap",
-        "draft": shape.has_draft,
-        "projector_on_gpu": shape.has_projector and bool(devices),
-    }
-    settings = replace(Settings(**automatic | requested.named), devices=devices)
-    layers = shape.layers if settings.gpu_layers < 0 else min(settings.gpu_layers, shape.layers)
-    experts = (
-        min(max(settings.cpu_moe_layers, _layers_overridden(requested, shape)), shape.blocks) if shape.experts else 0
+    """The longest context, but less where the cache would take RAM that other programs may need."""
+    longest = longest_context(requested, shape)
+    gpu_shares_ram = any(
+        device.unified and not device.reserved for device in budget.devices if device.name in settings.devices
     )
-    settings = replace(settings, gpu_layers=layers, cpu_moe_layers=experts)
-    context = requested.context or automatic_context(requested, shape, budget, settings)
+    cache_is_in_ram = settings.gpu_layers < shape.layers or gpu_shares_ram
     if shape.embedding:
-        context = min(context, requested.ubatch or context)
-    wanted = with_derived(replace(settings, context=context), requested, shape)
-    # Where these cannot be had, they are losses to report.
-    mtp = wanted.mtp or bool(requested.mtp)
-    return replace(wanted, gpu_layers=layers, moe_cache=settings.moe_cache, speculation=settings.speculation, mtp=mtp)
+        usual = MODEST_CONTEXT
+    elif cache_is_in_ram and not budget.host_limited:
+        usual = ROOMY_CONTEXT
+    else:
+        usual = longest
+    pinned_ubatch = requested.ubatch if requested.pins("ubatch") else None
+    return min(longest, max(usual, requested.min_context or 0, pinned_ubatch or 0))
 
 
-def allowed_settings(
-    wanted: Settings, requested: RequestedSettings, shape: ModelShape, budget: Budget, ceilings: Ceilings
-) -> tuple[Settings, dict[str, str]]:
-    """What is left of `wanted` whatever the memory, and the reason for each difference."""
-    settings, reasons = wanted, {}
+def usual_speculation(shape: ModelShape) -> int:
+    """How many draft tokens a step may verify. 0 where the model cannot take a wrong one back."""
+    if shape.takes_rollback:
+        return DEFAULT_ROLLBACK
+    if shape.recurrent or shape.embedding:
+        return 0
+    return DEFAULT_SPECULATION
 
-    def force(setting: str, value: Any, reason: str) -> None:
-        nonlocal settings
-        if getattr(settings, setting) == value:
-            return
-        if requested.pins(setting):
-            raise NoFitError(f"{setting} is pinned, but {reason}; drop --pin or --strict, or name another value")
-        settings, reasons[setting] = replace(settings, **{setting: value}), reason
 
-    most = longest_context(requested, shape)
-    beyond = f"the model holds {most:,} tokens; more needs --rope-scaling and --rope-scale"
-    if (requested.min_context or 0) > most:
-        raise NoFitError(f"--min-context is {requested.min_context:,}, but {beyond}")
-    force("context", min(settings.context, most), beyond)
-    if ceilings.ubatch:
-        capped = "context" if shape.embedding else "ubatch"
-        force(capped, min(getattr(settings, capped), ceilings.ubatch), FAILURE)
-    force("ubatch", max(settings.ubatch, shape.min_ubatch), "an image must fit in one ubatch")
-    force("parallel", min(settings.parallel, ceilings.parallel or settings.parallel), FAILURE)
-    if ceilings.speculation is not None:
-        force("speculation", min(settings.speculation, ceilings.speculation), FAILURE)
+def _usual_prompt_cache(budget: Budget) -> int:
+    """About a quarter of the host's budget, rounded down to a power of two so that every start gets the same."""
+    quarter = budget.host // 4
+    power_of_two = (1 << quarter.bit_length()) // 2
+    return min(4 * GiB, power_of_two)
 
-    dropped = set(ceilings.dropped_devices)
-    if ceilings.no_risky_options:
-        dropped |= {device.name for device in budget.devices if device.remote}
-        if not requested.pins("no_host"):
-            force("no_host", False, FAILURE)
-        if is_quantized(settings.kv_type) and not requested.pins("kv_type"):
-            force("kv_type", "f16", FAILURE)
-    force("devices", tuple(name for name in settings.devices if name not in dropped), FAILURE)
-    if not settings.devices:
-        force("gpu_layers", 0, FAILURE if wanted.devices else "the engine has no GPU to use")
-    elif ceilings.no_partial_offload and settings.gpu_layers:
-        force("gpu_layers", shape.layers, FAILURE)
-        force("cpu_moe_layers", 0, FAILURE)
-    if ceilings.projector_on_host or not settings.devices:
-        force("projector_on_gpu", False, FAILURE)
-    if not (settings.devices and shape.experts):
-        force("moe_cache", 0, "an expert cache needs a GPU and a model with experts")
-    if not usual_speculation(shape):
-        force("speculation", 0, "this model's cache cannot be rolled back")
-    elif shape.takes_rollback:
-        force("speculation", min(settings.speculation, MOST_ROLLBACK), "each guess takes a copy of the model's state")
-    if not settings.speculation:
-        for guesser in ("draft", "mtp"):
-            force(guesser, False, reasons.get("speculation", "speculation is off"))
-    if not shape.has_head:
-        force("mtp", False, "the model has no head, and none lies beside it; name one with --draft")
-    elif shape.head_problem or ceilings.no_head:
-        force("mtp", False, f"{BROKEN_HEAD}: {shape.head_problem}" if shape.head_problem else FAILURE)
-    return with_derived(settings, requested, shape), reasons
+
+def _expert_layers_on_host(requested: RequestedSettings, shape: ModelShape) -> int:
+    """Count what --override-tensor matches as whole layers. Which layers they are changes neither memory nor speed."""
+    if not shape.experts:
+        return 0
+    matched = 0
+    for block in range(shape.blocks):
+        for part in EXPERT_TENSORS:
+            tensor = f"blk.{block}.ffn_{part}_exps.weight"
+            if any(re.search(pattern, tensor) for pattern in requested.override_tensor or ()):
+                matched += 1
+    overridden = math.ceil(matched / len(EXPERT_TENSORS))
+    named: int = requested.cpu_moe_layers or 0
+    return min(max(named, overridden), shape.blocks)
 
 
 def with_derived(settings: Settings, requested: RequestedSettings, shape: ModelShape) -> Settings:
@@ -140,29 +141,129 @@ def with_derived(settings: Settings, requested: RequestedSettings, shape: ModelS
         settings = replace(settings, gpu_layers=0, cpu_moe_layers=0, moe_cache=0, projector_on_gpu=False)
     if shape.embedding:
         return replace(settings, ubatch=settings.context, batch=settings.context)
-    if shape.takes_rollback:  # the engine needs a ubatch longer than a token and its guesses
-        depth = max(0, min(settings.speculation, settings.ubatch - 2, settings.context - 2))
-        settings = replace(settings, speculation=depth, rollback=depth)
-    settings = replace(settings, mtp=settings.mtp and settings.speculation > 0)
-    batch = requested.batch or (PIPELINE_BATCH if len(settings.devices) > 1 else 0)
+    if shape.takes_rollback:
+        draft_tokens = min(settings.speculation, _longest_rollback(settings))
+        settings = replace(settings, speculation=draft_tokens, rollback=draft_tokens)
+    if not settings.speculation:
+        settings = replace(settings, mtp=False)
+
     if shape.sliding:  # the engine loses cells of a window between the ubatches of one batch
-        batch = 0
+        batch = settings.ubatch
+    elif requested.batch:
+        batch = requested.batch
+    elif len(settings.devices) > 1:
+        batch = PIPELINE_BATCH
+    else:
+        batch = settings.ubatch
     return replace(settings, batch=max(batch, settings.ubatch, settings.parallel))
 
 
-def _layers_overridden(requested: RequestedSettings, shape: ModelShape) -> int:
-    """As many layers' experts as the patterns match. Which layers they are makes no difference to memory or speed."""
-    names = (f"blk.{block}.ffn_{part}_exps.weight" for block in range(shape.blocks) for part in ("up", "gate", "down"))
-    patterns = requested.override_tensor or ()
-    return -(-sum(any(re.search(each, name) for each in patterns) for name in names) // 3) if patterns else 0
+def _longest_rollback(settings: Settings) -> int:
+    """The engine needs a ubatch that is longer than a token and its draft."""
+    return max(0, min(settings.ubatch, settings.context) - 2)
 
 
-def usual_speculation(shape: ModelShape) -> int:
-    if shape.takes_rollback:
-        return DEFAULT_ROLLBACK
-    return 0 if shape.recurrent or shape.embedding else DEFAULT_SPECULATION
+# What is allowed
 
 
-def _usual_prompt_cache(budget: Budget) -> int:
-    """About a quarter of the host's budget; a power of two, so that it does not vary from start to start."""
-    return min(4 * GiB, (1 << (budget.host // 4).bit_length()) // 2)
+def allowed_settings(
+    wanted: Settings, requested: RequestedSettings, shape: ModelShape, budget: Budget, ceilings: Ceilings
+) -> tuple[Settings, dict[str, Reason]]:
+    """What the model and earlier failures leave of `wanted` whatever the memory, and the reason for each change.
+
+    Raises `NoFitError` where a pinned setting would have to change.
+    """
+    rules = _Rules(wanted, requested, shape, ceilings)
+    rules.limit_lengths()
+    rules.limit_slots()
+    rules.drop_risky_options()
+    rules.limit_placement(budget)
+    rules.limit_speculation()
+    return with_derived(rules.settings, requested, shape), rules.reasons
+
+
+class _Rules:
+    def __init__(self, wanted: Settings, requested: RequestedSettings, shape: ModelShape, ceilings: Ceilings) -> None:
+        self.settings = wanted
+        self.reasons: dict[str, Reason] = {}
+        self._requested, self._shape, self._ceilings = requested, shape, ceilings
+
+    def limit_lengths(self) -> None:
+        requested, shape = self._requested, self._shape
+        longest = longest_context(requested, shape)
+        too_long = f"the model holds {longest:,} tokens; more needs --rope-scaling and --rope-scale"
+        if (requested.min_context or 0) > longest:
+            raise NoFitError(f"--min-context is {requested.min_context:,}, but {too_long}")
+        if (requested.context or 0) > self.settings.context:
+            self._refuse_if_pinned("context", "an embedding model's context cannot be longer than its ubatch")
+        self._cap("context", longest, too_long)
+        # An embedding model's ubatch is its context.
+        self._cap("context" if shape.embedding else "ubatch", self._ceilings.ubatch, EARLIER_FAILURE)
+        self._force("ubatch", max(self.settings.ubatch, shape.min_ubatch), "an image must fit in one ubatch")
+        if max(self.settings.ubatch, requested.ubatch or 0) > self.settings.context:
+            self._refuse_if_pinned("ubatch", UBATCH_OVER_CONTEXT)
+
+    def limit_slots(self) -> None:
+        self._cap("parallel", self._ceilings.parallel, EARLIER_FAILURE)
+
+    def drop_risky_options(self) -> None:
+        """These are only suspects, so a pinned one stays."""
+        if not self._ceilings.no_risky_options:
+            return
+        if not self._requested.pins("no_host"):
+            self._force("no_host", False, EARLIER_FAILURE)
+        if is_quantized(self.settings.kv_type) and not self._requested.pins("kv_type"):
+            self._force("kv_type", "f16", EARLIER_FAILURE)
+
+    def limit_placement(self, budget: Budget) -> None:
+        ceilings, wanted_devices = self._ceilings, self.settings.devices
+        dropped = set(ceilings.dropped_devices)
+        if ceilings.no_risky_options:
+            dropped |= {device.name for device in budget.devices if device.remote}
+        devices = tuple(name for name in wanted_devices if name not in dropped)
+        self._force("devices", devices, EARLIER_FAILURE)
+
+        if not devices:
+            self._force("gpu_layers", 0, EARLIER_FAILURE if wanted_devices else "the engine has no GPU to use")
+        elif ceilings.no_partial_offload and self.settings.gpu_layers:
+            self._force("gpu_layers", self._shape.layers, EARLIER_FAILURE)
+            self._force("cpu_moe_layers", 0, EARLIER_FAILURE)
+        if ceilings.projector_on_host or not devices:
+            self._force("projector_on_gpu", False, EARLIER_FAILURE)
+        if not devices or not self._shape.experts:
+            self._force("moe_cache", 0, "an expert cache needs a GPU and a model with experts")
+
+    def limit_speculation(self) -> None:
+        shape = self._shape
+        self._cap("speculation", self._ceilings.speculation, EARLIER_FAILURE)
+        if not usual_speculation(shape):
+            self._force("speculation", 0, "this model's cache cannot be rolled back")
+        elif shape.takes_rollback:
+            self._cap("speculation", MOST_ROLLBACK, "each guess takes a copy of the model's state")
+            self._cap("speculation", _longest_rollback(self.settings), "a ubatch must hold a token and its draft")
+
+        if not self.settings.speculation:
+            reason = self.reasons.get("speculation", Reason("speculation is off"))
+            self._force("draft", False, reason.words)
+            self._force("mtp", False, reason.words)
+        if not shape.has_head:
+            self._force("mtp", False, "the model has no head, and none lies beside it; name one with --draft")
+        elif shape.head_problem:
+            self._force("mtp", False, f"the head cannot be used: {shape.head_problem}", Cause.HEAD)
+        elif self._ceilings.no_head:
+            self._force("mtp", False, EARLIER_FAILURE)
+
+    def _cap(self, setting: str, most: int | None, reason: str) -> None:
+        if most is not None and getattr(self.settings, setting) > most:
+            self._force(setting, most, reason)
+
+    def _force(self, setting: str, value: Any, reason: str, cause: Cause | None = None) -> None:
+        if getattr(self.settings, setting) == value:
+            return
+        self._refuse_if_pinned(setting, reason)
+        self.settings = replace(self.settings, **{setting: value})
+        self.reasons[setting] = Reason(reason, cause)
+
+    def _refuse_if_pinned(self, setting: str, reason: str) -> None:
+        if self._requested.pins(setting):
+            raise NoFitError(f"{setting} is pinned, but {reason}; drop --pin or --strict, or name another value")

@@ -1,7 +1,8 @@
-"""Put a plan's losses, and a failure, into words."""
+"""Put into words what a plan gave up, why nothing fits, and what failed."""
 
 import re
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from fitserve.fit.attempt import Change, Value
 from fitserve.fit.budget import Budget
@@ -14,15 +15,11 @@ from fitserve.fit.sizes import mib
 BUILD_FOLDER = re.compile(r"(?<!\S)/\S*/(?=[\w-]+\.\w+:\d+:)")  # an abort names its source file in full
 
 
-def in_words(failure: Failure) -> str:
-    where = f" on {failure.device}" if failure.device else ""
-    if what := failure.cause.row.buffer:
-        return f"could not allocate {f'{mib(failure.bytes)} for ' if failure.bytes else ''}{what}{where}"
-    if failure.cause is Cause.RUNTIME_OOM:
-        return f"ran out of memory{where} while computing"
-    if failure.cause is Cause.GUESSES:
-        return f"ran out of memory{where} in a step with many guessed tokens"
-    return " ".join(BUILD_FOLDER.sub("", failure.words).split())
+class Reason(NamedTuple):
+    """Why a rule, and not a lack of memory, changed a setting."""
+
+    words: str
+    cause: Cause | None = None  # set if the change counts as a fallback even where the setting is automatic
 
 
 def changes_between(
@@ -31,83 +28,121 @@ def changes_between(
     requested: RequestedSettings,
     shape: ModelShape,
     budget: Budget,
-    reasons: Mapping[str, str],
+    reasons: Mapping[str, Reason],
 ) -> tuple[Change, ...]:
-    spilled = chosen.gpu_layers < wanted.gpu_layers or chosen.cpu_moe_layers > wanted.cpu_moe_layers
-    if spilled:
-        for_memory = "to move as little of the model to the host as will do"
-    elif chosen.all_on_gpus(shape.layers):
-        for_memory = "to keep the whole model on the GPU"
-    else:
-        for_memory = "to keep the model where it was put" if chosen.devices else "to fit in RAM"
-    if limit := budget.binding_limit(wanted.devices):
-        for_memory = f"to stay within {limit}"
+    """List what the plan lowered or a rule changed. A setting without an entry in `reasons` gave way to memory."""
+    limit = budget.binding_limit(wanted.devices)
+    aim = f"to stay within {limit}" if limit else _aim_of_saving(wanted, chosen, shape)
 
-    def reason(setting: str) -> str:
-        if setting in reasons:
-            return reasons[setting]
-        if ROWS[setting].lowered_because == SHORT_OF_RAM:
+    def for_memory(setting: str) -> str:
+        usual_reason = ROWS[setting].lowered_because
+        if usual_reason == SHORT_OF_RAM:
             return "to stay within max_ram" if HOST in budget.capped else SHORT_OF_RAM
-        if ROWS[setting].lowered_because:
-            return for_memory if limit else ROWS[setting].lowered_because
+        if usual_reason and not limit:
+            return usual_reason
         if setting == "context" and requested.context and chosen.devices:
-            return f"{for_memory}; --pin context or --min-context moves layers instead"
-        return for_memory
+            return f"{aim}; --pin context or --min-context moves layers instead"
+        return aim
 
-    return tuple(
-        Change(setting, before, after, reason(setting))
-        for setting in REPORTED
-        if (before := getattr(wanted, setting)) != (after := getattr(chosen, setting))
-        and (setting in reasons or is_lower(setting, after, before))
-    )
-
-
-def shown(setting: str, value: Value) -> str:
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if isinstance(value, int):
-        return mib(value) if ROWS[setting].unit is Unit.BYTES else f"{value:,}"
-    return ",".join(value) or "none" if isinstance(value, tuple) else str(value)
+    changes = []
+    for setting in REPORTED:
+        before, after = getattr(wanted, setting), getattr(chosen, setting)
+        if before == after:
+            continue
+        if setting in reasons:
+            changes.append(Change(setting, before, after, reasons[setting].words))
+        elif is_lower(setting, after, before):
+            changes.append(Change(setting, before, after, for_memory(setting)))
+    return tuple(changes)
 
 
-def transition(setting: str, before: Value, after: Value) -> str:
-    return f"{setting} {shown(setting, before)} -> {shown(setting, after)}"
+def _aim_of_saving(wanted: Settings, chosen: Settings, shape: ModelShape) -> str:
+    if chosen.gpu_layers < wanted.gpu_layers or chosen.cpu_moe_layers > wanted.cpu_moe_layers:
+        return "to move as little of the model to the host as will do"
+    if chosen.all_on_gpus(shape.layers):
+        return "to keep the whole model on the GPU"
+    if chosen.devices:
+        return "to keep the model where it was put"
+    return "to fit in RAM"
 
 
-def differences(before: Settings, after: Settings, lowered: Collection[str] = ()) -> list[tuple[str, Value, Value]]:
-    """The prompt cache follows free RAM, so its growth is no news, unless it is among those that were `lowered`."""
-    pairs = ((name, getattr(before, name), getattr(after, name)) for name in REPORTED)
-    changed = ((name, old, new) for name, old, new in pairs if old != new)
-    return [(name, old, new) for name, old, new in changed if name != "prompt_cache" or new < old or name in lowered]
+def shortage(lowest: Estimate, requested: RequestedSettings, budget: Budget) -> str:
+    """Say what even the lowest allowed settings lack, and what would help."""
+    missing = []
+    for device, left in lowest.device_room.items():
+        if left < 0:
+            missing.append(f"{mib(-left)} more on {device} (the budget is {mib(budget.of(device))})")
+    for limit, left in lowest.room.items():
+        if left >= 0 or limit == GPUS:
+            continue
+        if limit == HOST:
+            missing.append(f"{mib(-left)} more of RAM (the budget is {mib(budget.host)})")
+        else:
+            missing.append(f"{mib(-left)} more than {limit} that the backend allows")
 
-
-def losses(before: Settings, after: Settings) -> str:
-    return ", ".join(
-        transition(name, old, new) for name, old, new in differences(before, after) if is_lower(name, new, old)
-    )
-
-
-def shortage(least: Estimate, requested: RequestedSettings, budget: Budget) -> str:
-    """What even the smallest allowed settings lack, and what would help."""
-    rooms = least.device_room | {limit: left for limit, left in least.room.items() if limit != GPUS}
-    lacks = []
-    for limit, left in rooms.items():
-        if left < 0 and (limit == HOST or limit in least.device_room):
-            where = "of RAM" if limit == HOST else f"on {limit}"
-            lacks.append(f"{mib(-left)} more {where} (the budget is {mib(budget.of(limit))})")
-        elif left < 0:
-            lacks.append(f"{mib(-left)} more than {limit} that the backend allows")
-    pinned = [setting for setting in REPORTED if requested.pins(setting) and setting != "draft"]
-    helps = [
-        *([f"unpin {', '.join(pinned)} (--pin, --strict)"] if pinned else []),
-        *([] if requested.pins("context") else ["lower --min-context"]),
+    advice = []
+    if pinned := [setting for setting in REPORTED if requested.pins(setting) and setting != "draft"]:
+        advice.append(f"unpin {', '.join(pinned)} (--pin, --strict)")
+    if not requested.pins("context"):
+        advice.append("lower --min-context")
+    advice += [
         "free some memory",
         "raise --max-vram, --max-ram or the container's limit if one is set",
         "lower --margin",
         "or use a smaller model or quantization",
     ]
-    settings = least.settings
+    settings = lowest.settings
     return (
         f"nothing fits: even context {settings.context:,}, ubatch {settings.ubatch:,} and {settings.gpu_layers} GPU "
-        f"layers need {' and '.join(lacks)}. What would help: {'; '.join(helps)}"
+        f"layers need {' and '.join(missing)}. What would help: {'; '.join(advice)}"
     )
+
+
+def in_words(failure: Failure) -> str:
+    """A failure in one line: ours for a lack of memory, and else the engine's."""
+    where = f" on {failure.device}" if failure.device else ""
+    if buffer := failure.cause.row.buffer:
+        size = f"{mib(failure.bytes)} for " if failure.bytes else ""
+        return f"could not allocate {size}{buffer}{where}"
+    if failure.cause is Cause.RUNTIME_OOM:
+        return f"ran out of memory{where} while computing"
+    if failure.cause is Cause.GUESSES:
+        return f"ran out of memory{where} in a step with many guessed tokens"
+    return " ".join(BUILD_FOLDER.sub("", failure.words).split())
+
+
+def differences(before: Settings, after: Settings, lowered: Collection[str] = ()) -> list[tuple[str, Value, Value]]:
+    """Each setting that differs, with its old and its new value.
+
+    The prompt cache follows free RAM, so its growth is left out, unless a failure had `lowered` it.
+    """
+    found: list[tuple[str, Value, Value]] = []
+    for setting in REPORTED:
+        old, new = getattr(before, setting), getattr(after, setting)
+        only_follows_ram = setting == "prompt_cache" and new > old and setting not in lowered
+        if old != new and not only_follows_ram:
+            found.append((setting, old, new))
+    return found
+
+
+def losses(before: Settings, after: Settings) -> str:
+    """The transitions of the settings that became lower."""
+    return ", ".join(
+        transition(setting, old, new) for setting, old, new in differences(before, after) if is_lower(setting, new, old)
+    )
+
+
+def transition(setting: str, before: Value, after: Value) -> str:
+    """As in `context 65,536 -> 4,096`."""
+    return f"{setting} {shown(setting, before)} -> {shown(setting, after)}"
+
+
+def shown(setting: str, value: Value) -> str:
+    """A setting's value as people read it."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, int):
+        return mib(value) if ROWS[setting].unit is Unit.BYTES else f"{value:,}"
+    if isinstance(value, tuple):
+        return ",".join(value) or "none"
+    return str(value)

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from fitserve.fit.attempt import Change, Fallback
 from fitserve.fit.causes import Cause
 from fitserve.fit.plan import Plan
-from fitserve.fit.planner.defaults import BROKEN_HEAD
 from fitserve.fit.planner.reasons import differences
 from fitserve.fit.settings import REPORTED, RequestedSettings, Settings, is_lower
 
@@ -19,13 +18,13 @@ def requested_settings(first: Plan, requested: RequestedSettings) -> Settings:
 
 def named_losses(plan: Plan, requested: RequestedSettings, now: float) -> tuple[Fallback, ...]:
     """Of what a plan gives up, only a named setting is a fallback, and a head that cannot be used."""
-    causes = {each: Cause.HEAD if each.reason.startswith(BROKEN_HEAD) else Cause.ESTIMATE for each in plan.changes}
-    return tuple(
-        Fallback(cause, each.setting, each.requested, each.effective, now)
-        for each, cause in causes.items()
-        if (requested.names(each.setting) or cause is Cause.HEAD)
-        and is_lower(each.setting, each.effective, each.requested)
-    )
+    fallbacks = []
+    for change in plan.changes:
+        is_fallback = requested.names(change.setting) or change.setting in plan.causes
+        if is_fallback and is_lower(change.setting, change.effective, change.requested):
+            cause = plan.causes.get(change.setting, Cause.ESTIMATE)
+            fallbacks.append(Fallback(cause, change.setting, change.requested, change.effective, now))
+    return tuple(fallbacks)
 
 
 def caused_by(cause: Cause, before: Settings, after: Settings, now: float) -> tuple[Fallback, ...]:
