@@ -1,1 +1,1 @@
-"""The HTTP layer: OpenAI's routes, probes and metrics."""
+"""The HTTP server: the routes of each dialect, the one generation path under them, metrics and the status page."""

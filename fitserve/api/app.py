@@ -1,91 +1,86 @@
-"""Puts the routes together."""
+"""Builds the Litestar app from the routes of every dialect."""
 
-from typing import Any
-
-from litestar import Litestar, Request, Response
+from litestar import Litestar, Response
 from litestar.datastructures import State
-from litestar.middleware import DefineMiddleware
 
-from fitserve.api.access import AccessControl, cors_config
-from fitserve.api.dialects.chat.route import create_chat_completion
-from fitserve.api.dialects.llama_server import about, completion, rerank, tokens
-from fitserve.api.dialects.messages.route import count_tokens, create_message
-from fitserve.api.dialects.responses.route import create_response
-from fitserve.api.endpoint import CONTRACT
-from fitserve.api.errors import ErrorBody, as_api_error
-from fitserve.api.exchange import new_request_id
-from fitserve.api.options import ApiOptions
-from fitserve.api.request_log import Finished
-from fitserve.api.routes import completions, embeddings, operations, reference, steering
-from fitserve.api.routes.models import list_models, retrieve_model
-from fitserve.api.routes.status_page import page_routes
-from fitserve.api.service import Service, service_of
+from fitserve.api import admin
+from fitserve.api.dialects.anthropic import messages
+from fitserve.api.dialects.llama_server import completion, props, rerank, tokenize
+from fitserve.api.dialects.openai import chat, completions, embeddings, models, responses
+from fitserve.api.errors import ApiError, ErrorBody, as_api_error
+from fitserve.api.http.access import AccessControl, cors_config
+from fitserve.api.http.request import FinishedRequest, new_request_id
+from fitserve.api.http.routes import RouteSpec, spec_of
+from fitserve.api.state import ApiOptions, HttpRequest, ServerState, server_of
+from fitserve.api.ui.pages import reference_routes, status_page_routes
 from fitserve.supervisor.interface import Models
 
+# In the order of the manual and of /docs.
 ROUTES = (
-    create_chat_completion,
+    chat.create_chat_completion,
     completions.create_completion,
-    create_response,
-    create_message,
-    count_tokens,
+    responses.create_response,
+    messages.create_message,
+    messages.count_tokens,
     embeddings.create_embeddings,
     rerank.rerank,
     completion.create_native_completion,
     completion.infill,
-    tokens.tokenize,
-    tokens.detokenize,
-    tokens.apply_template,
-    tokens.count_chat_tokens,
-    tokens.count_response_tokens,
-    about.properties,
-    about.slots,
-    about.adapters,
-    list_models,
-    retrieve_model,
-    steering.load_model,
-    steering.unload_model,
-    steering.forget_failures,
-    steering.show_limits,
-    steering.change_limits,
-    operations.health,
-    operations.readiness,
-    operations.status,
-    operations.metrics,
+    tokenize.tokenize,
+    tokenize.detokenize,
+    tokenize.apply_template,
+    chat.count_chat_tokens,
+    responses.count_response_tokens,
+    props.properties,
+    props.slots,
+    props.adapters,
+    models.list_models,
+    models.retrieve_model,
+    admin.load_model,
+    admin.unload_model,
+    admin.forget_failures,
+    admin.show_limits,
+    admin.change_limits,
+    admin.health,
+    admin.readiness,
+    admin.status,
+    admin.metrics,
 )
 
 
-def create_app(models: Models, options: ApiOptions) -> Litestar:
+def create_app(served_models: Models, options: ApiOptions) -> Litestar:
+    specs = [spec_of(route) for route in ROUTES]
     return Litestar(
-        [*ROUTES, *reference.routes_describing(ROUTES), *page_routes()],
-        state=State({"service": Service(models, options)}),
-        middleware=[DefineMiddleware(AccessControl, options=options)],
+        [*ROUTES, *reference_routes(specs), *status_page_routes()],
+        state=State({"server": ServerState(served_models, options)}),
+        guards=[AccessControl(options).guard],
         cors_config=cors_config(options),
-        exception_handlers={Exception: _refuse},
+        exception_handlers={Exception: _error_response},
         logging_config=None,
-        openapi_config=None,
+        openapi_config=None,  # `ui/openapi.py` says why
         debug=False,
     )
 
 
-def _refuse(request: Request[Any, Any, Any], cause: Exception) -> Response[object]:
-    """For what fails outside an `Exchange`."""
+def _error_response(request: HttpRequest, cause: Exception) -> Response[object]:
+    """Answer what fails outside a `RequestContext`: an unknown path, a refusal by access control, or a GET."""
     request_id = new_request_id()
     error = as_api_error(cause, request_id)
-    contract = request.route_handler.opt.get(CONTRACT) if "route_handler" in request.scope else None
+    spec: RouteSpec | None = request.route_handler.opt.get("spec") if "route_handler" in request.scope else None
     if error.status in (401, 403):
-        service = service_of(request)
-        model, route = service.model_label(None), contract.path if contract else request.scope["path_template"]
-        if request.method == "POST":
-            refused = Finished(
-                request_id=request_id,
-                route=route,
-                model=model,
-                status=error.status,
-                error=error.code,
-                reason=error.reason,
-            )
-            refused.record(service.metrics.traffic)
-        else:  # a page that polls without its key would flood the log
-            service.metrics.traffic.count_request(model, route, error.status)
-    body = (contract.error if contract else ErrorBody).of(error)
-    return Response(body, status_code=error.status, headers={"x-request-id": request_id, **error.headers})
+        _record_refusal(request, request_id, spec.path if spec else request.scope["path_template"], error)
+    error_shape = spec.error if spec else ErrorBody
+    headers = {"x-request-id": request_id, **error.headers}
+    return Response(error_shape.of(error), status_code=error.status, headers=headers)
+
+
+def _record_refusal(request: HttpRequest, request_id: str, route: str, error: ApiError) -> None:
+    server = server_of(request)
+    model = server.model_label(None)
+    if request.method != "POST":  # only counted, since a page that polls without its key would flood the log
+        server.metrics.requests.count_request(model, route, error.status)
+        return
+    refused = FinishedRequest(
+        request_id=request_id, route=route, model=model, status=error.status, error=error.code, reason=error.reason
+    )
+    refused.record(server.metrics.requests)

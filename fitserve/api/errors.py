@@ -1,4 +1,4 @@
-"""Every failure, as a status and OpenAI's error object."""
+"""Turns every failure into an HTTP status and OpenAI's error object."""
 
 import logging
 import re
@@ -14,20 +14,23 @@ log = logging.getLogger("fitserve.api")
 
 RETRY_AFTER_SECONDS = {429: 1, 503: 5}
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-QUOTE_NO_REQUEST = ("context_length_exceeded", "model_unavailable", "queue_full", "request_too_large", "server_busy")
-QUOTED = re.compile(r"""(?<!\w)['"](?:.*['"](?!\w)|.*)""", re.DOTALL)  # from the first quote to the last
-LONGEST_REASON = 200
+# Each exception's status and code. The first row that matches counts.
 KNOWN_ERRORS: tuple[tuple[type[Exception], int, str], ...] = (
     (ChatError, 400, "invalid_request"),
     (errors.BadInputError, 400, "invalid_request"),
     (errors.ContextExceededError, 400, "context_length_exceeded"),
-    # Not a 500, which clients retry.
-    (errors.PoisonousRequestError, 400, "request_crashes_engine"),
+    (errors.PoisonousRequestError, 400, "request_crashes_engine"),  # not a 500, which clients retry
     (errors.UnknownModelError, 404, "model_not_found"),
     (errors.QueueFullError, 429, "queue_full"),
     (errors.UnavailableError, 503, "model_unavailable"),
     (errors.ServeError, 500, "engine_error"),
 )
+
+# The messages with these codes never quote a request, so the log can have them whole.
+CODES_SAFE_TO_LOG = ("context_length_exceeded", "model_unavailable", "queue_full", "request_too_large", "server_busy")
+QUOTED_TEXT = re.compile(r"""(?<!\w)['"](?:.*['"](?!\w)|.*)""", re.DOTALL)  # from the first quote to the last
+END_OF_CLAUSE = re.compile(r": |\. |\n")
+MAX_REASON_LENGTH = 200
 
 
 class ErrorDetail(Struct):
@@ -38,7 +41,7 @@ class ErrorDetail(Struct):
 
 
 class ErrorShape(Protocol):
-    """The JSON in which a dialect says what went wrong."""
+    """The JSON in which a dialect reports an error."""
 
     @classmethod
     def of(cls, error: "ApiError") -> object: ...
@@ -53,11 +56,14 @@ class ErrorBody(Struct):
 
 
 class ApiError(Exception):
+    """An error whose message is written for the client."""
+
     def __init__(self, message: str, *, status: int = 400, code: str = "invalid_request", param: str | None = None):
         super().__init__(message)
-        kind = "server_error" if status >= 500 else ERROR_TYPES.get(status, "invalid_request_error")
-        self.status, self.code = status, code
-        self.body = ErrorBody(ErrorDetail(message, kind, param, code))
+        self.status = status
+        self.code = code
+        error_type = "server_error" if status >= 500 else ERROR_TYPES.get(status, "invalid_request_error")
+        self.body = ErrorBody(ErrorDetail(message, error_type, param, code))
         self.headers: dict[str, str] = {}
         if status in RETRY_AFTER_SECONDS:
             self.headers["retry-after"] = str(RETRY_AFTER_SECONDS[status])
@@ -66,24 +72,27 @@ class ApiError(Exception):
 
     @property
     def reason(self) -> str:
-        """For the log, which holds nothing of a request. That stands in quotes, or after a colon."""
-        if self.code in QUOTE_NO_REQUEST:
+        """The message for the log, without the request's own text, which stands in quotes or after a colon."""
+        if self.code in CODES_SAFE_TO_LOG:
             return str(self)
-        return re.split(r": |\. |\n", QUOTED.sub("[...]", str(self)), maxsplit=1)[0].removesuffix(".")[:LONGEST_REASON]
+        without_quotes = QUOTED_TEXT.sub("[...]", str(self))
+        first_clause = END_OF_CLAUSE.split(without_quotes, maxsplit=1)[0]
+        return first_clause.removesuffix(".")[:MAX_REASON_LENGTH]
 
 
 def as_api_error(error: Exception, request_id: str) -> ApiError:
+    """What the client is told of any exception. An unknown one is logged as a bug, and its details are not sent."""
     if isinstance(error, ApiError):
         return error
-    for kind, status, code in KNOWN_ERRORS:
-        if isinstance(error, kind):
-            refusal = ApiError(str(error), status=status, code=code)
-            refusal.__cause__ = error
-            return refusal
+    for error_class, status, code in KNOWN_ERRORS:
+        if isinstance(error, error_class):
+            api_error = ApiError(str(error), status=status, code=code)
+            api_error.__cause__ = error
+            return api_error
     if isinstance(error, HTTPException) and error.status_code < 500:
-        refusal = ApiError(f"{error.detail}. The routes are listed at /docs.", status=error.status_code)
-        refusal.headers.update(error.headers or {})
-        return refusal
+        api_error = ApiError(f"{error.detail}. The routes are listed at /docs.", status=error.status_code)
+        api_error.headers.update(error.headers or {})
+        return api_error
     fields = {"event": "internal_error", "request_id": request_id}
     log.error("Request %s met a bug in fitserve", request_id, exc_info=error, extra={"fields": fields})
     message = f"fitserve failed on this request. Its log has the details under {request_id}."

@@ -13,7 +13,7 @@ import uvicorn
 from msgspec.structs import replace
 
 from fitserve.api.app import create_app
-from fitserve.api.options import ApiOptions
+from fitserve.api.state import ApiOptions
 from fitserve.chat import ChatTemplate, answer_grammar
 from fitserve.fit.budget import Limits, traffic_bounds
 from fitserve.fit.memory import ModelShape

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fitserve.api import limits
-from fitserve.api.body import decoded_size
 from fitserve.api.errors import ApiError
+from fitserve.api.http.body import decoded_size
 from tests.api.asking import CHAT_TOOL, GENERATING_ROUTES, user
 
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = GENERATING_ROUTES

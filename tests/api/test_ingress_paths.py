@@ -4,13 +4,13 @@ from pathlib import Path
 
 import yaml
 
-from fitserve.api.access import STEERS
 from fitserve.api.app import ROUTES, create_app
-from fitserve.api.options import ApiOptions
+from fitserve.api.http.access import Access, access_of
+from fitserve.api.state import ApiOptions
 from tests.api.scripted import ScriptedModels
 
 LISTED = Path(__file__).parents[2] / "charts/fitserve/files/ingress-paths.yaml"
-STEERING_PATHS = {path for route in ROUTES if route.opt.get(STEERS) for path in route.paths}
+STEERING_PATHS = {path for route in ROUTES if access_of(route) is Access.ADMIN for path in route.paths}
 
 
 def routes_not_reached_by(paths):

@@ -6,7 +6,7 @@ import itertools
 import anthropic
 import pytest
 
-from fitserve.api import events
+from fitserve.api.http import events
 from fitserve.protocol.errors import ContextExceededError, QueueFullError, UnavailableError
 from tests.api.asking import ALPHABET, CAPITAL, THOUGHT_AND_CALLS, WEATHER, user
 from tests.api.scripted import FOREVER, in_pieces

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from fitserve.api import limits
-from fitserve.api.dialects.chat import wire as chat
-from fitserve.api.dialects.messages import wire as messages
-from fitserve.api.dialects.responses import wire as responses
-from fitserve.api.wire import unsupported
+from fitserve.api.dialects import unsupported
+from fitserve.api.dialects.anthropic import wire as messages
+from fitserve.api.dialects.openai import chat
+from fitserve.api.dialects.openai import responses_wire as responses
 from fitserve.worker.intake.pool import Lanes
 
 MANUAL = Path(__file__).parents[2] / "docs/api.md"

@@ -88,7 +88,7 @@ def test_an_amount_is_shown_as_people_write_it(text):
         ("/limits", b'{"vram": "8GiB"}', 400, "`vram`. This route takes max_vram, max_ram, margin"),
         ("/limits", b"max_vram=8GiB", 400, "not valid JSON"),
         ("/limits", b"[" * 5000, 400, "nests"),
-        ("/limits", b" " * (limits.STEERING_BYTES + 1), 413, "64 KiB"),
+        ("/limits", b" " * (limits.ADMIN_BODY_BYTES + 1), 413, "64 KiB"),
         ("/models/unload", b"", 400, "not valid JSON"),
         ("/models/unload", b"{}", 400, "`model`"),
         ("/models/unload", b'{"model": ""}', 400, "`model`"),

@@ -6,7 +6,7 @@ import itertools
 import openai
 import pytest
 
-from fitserve.api import events, exchange
+from fitserve.api.http import events, request
 from fitserve.protocol.errors import ContextExceededError, QueueFullError, UnavailableError
 from tests.api.asking import ALPHABET, CAPITAL, GENERATING_ROUTES, data_events, unread_request, user
 from tests.api.scripted import FOREVER
@@ -90,7 +90,7 @@ def test_silence_is_filled_with_comments(stage, path, monkeypatch):
 
 def test_a_wait_for_the_model_opens_the_stream_and_sends_events_that_codex_counts(stage, monkeypatch):
     monkeypatch.setattr(events, "KEEP_ALIVE_SECONDS", 0.01)
-    monkeypatch.setattr(exchange, "HEADERS_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(request, "HEADERS_WAIT_SECONDS", 0.01)
     stage.models.before_lease = FOREVER
     with stage.client.responses.create(model="talker", input="Hi", stream=True) as stream:
         first = [(each.sequence_number, each.type) for each in itertools.islice(stream, 3)]

@@ -30,7 +30,7 @@ class Front:
 
     @property
     def held(self):
-        return self.server.config.app.state.service.memory.used
+        return self.server.config.app.state.server.memory.used
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)

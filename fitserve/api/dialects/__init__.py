@@ -1,1 +1,1 @@
-"""One folder for each API that clients speak: its JSON, how it is read, how it is written, and its routes."""
+"""One folder for each API that clients speak, with its JSON and its routes."""

@@ -1,4 +1,4 @@
-"""Rank documents by how well they answer a query."""
+"""/v1/rerank, which ranks documents by how well they answer a query."""
 
 import re
 import struct
@@ -7,13 +7,12 @@ from typing import Annotated
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from fitserve.api import limits
-from fitserve.api.endpoint import model_route
+from fitserve.api.dialects.openai.embeddings import EmbeddingUsage, embed
+from fitserve.api.dialects.unsupported import RERANKING
 from fitserve.api.errors import ApiError
-from fitserve.api.exchange import Exchange
-from fitserve.api.infill import joined
-from fitserve.api.wire.common import ModelRequest
-from fitserve.api.wire.embeddings import EmbeddingUsage
-from fitserve.api.wire.unsupported import RERANKING
+from fitserve.api.http.request import RequestContext, model_route
+from fitserve.api.params import ModelRequest
+from fitserve.api.prompts import join_pieces
 from fitserve.protocol.tokens import Prompt, Text
 from fitserve.supervisor.interface import Model
 
@@ -56,36 +55,40 @@ class Ranking(Struct, tag_field="object", tag="list"):
 
 
 @model_route("/v1/rerank", RerankRequest, Ranking, unsupported=RERANKING, also=OTHER_PATHS)
-async def rerank(request: RerankRequest, exchange: Exchange) -> Ranking | list[Score]:
+async def rerank(body: RerankRequest, ctx: RequestContext) -> Ranking | list[Score]:
     """Score each document for a query, with a reranking model. The best comes first."""
-    if (request.documents is None) == (request.texts is None):
+    if (body.documents is None) == (body.texts is None):
         raise ApiError("Give exactly one of `documents` and `texts`.", param="documents")
-    texts = list(map(_text, request.documents or request.texts or ()))
-    async with exchange.lease(request.model, "rerank") as model:
+    texts = [_text_of(document) for document in body.documents or body.texts or ()]
+    async with ctx.lease(body.model, "rerank") as model:
         if not model.info.reranks:
             raise ApiError(f"{model.id} cannot rerank. Serve a reranking model.", param="model")
-        prompts = [await _pair(exchange, model, _text(request.query), text) for text in texts]
-        scores = [struct.unpack("<f", each)[0] for each in await model.embed(prompts)]
-        tokens = exchange.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
-        exchange.service.metrics.traffic.of(model.id).prompt_tokens.inc(tokens)
-        order = sorted(range(len(texts)), key=lambda index: -scores[index])[: request.top_n]
-        if request.texts:
-            return [Score(index, scores[index], texts[index] if request.return_text else UNSET) for index in order]
-        ranks = [Rank(i, scores[i], Document(texts[i]) if request.return_documents else UNSET) for i in order]
-        return Ranking(model.id, ranks, EmbeddingUsage(tokens, tokens))
+        prompts = [await _pair_prompt(ctx, model, _text_of(body.query), text) for text in texts]
+        outputs, usage = await embed(ctx, model, prompts)
+
+    scores = [struct.unpack("<f", output)[0] for output in outputs]
+    best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n]
+    if body.texts:
+        return [Score(index, scores[index], texts[index] if body.return_text else UNSET) for index in best]
+    ranks = [Rank(index, scores[index], Document(texts[index]) if body.return_documents else UNSET) for index in best]
+    return Ranking(ctx.model_id, ranks, usage)
 
 
-def _text(given: str | Document) -> str:
-    return given if isinstance(given, str) else given.text
+def _text_of(document: str | Document) -> str:
+    return document if isinstance(document, str) else document.text
 
 
-async def _pair(exchange: Exchange, model: Model, query: str, document: str) -> Prompt:
+async def _pair_prompt(ctx: RequestContext, model: Model, query: str, document: str) -> Prompt:
+    """The query and one document, in the model's template or else between its special tokens."""
     if template := model.info.rerank_template:
-        theirs = {"{query}": query, "{document}": document}
-        parts = [Text(theirs.get(each, each), trusted=each not in theirs) for each in PLACEHOLDER.split(template)]
-        ids = (await model.tokenize(parts, add_special=False)).ids
+        client_texts = {"{query}": query, "{document}": document}
+        parts = [
+            Text(client_texts[part], trusted=False) if part in client_texts else Text(part, trusted=True)
+            for part in PLACEHOLDER.split(template)
+        ]
+        prompt = await model.tokenize(parts, add_special=False)
     else:
         before, between, after = model.info.pair_tokens
-        ids = (await joined(exchange, model, [*before, query, *between, document, *after], trusted=False)).ids
-    exchange.allowance.take(ids.itemsize * len(ids))
-    return Prompt(ids)
+        prompt = await join_pieces(ctx, model, [*before, query, *between, document, *after], trusted=False)
+    ctx.memory.reserve(prompt.ids.itemsize * len(prompt.ids))
+    return Prompt(prompt.ids)

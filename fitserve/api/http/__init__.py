@@ -1,0 +1,1 @@
+"""What every route needs of HTTP: access control, bodies, connections and server-sent events."""

@@ -1,0 +1,58 @@
+"""Describes a route once, for Litestar, the OpenAPI document and the manual.
+
+There are three decorators: `get_route` here, `model_route` in `request.py`, and `admin_route` in `api/admin.py`.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+from litestar import route
+from litestar.handlers import HTTPRouteHandler
+from msgspec import Struct
+
+from fitserve.api.errors import ErrorBody, ErrorShape
+from fitserve.api.http.access import Access
+from fitserve.api.http.body import Unsupported
+
+
+class RouteSpec(Struct, frozen=True, kw_only=True):
+    path: str
+    other_paths: Sequence[str] = ()
+    name: str
+    summary: str
+    access: Access = Access.API_KEY
+    request: type | None = None  # the body of a POST
+    response: type
+    events: type | None = None  # what `stream` turns the response into
+    unsupported: Mapping[str, Unsupported] = {}
+    error: type[ErrorShape] = ErrorBody
+
+    def handled_by(self, handler: Callable[..., Awaitable[object]]) -> HTTPRouteHandler:
+        return route(
+            [self.path, *self.other_paths],
+            http_method=["POST"] if self.request else ["GET", "HEAD"],
+            opt={"spec": self, "access": self.access},
+        )(handler)
+
+
+def spec_of(handler: HTTPRouteHandler) -> RouteSpec:
+    spec: RouteSpec = handler.opt["spec"]
+    return spec
+
+
+def get_route(
+    path: str, response: type, *, access: Access = Access.API_KEY, also: Sequence[str] = ()
+) -> Callable[[Callable[..., Awaitable[object]]], HTTPRouteHandler]:
+    """Declare a GET. The function is an ordinary Litestar handler, and its docstring describes the route."""
+
+    def declare(handler: Callable[..., Awaitable[object]]) -> HTTPRouteHandler:
+        spec = RouteSpec(
+            path=path,
+            other_paths=also,
+            name=handler.__name__,
+            summary=handler.__doc__ or "",
+            access=access,
+            response=response,
+        )
+        return spec.handled_by(handler)
+
+    return declare

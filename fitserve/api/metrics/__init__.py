@@ -1,1 +1,0 @@
-"""What /metrics exports."""

@@ -1,1 +1,0 @@
-"""The API described: an OpenAPI document, and a page made from it."""

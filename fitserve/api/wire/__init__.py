@@ -1,1 +1,0 @@
-"""The JSON of requests and answers, under OpenAI's names."""
