@@ -7,27 +7,23 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
-from fitserve.api.access import ADMIN_MAY_READ, NO_KEY_NEEDED, STEERS
 from fitserve.api.app import ROUTES
-from fitserve.api.endpoint import CONTRACT
-from fitserve.api.metrics.fit import SERIES
-from fitserve.api.metrics.traffic import Traffic
-from fitserve.api.sampling import TUNABLE
-from fitserve.api.wire.unsupported import ELSEWHERE
+from fitserve.api.dialects.unsupported import ELSEWHERE
+from fitserve.api.http.routes import spec_of
+from fitserve.api.metrics import SERIES, RequestMetrics
 from fitserve.config.keys import GROUPS, KEYS, PER_MODEL, Kind
 from fitserve.config.llama_flags import FLAGS
 from fitserve.fit.budget import traffic_bounds
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import PINNABLE
 from fitserve.fit.sizes import GiB, MiB
-from fitserve.protocol.sampling import Sampling
+from fitserve.protocol.sampling import SAMPLING_FIELDS
 from fitserve.supervisor.report import NAMES
 from fitserve.supervisor.states import MOVES, State, Stop
 
 ROOT = Path(__file__).parents[1]
 SET_BY_THE_CHART = {"model", "host", "port", "state_dir", "termination_log", "drain_seconds", "api_key", "admin_key"}
 
-ROUTE_KEYS = {NO_KEY_NEEDED: "none", STEERS: "admin", ADMIN_MAY_READ: "API or admin"}
 # Any other remedy is called by its function's name.
 REMEDY_WORDS = {
     "correct_budget": "correct the budget",
@@ -78,24 +74,21 @@ def llama_flags():
 
 def route_table():
     def row(route):
-        contract = route.opt[CONTRACT]
+        spec = spec_of(route)
         method = "POST" if "POST" in route.http_methods else "GET"
-        path = re.sub(r":\w+}", "}", contract.path)
-        also = f" Also at {quoted(contract.other_paths)}." if contract.other_paths else ""
-        return f"`{method} {path}`", " ".join(contract.summary.split()) + also, key_for(route)
-
-    def key_for(route):
-        return next((key for option, key in ROUTE_KEYS.items() if route.opt.get(option)), "API")
+        path = re.sub(r":\w+}", "}", spec.path)
+        also = f" Also at {quoted(spec.other_paths)}." if spec.other_paths else ""
+        return f"`{method} {path}`", " ".join(spec.summary.split()) + also, spec.access.value
 
     return table(("Route", "What it does", "Key"), map(row, ROUTES))
 
 
 def refused_fields():
     paths_of, fields_of = defaultdict(list), defaultdict(list)
-    for contract in (route.opt[CONTRACT] for route in ROUTES):
-        if not contract.path.endswith(("/input_tokens", "/apply-template")):  # they follow their generating route
-            for field in contract.unsupported.keys() - ELSEWHERE.keys():
-                paths_of[field].append(contract.path)
+    for spec in map(spec_of, ROUTES):
+        if not spec.path.endswith(("/input_tokens", "/apply-template")):  # they follow their generating route
+            for field in spec.unsupported.keys() - ELSEWHERE.keys():
+                paths_of[field].append(spec.path)
     for field, paths in sorted(paths_of.items()):
         fields_of[tuple(paths)].append(field)
     rows = sorted(fields_of.items(), key=lambda row: (-len(row[0]), row[0]))
@@ -123,7 +116,7 @@ def traffic_table():
 
 
 def sampling_defaults():
-    pairs = ", ".join(f"`{name}={getattr(Sampling(), name):g}`" for name in TUNABLE)
+    pairs = ", ".join(f"`{field.name}={field.default:g}`" for field in SAMPLING_FIELDS.values())
     return textwrap.fill(f"{pairs}.", 120)
 
 
@@ -143,7 +136,7 @@ def metrics():
     for series in SERIES:
         kind = "counter" if series.name.endswith("_total") else "gauge"
         yield series.name, kind, series.labels, series.meaning
-    for metric in vars(Traffic(CollectorRegistry())).values():
+    for metric in vars(RequestMetrics(CollectorRegistry())).values():
         for family in metric.describe() if hasattr(metric, "describe") else ():
             name = family.name.removeprefix("fitserve_") + "_total" * (family.type == "counter")
             yield name, family.type, metric._labelnames[1:], family.documentation

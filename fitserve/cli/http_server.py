@@ -11,8 +11,8 @@ import uvicorn
 
 from fitserve.api import limits
 from fitserve.api.app import create_app
-from fitserve.api.connections import Connection
-from fitserve.api.options import ApiOptions
+from fitserve.api.http.connections import Connection
+from fitserve.api.state import ApiOptions
 from fitserve.cli.listening import is_loopback
 from fitserve.config import Config
 from fitserve.supervisor.interface import Models

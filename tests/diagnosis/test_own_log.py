@@ -15,8 +15,8 @@ from prometheus_client import CollectorRegistry
 
 import fitserve
 from fitserve.api.errors import as_api_error
-from fitserve.api.metrics.traffic import Traffic
-from fitserve.api.request_log import Finished
+from fitserve.api.http.request import FinishedRequest
+from fitserve.api.metrics import RequestMetrics
 from fitserve.cli.logs import JsonFormatter, TextFormatter
 from fitserve.diagnosis.advice import WORKER_TROUBLES
 from fitserve.diagnosis.explanation import explain
@@ -78,13 +78,15 @@ def load(log=MODEL):
 
 
 def request(status, error=None):
-    finished = Finished(request_id="ab12", route="/v1/completions", model="m", status=status, error=error)
+    finished = FinishedRequest(request_id="ab12", route="/v1/completions", model="m", status=status, error=error)
     finished.record(SimpleNamespace(count_request=lambda *_: None))
 
 
 def refuse(status, code, reason):
-    refused = Finished(request_id="ab12", route="/v1/completions", model="m", status=status, error=code, reason=reason)
-    refused.record(Traffic(CollectorRegistry()))
+    refused = FinishedRequest(
+        request_id="ab12", route="/v1/completions", model="m", status=status, error=code, reason=reason
+    )
+    refused.record(RequestMetrics(CollectorRegistry()))
 
 
 def say(level, message, **fields):
