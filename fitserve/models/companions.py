@@ -14,7 +14,7 @@ HEAD_QUANTS = ("Q8_0", "Q4_K_M", "Q4_0", "F16", "BF16")  # its draft tokens are 
 
 
 def projectors_for(model: P, files: list[P], *, one_repository: bool) -> list[P]:
-    """The best first."""
+    """The projectors that may be this model's, the best first."""
     projectors = [path for path in files if names.is_gguf(path) and names.is_projector(path)]
     fitting = [path for path in projectors if _belongs_to(model, path, files)]
     if not fitting and one_repository and _is_alone(model, names.models_among(files)):
@@ -23,23 +23,30 @@ def projectors_for(model: P, files: list[P], *, one_repository: bool) -> list[P]
 
 
 def heads_for(model: P, files: list[P]) -> list[P]:
-    """The best first."""
+    """The multi-token prediction heads that may be this model's, the best first."""
     models = {model, *names.models_among(files)}
     heads = [path for path in files if names.is_gguf(path) and names.draft_kind(path) == "mtp"]
     fitting = [path for path in heads if path not in models and _belongs_to(model, path, files)]
-    return _best_first([path for path in fitting if names.shards(path) == [path]], model, HEAD_QUANTS)
+    in_one_file = [path for path in fitting if names.shards(path) == [path]]
+    return _best_first(in_one_file, model, HEAD_QUANTS)
 
 
 def _belongs_to(model: P, companion: P, files: list[P]) -> bool:
     if not _can_reach(model, companion):
         return False
-    own, named = names.family(model), names.family(companion)
-    if named and own[: len(named)] == named:
+    model_words = names.family(model)
+    companion_words = names.family(companion)
+    if companion_words and _starts_with(model_words, companion_words):
         return True
     # A name that says less, or more, fits only a model that has no rival.
-    agrees = not own or set(named) <= set(own) or named[: len(own)] == own
+    says_less = set(companion_words) <= set(model_words)
+    says_more = _starts_with(companion_words, model_words)
     rivals = [other for other in names.models_among(files) if _can_reach(other, companion)]
-    return agrees and _is_alone(model, rivals)
+    return (says_less or says_more) and _is_alone(model, rivals)
+
+
+def _starts_with(words: tuple[str, ...], start: tuple[str, ...]) -> bool:
+    return words[: len(start)] == start
 
 
 def _can_reach(model: PurePath, companion: PurePath) -> bool:
@@ -51,6 +58,7 @@ def _can_reach(model: PurePath, companion: PurePath) -> bool:
 
 
 def _is_alone(model: PurePath, models: Iterable[PurePath]) -> bool:
+    """Whether all of these are quantizations of this one model."""
     return all(names.family(other) == names.family(model) for other in models)
 
 

@@ -10,6 +10,9 @@ class ChoiceNeededError(ModelError):
 
 
 class LargeDownloadError(ModelError):
+    """A model is over the size that the caller allowed, and nothing of it has been downloaded."""
+
     def __init__(self, file: str, size: int) -> None:
         super().__init__(f"{file} is large")
-        self.file, self.size = file, size
+        self.file = file
+        self.size = size

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,16 +11,16 @@ import msgspec
 
 from fitserve.models import names
 from fitserve.models.errors import ModelError
-from fitserve.models.header import read_header
+from fitserve.models.gguf import read_header
 from fitserve.models.hub.fetch import Fetched, HubUse, Request, fetch, fetch_offers
 from fitserve.models.local import stores
 from fitserve.models.local.model import (
     LocalModel,
-    entries,
-    first_fitting,
+    first_matching_projector,
     head_beside,
     is_companion,
     is_whole_model,
+    list_folder,
     open_model,
     projectors_beside,
 )
@@ -36,6 +37,7 @@ class Quantization(NamedTuple):
 
 
 def on_hub(name: str) -> HubName | None:
+    """The hub repository that a name means. A path and a model of Ollama's come first."""
     return None if _as_path(name) or names.in_ollama(name) else hub_name(name)
 
 
@@ -57,30 +59,41 @@ def resolve(
     most_bytes: int | None = None,
     hub_use: HubUse = "if needed",
 ) -> LocalModel:
-    """Blocks while it downloads or imports. `projector` is a path, a file of the repository, or "none".
+    """Find a model and check it. This blocks while it downloads or imports.
 
-    With the folder `stand_ins`, files that are not downloaded are made there from their headers, for dry runs alone.
+    `projector` is a path, a file of the repository, or "none". With the folder `stand_ins`, files that are not
+    downloaded are made there from their headers, for dry runs alone.
     """
     if hub := on_hub(name):
-        request = _request(hub, revision, projector, with_head, stand_ins, hub_use)
-        return _opened(fetch(msgspec.structs.replace(request, most_bytes=most_bytes)), projector)
-    if is_address(name) and not _as_path(name) and not names.in_ollama(name):
+        request = _request(
+            hub, revision=revision, projector=projector, with_head=with_head, stand_ins=stand_ins, hub_use=hub_use
+        )
+        return _open_fetched(fetch(msgspec.structs.replace(request, most_bytes=most_bytes)), projector)
+
+    path = _as_path(name)
+    if not path and is_address(name) and not names.in_ollama(name):
         raise ModelError(f"{name} is no model on the hub; use org/repo, or download the file and give its path")
     if revision:
         raise ModelError(f"{name} is not a hub repository, so it has no revisions; leave the revision out")
-    if path := _as_path(name):
+
+    stored = None
+    if path:
         path = _model_at(path)
-        return _checked(path, head_beside(path) if with_head else None, projector, None)
-    found = _in_stores(name)
-    head = head_beside(found.path) if with_head else None
-    model = _checked(found.path, head, projector, [found.projector] if found.projector else None)
-    return replace(model, ollama_template=found.read_template())
+    else:
+        stored = _in_stores(name)
+        path = stored.path
+    model = _open(
+        path, projector, lambda: [stored.projector] if stored and stored.projector else projectors_beside(path)
+    )
+    head = head_beside(path) if with_head else None
+    return replace(model, head=head, ollama_template=stored.read_template() if stored else None)
 
 
 def resolve_draft(name: str, *, stand_ins: Path | None, hub_use: HubUse) -> LocalModel | Path:
-    """A smaller model, or the path of a multi-token prediction head."""
+    """Find a draft model, or the path of a multi-token prediction head."""
     if hub := on_hub(name):
-        path = Path(fetch(_request(hub, None, NO_PROJECTOR, False, stand_ins, hub_use)).model)
+        request = _request(hub, projector=NO_PROJECTOR, stand_ins=stand_ins, hub_use=hub_use)
+        path = Path(fetch(request).model)
     elif local := _as_path(name):
         path = _model_at(local)
     else:
@@ -92,40 +105,62 @@ def resolve_draft(name: str, *, stand_ins: Path | None, hub_use: HubUse) -> Loca
 def quantizations_of(
     hub: HubName, *, revision: str | None, projector: str | None, with_head: bool, stand_ins: Path
 ) -> list[Quantization]:
-    """None if there is only one."""
+    """All the quantizations in a repository, as stand-ins. The list is empty if it has only one."""
 
-    def opened(fetched: Fetched | str) -> LocalModel | str:
+    def model_or_problem(fetched: Fetched | str) -> LocalModel | str:
         try:
-            return fetched if isinstance(fetched, str) else _opened(fetched, projector)
+            return fetched if isinstance(fetched, str) else _open_fetched(fetched, projector)
         except ModelError as error:
             return str(error)
 
-    offers = fetch_offers(_request(hub, revision, projector, with_head, stand_ins, "update"))
-    return [Quantization(each.name, each.file, each.usual, opened(each.fetched)) for each in offers]
+    request = _request(
+        hub, revision=revision, projector=projector, with_head=with_head, stand_ins=stand_ins, hub_use="update"
+    )
+    offers = fetch_offers(request)
+    return [Quantization(offer.name, offer.file, offer.usual, model_or_problem(offer.fetched)) for offer in offers]
 
 
 def _request(
-    hub: HubName, revision: str | None, projector: str | None, head: bool, stand_ins: Path | None, hub_use: HubUse
+    hub: HubName,
+    *,
+    revision: str | None = None,
+    projector: str | None,
+    with_head: bool = False,
+    stand_ins: Path | None,
+    hub_use: HubUse,
 ) -> Request:
     if revision and hub.revision and revision != hub.revision:
         raise ModelError(f"the address names the revision {hub.revision}, and --revision {revision}; keep one")
-    theirs = projector if projector and projector != NO_PROJECTOR and not _exists(names.expand(projector)) else None
-    folder = str(stand_ins) if stand_ins else None
-    return Request(hub.repository, hub.wanted, revision or hub.revision, theirs, not projector, head, folder, hub_use)
+    is_in_repository = projector and projector != NO_PROJECTOR and not _exists(names.expand(projector))
+    return Request(
+        repository=hub.repository,
+        quant=hub.wanted,
+        revision=revision or hub.revision,
+        projector=projector if is_in_repository else None,
+        find_projector=not projector,
+        find_head=with_head,
+        stand_ins=str(stand_ins) if stand_ins else None,
+        hub_use=hub_use,
+    )
 
 
-def _opened(fetched: Fetched, projector: str | None) -> LocalModel:
-    offered = [Path(fetched.projector)] if fetched.projector else []
-    head = Path(fetched.head) if fetched.head and not is_whole_model(Path(fetched.head)) else None
-    return _checked(Path(fetched.model), head, projector and (fetched.projector or projector), offered)
+def _open_fetched(fetched: Fetched, projector: str | None) -> LocalModel:
+    if projector and fetched.projector:
+        projector = fetched.projector  # the user named a file of the repository, and this is where it now is
+    model = _open(Path(fetched.model), projector, lambda: [Path(fetched.projector)] if fetched.projector else [])
+    if fetched.head and not is_whole_model(Path(fetched.head)):
+        return replace(model, head=Path(fetched.head))
+    return model
 
 
-def _checked(path: Path, head: Path | None, projector: str | None, offered: list[Path] | None) -> LocalModel:
-    named = names.expand(projector) if projector and projector != NO_PROJECTOR else None
-    model = replace(open_model(path, named), head=head)
+def _open(path: Path, projector: str | None, find_projectors: Callable[[], list[Path]]) -> LocalModel:
+    """Open a model with the projector that the user named, or else with the first found that fits."""
+    if projector == NO_PROJECTOR:
+        return open_model(path)
     if projector:
-        return model
-    return replace(model, projector=first_fitting(model.path, projectors_beside(path) if offered is None else offered))
+        return open_model(path, names.expand(projector))
+    model = open_model(path)
+    return replace(model, projector=first_matching_projector(model.path, find_projectors()))
 
 
 def _as_path(name: str) -> Path | None:
@@ -133,15 +168,16 @@ def _as_path(name: str) -> Path | None:
         return None
     path = names.expand(name)
     # A folder that happens to be called org/repo, such as a clone, counts only if it holds a GGUF file.
-    if hub_name(name) and not names.looks_like_path(name) and entries(path) and not stores.in_folder(path):
+    if hub_name(name) and not names.looks_like_path(name) and list_folder(path) and not stores.in_folder(path):
         return None
     return path
 
 
 def _model_at(path: Path) -> Path:
+    """The file itself, or the one model in a folder."""
     if not os.path.isdir(path):  # noqa: PTH112 (Path raises for a closed folder)
         if not _exists(path) and names.shards(path) == [path]:
-            close = _suggestion(path.name, [other.name for other in entries(path.parent) if names.is_gguf(other)])
+            close = _suggestion(path.name, [other.name for other in list_folder(path.parent) if names.is_gguf(other)])
             raise ModelError(f"{path} does not exist or cannot be reached; {close or 'check the path'}")
         return path
     models = [model for model in stores.in_folder(path) if not is_companion(model)]
@@ -155,9 +191,8 @@ def _model_at(path: Path) -> Path:
 def _in_stores(name: str) -> stores.Found:
     found = stores.find(name)
     if not found:
-        advice = (
-            _suggestion(name, stores.installed_names()) or "name a .gguf file, or a hub repository as org/repo[:QUANT]"
-        )
+        close = _suggestion(name, stores.installed_names())
+        advice = close or "name a .gguf file, or a hub repository as org/repo[:QUANT]"
         raise ModelError(f"{name!r} is not a file, a hub repository, or a model of Ollama or LM Studio; {advice}")
     if found.problem:
         raise ModelError(f"cannot serve {found.source}'s {found.name}: {found.problem}")

@@ -28,7 +28,7 @@ from fitserve.fit.recovery.retry import MOST_ATTEMPTS, MOST_CRASHES_IN_A_ROW, Se
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
 from fitserve.models.errors import ModelError
-from fitserve.models.header import read_header
+from fitserve.models.gguf import read_header
 from fitserve.supervisor.log_lines import LogLines
 from fitserve.worker.process import BUILT_ELSEWHERE
 from tests.diagnosis.failure_logs import ABORT, CUDA

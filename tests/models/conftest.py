@@ -25,3 +25,26 @@ def hub(tmp_path, monkeypatch, home):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield server
     server.close()
+
+
+@pytest.fixture
+def fetch_in_process(hub, tmp_path, monkeypatch):
+    """Do the child's work here, which spares every fetch an import of the hub's client."""
+    from huggingface_hub import constants
+
+    from fitserve.models.hub import download, fetch, fetch_process
+
+    # The client reads its variables only once, as it is imported.
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache" / "hub"))
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "cache" / "token"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+
+    def answer(request):
+        download._remote_file.cache_clear()
+        return fetch_process.answer(request)
+
+    monkeypatch.setattr(fetch, "_run_child", answer)

@@ -67,7 +67,7 @@ def test_a_head_on_disk(tmp_path, files, expected):
     assert relative(resolve(str(write(tmp_path, files)), with_head=True).head, tmp_path) == expected
 
 
-def test_on_the_hub_the_same_are_found_and_nothing_else_is_fetched(hub):
+def test_on_the_hub_the_same_are_found_and_nothing_else_is_fetched(hub, fetch_in_process):
     files = "Q4_0/wren-Q4_0,wren-Q8_0-MTP,^MTP/wren-F16-MTP,+mmproj/wren-f16,~dspark-wren-Q4_0"
     write(hub.commit("org/m"), files)
     found = resolve("org/m", with_head=True)
@@ -109,7 +109,7 @@ def test_a_draft_is_a_head_or_a_model_by_its_header_and_must_be_there(tmp_path):
         draft("mtp-absent")
 
 
-def test_a_companion_that_cannot_be_had_does_not_stop_its_model(hub, capfd):
+def test_a_companion_that_cannot_be_had_does_not_stop_its_model(hub, fetch_in_process, capfd):
     folder = hub.commit("org/m")
     write(folder, "wren-Q4_0")
     for name in ("mmproj-F16", "mtp-wren-Q8_0"):

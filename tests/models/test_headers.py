@@ -10,6 +10,8 @@ from fitserve.models.names import HubName
 from fitserve.models.resolve import quantizations_of, resolve
 from tests.models.files import write_checkpoint, write_gguf, write_projector, write_split
 
+pytestmark = pytest.mark.usefixtures("fetch_in_process")
+
 LONG_HEADER = {"filler": "x" * MiB}
 
 

@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 import subprocess
@@ -37,7 +38,7 @@ def test_only_the_chosen_files_are_downloaded_and_they_serve_offline(hub, monkey
             resolve(other)
 
 
-def test_a_head_comes_with_the_model_that_it_is_named_for_if_it_is_wanted(hub):
+def test_a_head_comes_with_the_model_that_it_is_named_for_if_it_is_wanted(hub, fetch_in_process):
     folder = hub.commit("org/m")
     for name in ("big-Q4_K_M", "small-Q4_K_M", "mtp-big-F16", "mtp-big-Q8_0"):
         write_gguf(folder / f"{name}.gguf", keys={"general.name": name})
@@ -46,7 +47,7 @@ def test_a_head_comes_with_the_model_that_it_is_named_for_if_it_is_wanted(hub):
     assert len(hub.downloads) == 3
 
 
-def test_a_revision_is_kept_to_online_and_offline(hub):
+def test_a_revision_is_kept_to_online_and_offline(hub, fetch_in_process):
     old = write_gguf(hub.commit("org/m", "v1") / "m.gguf", "phi3").read_bytes()
     new = write_gguf(hub.commit("org/m") / "m.gguf").read_bytes()
     assert resolve("org/m").path.read_bytes() == new
@@ -83,7 +84,7 @@ def test_a_killed_download_ends_its_child_and_the_next_run_resumes(hub, tmp_path
     assert [start > MiB for _, start in hub.downloads] == [False, True]
 
 
-def test_a_damaged_download_is_not_kept_and_a_broken_one_goes_on(hub):
+def test_a_damaged_download_is_not_kept_and_a_broken_one_goes_on(hub, fetch_in_process):
     source = write_gguf(hub.commit("org/m") / "m.gguf")
     hub.corrupt = True
     with pytest.raises(ModelError, match="wrong checksum"):
@@ -93,7 +94,7 @@ def test_a_damaged_download_is_not_kept_and_a_broken_one_goes_on(hub):
     assert resolve("org/m").path.read_bytes() == source.read_bytes()
 
 
-def test_refusals_name_the_fix(hub):
+def test_refusals_name_the_fix(hub, fetch_in_process):
     with pytest.raises(ModelError, match="check the name"):
         resolve("org/absent")
     write_gguf(hub.commit("org/m") / "m.gguf")
@@ -102,7 +103,7 @@ def test_refusals_name_the_fix(hub):
         resolve("org/m")
 
 
-def test_another_architecture_is_refused_before_its_weights_are_downloaded(hub):
+def test_another_architecture_is_refused_before_its_weights_are_downloaded(hub, fetch_in_process):
     write_checkpoint(hub.commit("org/m"), architectures=["Qwen3ForCausalLM"])
     with pytest.raises(ModelError, match=r"Qwen3ForCausalLM.*use a GGUF repository"):
         resolve("org/m")
@@ -123,7 +124,7 @@ def test_racing_processes_import_once_and_the_import_outlives_its_sources(hub, t
     assert resolve("org/m") == first
 
 
-def test_the_address_of_any_part_or_of_its_folder_names_a_split_model(hub):
+def test_the_address_of_any_part_or_of_its_folder_names_a_split_model(hub, fetch_in_process):
     folder = hub.commit("org/m")
     write_gguf(folder / "m-Q4_K_M.gguf")
     first, second, _ = write_split(folder / "big" / "m-Q8_0.gguf")
@@ -131,17 +132,19 @@ def test_the_address_of_any_part_or_of_its_folder_names_a_split_model(hub):
         assert resolve(f"https://huggingface.co/org/m/{page}").path.name == first.name
 
 
-def test_llama_cpps_copy_is_used_only_if_it_is_the_same(hub, tmp_path, monkeypatch):
+def test_llama_cpps_copy_is_used_only_if_it_is_the_same(hub, fetch_in_process, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_CACHE", str(tmp_path))
     folder = hub.commit("org/m")
     same, other = (write_gguf(folder / f"m-{name}.gguf", keys={"k": name}).read_bytes() for name in ("Q4_0", "Q8_0"))
-    (tmp_path / "org_m_m-Q4_0.gguf").write_bytes(same)
-    (tmp_path / "org_m_m-Q8_0.gguf").write_bytes(same)
+    blobs = tmp_path / "models--org--m" / "blobs"
+    blobs.mkdir(parents=True)
+    (blobs / hashlib.sha256(same).hexdigest()).write_bytes(same)
+    (tmp_path / "m-Q8_0.gguf").write_bytes(same)
     assert [resolve(f"org/m:{name}").path.read_bytes() for name in ("Q4_0", "Q8_0")] == [same, other]
     assert hub.downloads == [("m-Q8_0.gguf", 0)]
 
 
-def test_a_model_that_the_disk_cannot_hold_is_refused_before_its_first_part(hub, tmp_path):
+def test_a_model_that_the_disk_cannot_hold_is_refused_before_its_first_part(hub, fetch_in_process, tmp_path):
     last = write_split(hub.commit("org/m") / "m.gguf")[-1]
     os.truncate(last, 2 * shutil.disk_usage(tmp_path).total)
     with pytest.raises(ModelError, match=r"needs .* MiB in .*set HF_HOME"):

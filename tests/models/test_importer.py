@@ -11,12 +11,11 @@ from llama_cpp._internals import LlamaModel
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
-from fitserve.models.header import read_header
+from fitserve.models.gguf import read_header
 from fitserve.models.importer import weights as weights_module
-from fitserve.models.importer.config import read_config
-from fitserve.models.importer.convert import import_model
-from fitserve.models.importer.sources import Unsupported
-from fitserve.models.importer.vocabulary import add_vocabulary
+from fitserve.models.importer.checkpoint import Unsupported, read_config
+from fitserve.models.importer.convert import Conversion
+from fitserve.models.importer.tokenizer import add_vocabulary
 from tests.models.files import BYTE_LEVEL, write_checkpoint
 from tests.rig import engine_source, model
 from tests.rig.writer import finish, read_metadata
@@ -34,7 +33,7 @@ def files_of(folder: Path):
 
 
 def imported(folder: Path) -> Path:
-    import_model(files_of(folder), folder / "out.gguf")
+    Conversion(files_of(folder), folder / "out.gguf").write()
     return folder / "out.gguf"
 
 

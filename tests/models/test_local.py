@@ -10,7 +10,7 @@ import time
 import pytest
 
 from fitserve.models.errors import ModelError
-from fitserve.models.header import BLOCKS, read_header
+from fitserve.models.gguf import BLOCKS, read_header
 from fitserve.models.names import model_id
 from fitserve.models.resolve import check_local, resolve
 from tests.models.files import write_gguf, write_projector, write_split

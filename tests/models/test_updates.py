@@ -1,15 +1,16 @@
 """A start uses the cached copy of exactly what was named. Only `pull` changes that, and only if it succeeds."""
 
 import shutil
-import subprocess
-import sys
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from fitserve.models.errors import ModelError
-from fitserve.models.header import read_header
+from fitserve.models.gguf import read_header
 from fitserve.models.resolve import resolve
 from tests.models.files import write_checkpoint, write_gguf, write_projector
+
+pytestmark = pytest.mark.usefixtures("fetch_in_process")
 
 
 def publish(hub, version, *quants, revisions=()):
@@ -28,8 +29,7 @@ def pull(name="org/m:Q4_K_M"):
 
 
 def download_elsewhere(file, revision="main"):
-    code = f"import huggingface_hub as hub; hub.hf_hub_download('org/m', {file!r}, revision={revision!r})"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    hf_hub_download("org/m", file, revision=revision)
 
 
 def test_a_start_asks_nothing_of_the_hub_and_a_pull_updates_every_name_of_the_file(hub):

@@ -1,21 +1,21 @@
-"""Which of a repository's files a name means."""
+"""Which of a repository's files a name means, and the record of what `auto` stands for."""
 
 import re
 from contextlib import suppress
 from pathlib import PurePosixPath
 
 from fitserve.models import names
-from fitserve.models.cache import choice_of
+from fitserve.models.cache import choice_file
 from fitserve.models.errors import ModelError
 
 PREFERRED_QUANTS = (
-    *("Q4_K_M", "Q4_K_S", "Q4_K_XL", "IQ4_XS", "Q4_0", "MXFP4", "MXFP4_MOE"),
-    *("Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "F16", "BF16", "F32"),
-)
+    "Q4_K_M", "Q4_K_S", "Q4_K_XL", "IQ4_XS", "Q4_0", "MXFP4", "MXFP4_MOE",
+    "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "F16", "BF16", "F32",
+)  # fmt: skip
 
 
 def choose_model(repository: str, models: list[PurePosixPath], wanted: str | None) -> PurePosixPath:
-    """`wanted` is a quantization, or the name of a file or a folder."""
+    """Pick the model that `wanted` names by its quantization, file or folder, or else the most usual one."""
     if not wanted and len(models) == 1:
         return models[0]
     for label in [wanted] if wanted else PREFERRED_QUANTS:
@@ -48,20 +48,20 @@ def quantizations(repository: str, models: list[PurePosixPath]) -> tuple[list[Pu
 
 
 def short_name(path: PurePosixPath, models: list[PurePosixPath]) -> str:
-    """What to write after the colon for it."""
+    """What to write after `org/repo:` to get this file."""
     quant = (names.quant(path) or "").replace("I1-", "i1-")
     return quant if quant and _matching(models, quant.upper()) == [path] else str(path)
 
 
 def remember_choice(repository: str, file: str) -> None:
     with suppress(OSError):
-        choice_of(repository).parent.mkdir(parents=True, exist_ok=True)
-        choice_of(repository).write_text(file, encoding="utf-8")
+        choice_file(repository).parent.mkdir(parents=True, exist_ok=True)
+        choice_file(repository).write_text(file, encoding="utf-8")
 
 
 def remembered_choice(repository: str) -> PurePosixPath | None:
     with suppress(OSError):
-        return PurePosixPath(choice_of(repository).read_text(encoding="utf-8", errors="replace"))
+        return PurePosixPath(choice_file(repository).read_text(encoding="utf-8", errors="replace"))
     return None
 
 
@@ -72,17 +72,21 @@ def is_named_exactly(path: PurePosixPath, wanted: str | None) -> bool:
 
 
 def _names(path: PurePosixPath) -> set[str]:
-    parts = names.shards(path)
-    return {name.upper() for name in (*map(str, parts), *(part.name for part in parts), names.stem(path))}
+    """The names by which a model's file may be asked for, in capitals."""
+    spellings = [names.stem(path)]
+    for shard in names.shards(path):
+        spellings += [str(shard), shard.name]
+    return {spelling.upper() for spelling in spellings}
 
 
 def _matching(models: list[PurePosixPath], label: str) -> list[PurePosixPath]:
-    words = re.compile(rf"[-_.]{re.escape(label)}$")  # as in imat-Q4_K_M
+    """The models that match in the most exact way in which any does."""
+    ending = re.compile(rf"[-_.]{re.escape(label)}$")  # as in imat-Q4_K_M
     return (
         [path for path in models if label == str(path).upper()]
         or [path for path in models if label in _names(path)]
         or [path for path in models if names.quant(path) == label.replace("FP16", "F16")]
         or [path for path in models if names.quant(path) in (f"UD-{label}", f"I1-{label}")]
         or [path for path in models if str(path.parent).upper() == label]
-        or [path for path in models if "-" in label and words.search(names.stem(path).upper())]
+        or [path for path in models if "-" in label and ending.search(names.stem(path).upper())]
     )

@@ -8,7 +8,7 @@ import threading
 import msgspec
 
 from fitserve.models.errors import ModelError
-from fitserve.models.hub.fetch import Answer, Request
+from fitserve.models.hub.fetch import Request
 
 
 def _exit_with_parent() -> None:
@@ -16,18 +16,23 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _answer(request: Request) -> Answer:
+def answer(request: Request) -> bytes:
     from fitserve.models.hub.repository import get  # slow to import, and Ctrl-C must be quiet meanwhile
 
     try:
-        return get(request)
+        return msgspec.json.encode(get(request))
     except ModelError as error:
-        return " ".join(str(error).split())
+        return msgspec.json.encode(" ".join(str(error).split()))
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback: partial files are safe to leave
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    to_parent = sys.stdout.buffer
+    sys.stdout = sys.stderr  # whatever a library prints must not mix with the answer
+    to_parent.write(answer(msgspec.json.decode(sys.argv[1], type=Request)))
+    to_parent.flush()
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback: partial files are safe to leave
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    answers, sys.stdout = sys.stdout.buffer, sys.stderr
-    answers.write(msgspec.json.encode(_answer(msgspec.json.decode(sys.argv[1], type=Request))))
-    answers.flush()
+    main()

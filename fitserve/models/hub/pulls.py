@@ -10,7 +10,7 @@ import msgspec
 from filelock import FileLock
 from msgspec import Struct
 
-from fitserve.models.cache import pulls_of
+from fitserve.models.cache import pulls_file
 
 
 class Pull(Struct, frozen=True):
@@ -27,14 +27,15 @@ class Pulls(Struct):
 
 def read_pulls(repository: str) -> Pulls:
     with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode(pulls_of(repository).read_bytes(), type=Pulls)
+        return msgspec.json.decode(pulls_file(repository).read_bytes(), type=Pulls)
     return Pulls()
 
 
 def record_pull(repository: str, pull: Pull, listing: list[str] | None, *, downloaded: bool) -> None:
     with _changing(repository) as pulls:
-        others = [other for other in pulls.taken if (other.revision, other.file) != (pull.revision, pull.file)]
-        pulls.taken = pulls.taken if pull in pulls.taken else [pull, *others]
+        if pull not in pulls.taken:
+            others = [other for other in pulls.taken if (other.revision, other.file) != (pull.revision, pull.file)]
+            pulls.taken = [pull, *others]
         if listing is not None:
             pulls.listings[pull.commit] = listing
         if downloaded and pull.file not in pulls.downloaded:
@@ -49,7 +50,8 @@ def forget_pulls(repository: str, file: str) -> None:
 
 @contextmanager
 def _changing(repository: str) -> Iterator[Pulls]:
-    path = pulls_of(repository)
+    """Read the record, let the caller change it, and write it back, all under a lock."""
+    path = pulls_file(repository)
     lock = FileLock(path.with_suffix(".lock"))
     try:
         lock.acquire()

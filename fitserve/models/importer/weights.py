@@ -14,8 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from fitserve.models.importer.config import Config
-from fitserve.models.importer.sources import Files, Unsupported, read_json, require
+from fitserve.models.importer.checkpoint import Config, Files, Unsupported, read_json, require
 
 VALUES_AT_ONCE = 2**20
 EMBEDDINGS, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
@@ -37,7 +36,8 @@ class Tensor:
     def type(self) -> Type:
         if len(self.shape) == 1:
             return Type.F32
-        return Type.F16 if self.shape[1] % gguf.GGML_QUANT_SIZES[Type.Q8_0][0] else Type.Q8_0
+        block, _ = gguf.GGML_QUANT_SIZES[Type.Q8_0]
+        return Type.Q8_0 if self.shape[1] % block == 0 else Type.F16
 
     @property
     def size(self) -> int:
@@ -45,8 +45,10 @@ class Tensor:
         return math.prod(self.shape) // block * block_bytes
 
     def pieces(self) -> Iterator[NDArray[Any]]:
+        """The values, quantized, a few rows at a time. A head's rows stay together."""
         unit = self.head_size or 1
-        step = max(1, VALUES_AT_ONCE // math.prod(self.shape[1:]) // unit) * unit
+        row_length = math.prod(self.shape[1:])
+        step = max(1, VALUES_AT_ONCE // row_length // unit) * unit
         for start in range(0, self.shape[0], step):
             # Opened anew for each piece, so that the pages read do not pile up in this process.
             with _open(self.file) as file:
@@ -59,6 +61,7 @@ class Tensor:
 
 
 def read_tensors(files: Files, config: Config) -> list[Tensor]:
+    """Check that the checkpoint has exactly the tensors that its config implies, and list them."""
     stored = _stored(files)
     sources = {name: name for name in _shapes(config)}
     if config.tie_word_embeddings and EMBEDDINGS not in stored and OUTPUT in stored:
@@ -85,6 +88,7 @@ def read_tensors(files: Files, config: Config) -> list[Tensor]:
 
 
 def _stored(files: Files) -> dict[str, tuple[Path, tuple[int, ...], str]]:
+    """The file, the shape and the type of every tensor in the checkpoint."""
     index = read_json(files, "model.safetensors.index.json", Index, optional=True)
     stored = {}
     for shard in sorted(set(index.weight_map.values())) or ["model.safetensors"]:
@@ -97,8 +101,10 @@ def _stored(files: Files) -> dict[str, tuple[Path, tuple[int, ...], str]]:
 
 
 def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    width, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
+    width = config.hidden_size
+    inner = config.intermediate_size
+    queries = config.num_attention_heads * config.head_size
+    keys = config.kv_heads * config.head_size
     matrices = {
         "self_attn.q_proj": (queries, width),
         "self_attn.k_proj": (keys, width),
@@ -114,7 +120,8 @@ def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
     }
     for name, shape in matrices.items():
         layer[f"{name}.weight"] = shape
-        if config.mlp_bias if name.startswith("mlp") else config.attention_bias:
+        has_bias = config.mlp_bias if name.startswith("mlp") else config.attention_bias
+        if has_bias:
             layer[f"{name}.bias"] = shape[:1]
 
     shapes: dict[str, tuple[int, ...]] = {EMBEDDINGS: (config.vocab_size, width), "model.norm.weight": (width,)}

@@ -19,31 +19,30 @@ Version = tuple[tuple[int, float], ...]  # of each part: its size, and when it l
 class ModelFolder:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._whole: dict[Path, Version] = {}
-        self._passed_over: set[Path] = set()
+        self._offered: dict[Path, Version] = {}
+        self._warned_about: set[Path] = set()
 
     def models(self) -> list[Path]:
-        """Those that are whole. It blocks, and waits a moment for a file that has only just been written."""
+        """The models that are whole. This blocks, and waits a moment for a file that has only just been written."""
         versions = {path: _version(path) for path in stores.in_folder(self._path) if not is_companion(path)}
-        new = {path: version for path, version in versions.items() if version != self._whole.get(path)}
-        complete = {path: version for path, version in new.items() if self._has_all_its_bytes(path)}
+        unchanged = {path for path, version in versions.items() if version == self._offered.get(path)}
+        complete = [path for path in versions if path not in unchanged and self._has_all_its_bytes(path)]
+
         # Some programs give a file its full length first, and fill it afterwards.
-        latest = max((changed for version in complete.values() for _, changed in version), default=0)
-        time.sleep(max(0, QUIET_SECONDS - abs(time.time() - latest)))
-        self._whole = {
-            path: version
-            for path, version in versions.items()
-            if path not in new or (path in complete and _version(path) == version)
-        }
-        self._passed_over &= versions.keys() - self._whole.keys()
-        return list(self._whole)
+        last_change = max((changed for path in complete for _, changed in versions[path]), default=0)
+        time.sleep(max(0, QUIET_SECONDS - abs(time.time() - last_change)))
+        settled = {path for path in complete if _version(path) == versions[path]}
+
+        self._offered = {path: version for path, version in versions.items() if path in unchanged or path in settled}
+        self._warned_about &= versions.keys() - self._offered.keys()
+        return list(self._offered)
 
     def _has_all_its_bytes(self, path: Path) -> bool:
         try:
             read_shards(names.shards(path))
         except ModelError as error:
-            if path not in self._passed_over:
-                self._passed_over.add(path)
+            if path not in self._warned_about:
+                self._warned_about.add(path)
                 logger.warning("not offering a model that is still being copied, or is broken: %s", error)
             return False
         return True

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from fitserve.models import companions, names
 from fitserve.models.errors import ModelError
-from fitserve.models.header import Header, Role, read_header
-from fitserve.models.ollama_files import needs_ollama
+from fitserve.models.gguf import Header, Role, needs_ollama, read_header
 from fitserve.protocol.tokens import Task
 
 logger = logging.getLogger(__name__)
@@ -40,6 +39,7 @@ class LocalModel:
 
 
 def open_model(path: Path, projector: Path | None = None) -> LocalModel:
+    """Check all of a model's shards, and the projector if one is named."""
     paths = names.shards(path)
     headers = read_shards(paths)
     if reason := needs_ollama(headers[0], in_its_store=False):
@@ -52,22 +52,25 @@ def open_model(path: Path, projector: Path | None = None) -> LocalModel:
 
 
 def _task_of(headers: list[Header]) -> Task:
-    keys, architecture = headers[0].metadata, headers[0].architecture
+    keys = headers[0].metadata
+    architecture = headers[0].architecture
     pooling = keys.get(f"{architecture}.pooling_type")
-    scores = any(header.has_tensor("cls.") for header in headers)
-    if pooling == RANK_POOLING or (scores and not pooling):
+    has_classifier = any(header.has_tensor("cls.") for header in headers)
+    if pooling == RANK_POOLING or (has_classifier and not pooling):
         return "rerank"
     is_encoder = not keys.get(f"{architecture}.attention.causal", True)
     return "embedding" if pooling or is_encoder else "text"
 
 
 def read_shards(paths: list[Path]) -> list[Header]:
+    """The headers of a model's shards. Raises `ModelError` unless they are all there, and hold a model."""
     missing = [path for path in paths if not path.exists()]
     if 0 < len(missing) < len(paths):
         raise ModelError(f"{missing[0]} is missing; put all {len(paths)} parts of the model in one folder")
     headers = [read_header(path) for path in paths]
     first = headers[0]
-    if (parts := first.metadata.get("split.count") or 1) != len(paths) and parts != 1:
+    parts = first.metadata.get("split.count") or 1
+    if parts not in (1, len(paths)):
         raise ModelError(
             f"{paths[0]} is one of {parts} parts; keep their names, which end in -00001-of-{parts:0>5}.gguf"
         )
@@ -77,7 +80,9 @@ def read_shards(paths: list[Path]) -> list[Header]:
 
 
 def adapter_fingerprint(path: Path, model: Path) -> str:
-    header, wanted = read_header(path), read_header(model).architecture
+    """Check that the file is a LoRA adapter for this model, and return what identifies it."""
+    header = read_header(path)
+    wanted = read_header(model).architecture
     if header.metadata.get("adapter.type") != "lora":
         raise ModelError(f"{path} is not a LoRA adapter; convert one with llama.cpp's convert_lora_to_gguf.py")
     if header.architecture != wanted:
@@ -86,7 +91,7 @@ def adapter_fingerprint(path: Path, model: Path) -> str:
 
 
 def is_companion(path: Path) -> bool:
-    """By its header. A file that cannot be read may yet be a model."""
+    """Whether the header shows a projector, a head or the like. A file that cannot be read may yet be a model."""
     with suppress(ModelError):
         return read_header(path).role != "model"
     return False
@@ -100,7 +105,7 @@ def is_whole_model(path: Path) -> bool:
 
 
 def projectors_beside(model: Path) -> list[Path]:
-    """The best first."""
+    """The projectors near a model that may be its own, the best first."""
     found = []
     for root, place, files in _surroundings(model):
         one_repository = root.parent.name == "snapshots"  # in the hub's cache
@@ -117,23 +122,27 @@ def head_beside(model: Path) -> Path | None:
 
 
 def _surroundings(model: Path) -> Iterator[tuple[Path, Path, list[Path]]]:
-    """Each folder that may hold a model's companions, the nearest first, with its place there and all the files."""
+    """The folders that may hold a model's companions, the nearest first.
+
+    With a folder come the model's path and all the files, both relative to it. A link's target is searched around too.
+    """
     places = [model]
     with suppress(OSError):
-        if (target := model.parent / model.readlink()).suffix == model.suffix:
+        target = model.parent / model.readlink()
+        if target.suffix == model.suffix:  # unlike a blob in the hub's cache
             places.append(target)
     for path in places:
         roots = path.parents[:2] if names.is_quant_folder(path.parent.name) else [path.parent]
         for root in roots:
-            files = entries(root)
-            for child in files[:]:
+            files = list_folder(root)
+            for child in list(files):
                 if names.is_quant_folder(child.name) or names.is_companion_folder(child.name):
-                    files += entries(child)
+                    files += list_folder(child)
             yield root, path.relative_to(root), [file.relative_to(root) for file in files]
 
 
-def first_fitting(model: Path, projectors: list[Path]) -> Path | None:
-    """Nobody asked for these, so a bad one costs the model its images but does not stop it."""
+def first_matching_projector(model: Path, projectors: list[Path]) -> Path | None:
+    """The first projector that fits the model. Nobody asked for these, so a bad one gets only a warning."""
     for projector in projectors:
         try:
             if _fits(read_header(model), read_header(projector)):
@@ -144,7 +153,7 @@ def first_fitting(model: Path, projectors: list[Path]) -> Path | None:
     return None
 
 
-def entries(folder: Path) -> list[Path]:
+def list_folder(folder: Path) -> list[Path]:
     """What is in a folder, without hidden files. Nothing, if it is absent or closed to us."""
     try:
         return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
@@ -155,6 +164,7 @@ def entries(folder: Path) -> list[Path]:
 def _fits(model: Header, projector: Header) -> bool:
     keys = projector.metadata
     kind = keys.get("clip.projector_type") or keys.get("clip.vision.projector_type", "mlp")
-    gives = None if kind in PROJECTORS_OF_UNKNOWN_WIDTH else keys.get("clip.vision.projection_dim")
-    takes = model.metadata.get(f"{model.architecture}.embedding_length")
-    return projector.architecture == "clip" and (not gives or not takes or gives == takes)
+    output_width = None if kind in PROJECTORS_OF_UNKNOWN_WIDTH else keys.get("clip.vision.projection_dim")
+    model_width = model.metadata.get(f"{model.architecture}.embedding_length")
+    widths_differ = output_width and model_width and output_width != model_width
+    return projector.architecture == "clip" and not widths_differ

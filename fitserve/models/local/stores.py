@@ -2,17 +2,19 @@
 
 import json
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 from pathlib import Path
+from typing import Annotated
+
+import msgspec
 
 from fitserve.models import names
 from fitserve.models.errors import ModelError
-from fitserve.models.local.model import USE_THE_HUB, entries, is_whole_model, read_shards
-from fitserve.models.ollama_files import needs_ollama
+from fitserve.models.gguf import needs_ollama
+from fitserve.models.local.model import USE_THE_HUB, is_whole_model, list_folder, read_shards
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +25,8 @@ OLLAMA_NAMESPACE = "library"  # like the registry, it may be left out of a name
 
 @dataclass(frozen=True)
 class Found:
+    """A model in another program's store."""
+
     name: str
     path: Path
     size: int
@@ -38,11 +42,21 @@ class Found:
             raise ModelError(f"cannot read {self.template}: {error.strerror}; run `ollama pull {self.name}`") from None
 
 
+class _Layer(msgspec.Struct, rename="camel"):
+    media_type: str
+    digest: Annotated[str, msgspec.Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]  # it becomes a part of a path
+
+
+class _Manifest(msgspec.Struct):
+    layers: list[_Layer] | None
+
+
 def installed() -> list[Found]:
     return [_inspect(found) for found in _listed()]
 
 
 def find(name: str) -> Found | None:
+    """The model of this name, in any case. Ollama's `:latest` may be left out."""
     wanted = {name.lower(), f"{name.lower()}:latest"}
     return next((_inspect(found) for found in _listed() if found.name.lower() in wanted), None)
 
@@ -53,10 +67,10 @@ def installed_names() -> list[str]:
 
 def in_folder(folder: Path) -> list[Path]:
     """The models in a folder and in its subfolders, one level down."""
-    children = entries(folder)
-    files = [path.relative_to(folder) for child in children for path in (child, *entries(child))]
+    files = [path.relative_to(folder) for child in list_folder(folder) for path in (child, *list_folder(child))]
     named = names.models_among(files)
     families = set(map(names.family, named))
+    # A file that is named like a head may be a whole model, which only its header can tell.
     for path in {names.shards(file)[0] for file in files if names.is_gguf(file)}:
         if names.may_be_whole(path) and names.family(path) not in families and is_whole_model(folder / path):
             named.append(path)
@@ -67,59 +81,53 @@ def in_folder(folder: Path) -> list[Path]:
 
 
 def _listed() -> list[Found]:
-    return [*(found for root in names.ollama_folders() for found in _ollama_models(root)), *_lm_studio_models()]
+    """What the stores list, without opening any model's file."""
+    in_ollama = [found for root in names.ollama_folders() for found in _ollama_models(root)]
+    return [*in_ollama, *_lm_studio_models()]
 
 
 def _inspect(found: Found) -> Found:
     """Add what only the files themselves can tell."""
     if found.problem:
         return found
-    size, problem = 0, None
     try:
         headers = read_shards(names.shards(found.path))
     except ModelError as error:
-        problem = str(error)
-    else:
-        size = sum(header.size for header in headers)
-        if reason := needs_ollama(headers[0], in_its_store=found.source == OLLAMA):
-            problem = f"{reason}; {USE_THE_HUB}"
-    return replace(found, size=size, problem=problem)
+        return replace(found, problem=str(error))
+    reason = needs_ollama(headers[0], in_its_store=found.source == OLLAMA)
+    return replace(found, size=sum(header.size for header in headers), problem=reason and f"{reason}; {USE_THE_HUB}")
 
 
 def _ollama_models(root: Path) -> Iterator[Found]:
-    for host in entries(root / "manifests"):
-        for namespace in entries(host):
+    for host in list_folder(root / "manifests"):
+        for namespace in list_folder(host):
             prefix = [host.name, namespace.name]
             if host.name == names.OLLAMA_REGISTRY:
                 prefix = [] if namespace.name == OLLAMA_NAMESPACE else [namespace.name]
-            for model in entries(namespace):
-                for manifest in entries(model):
+            for model in list_folder(namespace):
+                for manifest in list_folder(model):
                     yield _ollama_model("/".join([*prefix, f"{model.name}:{manifest.name}"]), manifest, root)
 
 
 def _ollama_model(name: str, manifest: Path, root: Path) -> Found:
+    def unusable(problem: str) -> Found:
+        return Found(name, manifest, 0, OLLAMA, problem)
+
     try:
-        layers = json.loads(manifest.read_bytes())["layers"] or []
-        blobs = {layer["mediaType"].rpartition(".")[2]: _blob(root, layer["digest"]) for layer in layers}
+        layers = msgspec.json.decode(manifest.read_bytes(), type=_Manifest).layers or []
+        blobs = {layer.media_type.rpartition(".")[2]: _blob(root, layer.digest) for layer in layers}
     except OSError as error:
-        problem = f"cannot read {manifest}: {error.strerror}; check its permissions"
-    except (ValueError, KeyError, TypeError, AttributeError):
-        problem = f"its manifest is damaged; run `ollama pull {name}`"
-    else:
-        if "adapter" in blobs:
-            problem = f"it needs a LoRA adapter, which fitserve takes only from --lora; {USE_THE_HUB}"
-        elif "model" not in blobs:
-            problem = f"it has no GGUF weights on this machine (a cloud or safetensors model); {USE_THE_HUB}"
-        else:
-            return Found(
-                name, blobs["model"], 0, OLLAMA, projector=blobs.get("projector"), template=blobs.get("template")
-            )
-    return Found(name, manifest, 0, OLLAMA, problem)
+        return unusable(f"cannot read {manifest}: {error.strerror}; check its permissions")
+    except (msgspec.DecodeError, UnicodeError):
+        return unusable(f"its manifest is damaged; run `ollama pull {name}`")
+    if "adapter" in blobs:
+        return unusable(f"it needs a LoRA adapter, which fitserve takes only from --lora; {USE_THE_HUB}")
+    if "model" not in blobs:
+        return unusable(f"it has no GGUF weights on this machine (a cloud or safetensors model); {USE_THE_HUB}")
+    return Found(name, blobs["model"], 0, OLLAMA, projector=blobs.get("projector"), template=blobs.get("template"))
 
 
 def _blob(root: Path, digest: str) -> Path:
-    if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
-        raise ValueError(digest)
     return root / "blobs" / digest.replace(":", "-")
 
 
@@ -134,14 +142,16 @@ def _lm_studio_folders() -> list[Path]:
 
 
 def _lm_studio_models() -> Iterator[Found]:
-    repositories = [repo for root in _lm_studio_folders() for publisher in entries(root) for repo in entries(publisher)]
+    repositories = [
+        repo for root in _lm_studio_folders() for publisher in list_folder(root) for repo in list_folder(publisher)
+    ]
     models = {repository: in_folder(repository) for repository in repositories}
-    uses = Counter(names.stem(path).lower() for paths in models.values() for path in paths)
+    name_counts = Counter(names.stem(path).lower() for paths in models.values() for path in paths)
     for repository, paths in models.items():
         for path in paths:
             name = names.stem(path)
-            if uses[name.lower()] > 1:
+            if name_counts[name.lower()] > 1:
                 name = f"{repository.parent.name}/{repository.name}/{name}"
             yield Found(name, path, 0, LM_STUDIO)
-        if not paths and any(path.suffix == ".safetensors" for path in entries(repository)):
+        if not paths and any(path.suffix == ".safetensors" for path in list_folder(repository)):
             yield Found(repository.name, repository, 0, LM_STUDIO, f"it is an MLX model, not GGUF; {USE_THE_HUB}")

@@ -12,49 +12,59 @@ from huggingface_hub import constants, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 
 from fitserve.fit.sizes import MiB
-from fitserve.models.cache import HEADER_SUFFIX, headers_of
+from fitserve.models.cache import header_file, headers_folder
 from fitserve.models.errors import ModelError
-from fitserve.models.header import MAX_HEADER_BYTES, header_length
-from fitserve.models.local.model import entries
+from fitserve.models.gguf import MAX_HEADER_BYTES, header_length
+from fitserve.models.local.model import list_folder
 
-FIRST_RANGE, LARGEST_RANGE = MiB // 8, 2 * MiB
+FIRST_RANGE = MiB // 8
+LARGEST_RANGE = 2 * MiB
 SIZE_BYTES = 8
 
 
 def write_stand_in(repository: str, commit: str, name: str, path: Path) -> None:
-    """A sparse file of the real size. Only the header is cached, packed, so nothing can take that for a model."""
-    cached = headers_of(repository) / commit / f"{name}{HEADER_SUFFIX}"
+    """Write a sparse file that has the real one's header and size.
+
+    Only a record of the size and the header is cached. It is compressed, so that nothing can take it for a model.
+    """
+    cached = header_file(repository, commit, name)
     try:
         record = zlib.decompress(cached.read_bytes())
     except (OSError, zlib.error):
-        record = _Ranges(repository, commit, name).record()
-        _keep(record, cached, repository, commit)
+        record = _RangeReader(repository, commit, name).record()
+        _cache_record(record, cached, repository, commit)
     with path.open("wb") as file:
         file.write(record[SIZE_BYTES:])
         file.truncate(int.from_bytes(record[:SIZE_BYTES], "little"))
 
 
-def _keep(record: bytes, path: Path, repository: str, commit: str) -> None:
+def _cache_record(record: bytes, path: Path, repository: str, commit: str) -> None:
     with suppress(OSError):  # a read-only cache still plans
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=".")
         with os.fdopen(descriptor, "wb") as file:
             file.write(zlib.compress(record, 1))
         Path(partial).replace(path)
-    for older in (each for each in entries(headers_of(repository)) if each.name != commit):
-        shutil.rmtree(older, ignore_errors=True)
+    for folder in list_folder(headers_folder(repository)):
+        if folder.name != commit:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-class _Ranges:
+class _RangeReader:
+    """Reads the start of a remote file, in ranges that grow."""
+
     def __init__(self, repository: str, commit: str, name: str) -> None:
-        self._url, self._name = hf_hub_url(repository, name, revision=commit), f"{repository}/{name}"
-        self._start, self._size = bytearray(), 0
+        self._url = hf_hub_url(repository, name, revision=commit)
+        self._name = f"{repository}/{name}"
+        self._start = bytearray()  # what has been read
+        self._size = 0  # of the whole file
 
     def record(self) -> bytes:
         """The file's size, then its header."""
         self._fetch(FIRST_RANGE)
         if self._name.endswith(".safetensors"):
-            self._reach(length := SIZE_BYTES + int.from_bytes(self._start[:SIZE_BYTES], "little"))
+            length = SIZE_BYTES + int.from_bytes(self._start[:SIZE_BYTES], "little")
+            self._reach(length)
         else:
             length = header_length(self._name, self._start, self._reach, self._size)
         return self._size.to_bytes(SIZE_BYTES, "little") + self._start[:length]
@@ -70,14 +80,15 @@ class _Ranges:
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with http_stream_backoff("GET", self._url, headers=headers, timeout=timeout) as response:
             hf_raise_for_status(response)
-            sent = re.fullmatch(rf"bytes {offset}-\d+/(\d+)", response.headers.get("Content-Range", ""))
+            content_range = re.fullmatch(rf"bytes {offset}-\d+/(\d+)", response.headers.get("Content-Range", ""))
             length = response.headers.get("Content-Length", "")
-            if not sent and (offset or not length.isdigit() or int(length) > count):
+            is_whole_small_file = offset == 0 and length.isdigit() and int(length) <= count
+            if not content_range and not is_whole_small_file:
                 raise ModelError(
                     f"{constants.ENDPOINT} does not answer range requests, so the header of {self._name} cannot be "
                     "read alone; set HF_ENDPOINT to a mirror that does, or `fitserve pull` the model first"
                 )
-            self._size = int(sent[1] if sent else length)
+            self._size = int(content_range[1] if content_range else length)
             for piece in response.iter_bytes():
                 self._start += piece
                 if len(self._start) > offset + count:

@@ -1,4 +1,7 @@
-"""Read a GGUF file's header, quickly and without trusting it. `gguf.GGUFReader` takes 30 s on a large vocabulary."""
+"""Read a GGUF file's header, quickly and without trusting it, and tell from it what the file is.
+
+The `gguf` package is not used for this: its reader takes 30 s on a large vocabulary, and brings numpy into the process.
+"""
 
 import hashlib
 import math
@@ -31,7 +34,7 @@ MAX_KEPT_TEXT = 1024
 STRING, ARRAY = 8, 9
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
-# ggml type: (values, bytes) of a block. The gguf package has this too, but brings numpy into the process.
+# By ggml type: how many values a block holds, and its size in bytes.
 BLOCKS = {
     0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34), 9: (32, 36),
     10: (256, 84), 11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210), 15: (256, 292), 16: (256, 66),
@@ -79,7 +82,7 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    """Also makes sure that the file is as long as its header says."""
+    """Read the header, and make sure that the file is as long as it says."""
     if not is_utf8(path):
         raise ModelError(f"the path {str(path)!r} is not valid UTF-8; rename the file or its folder")
     try:
@@ -97,6 +100,7 @@ def read_header(path: Path) -> Header:
 
 @lru_cache(maxsize=256)
 def _read(path: Path, size: int, _version: object) -> Header:
+    """`_version` is only a part of the cache's key, so that a changed file is read again."""
     with (
         path.open("rb") as file,
         mmap.mmap(file.fileno(), min(size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data,
@@ -110,16 +114,17 @@ def _read(path: Path, size: int, _version: object) -> Header:
 
 
 def header_length(name: str, start: bytearray, reach: Callable[[int], None], size: int) -> int:
-    """Of a file elsewhere. `reach` extends `start` to at least so many bytes, if the file has them."""
+    """The length of a remote file's header. `reach(n)` extends `start` to at least n bytes, if the file has them."""
     reader = _Reader(start, reach)
     with _checking(name, bytes(start[:32])):
-        needed = reader.header()[2]
+        _, _, needed = reader.header()
     _check_size(name, size, needed)
     return reader.offset
 
 
 @contextmanager
 def _checking(path: Path | str, start: bytes) -> Iterator[None]:
+    """Check the file's first bytes, and turn the reader's exceptions into errors that name the file."""
     _check_magic(path, start)
     try:
         yield
@@ -147,37 +152,46 @@ def _check_magic(path: Path | str, start: bytes) -> None:
 
 
 class _Reader:
+    """Raises `struct.error` where the data ends too soon, and `ValueError` where it makes no sense."""
+
     def __init__(self, data: mmap.mmap | bytearray, reach: Callable[[int], None] = lambda _: None) -> None:
-        self.data, self.reach = data, reach
-        self.offset = 8
+        self.data = data
+        self.reach = reach
+        self.offset = 8  # after the magic and the version
 
     def header(self) -> tuple[dict[str, Value], frozenset[str], int]:
         """The metadata, the tensors' names, and the offset at which the last tensor ends."""
-        tensors, keys = self.count("Q", MAX_ENTRIES, "tensors"), self.count("Q", MAX_ENTRIES, "keys")
+        tensor_count = self.count("Q", MAX_ENTRIES, "tensors")
+        key_count = self.count("Q", MAX_ENTRIES, "keys")
         metadata = {}
-        for _ in range(keys):
-            key, value = self.text(), self.value()
+        for _ in range(key_count):
+            key = self.text()
+            value = self.value()
             if not key:
                 raise ValueError("a key has no name")
             if value is not None:
                 metadata[key] = value
-        ends = [self.tensor() for _ in range(tensors)]
+        ends = [self.tensor() for _ in range(tensor_count)]
 
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise ValueError(f"an alignment of {alignment!r}")
-        data_start = -(-self.offset // alignment) * alignment
+        data_start = self.offset + -self.offset % alignment
         needed = max((data_start + end for _, end in ends), default=self.offset)
         return metadata, frozenset(LATER_BLOCK.sub("N", name) for name, _ in ends), needed
 
     def tensor(self) -> tuple[str, int]:
+        """The tensor's name, and the offset at which it ends in the data."""
         name = self.text() or ""
-        values = math.prod(self.integer("Q") for _ in range(self.count("I", 4, "dimensions")))
+        dimensions = self.count("I", 4, "dimensions")
+        values = math.prod(self.integer("Q") for _ in range(dimensions))
         # A type newer than our table is for the engine to judge.
         block, block_bytes = BLOCKS.get(self.integer("I"), (1, 0))
-        return name, self.integer("Q") + values // block * block_bytes
+        start = self.integer("Q")
+        return name, start + values // block * block_bytes
 
     def value(self) -> Value | None:
+        """A key's value, or None for an array or a long text, which is skipped."""
         kind = self.integer("I")
         if kind == STRING:
             return self.text()
@@ -193,9 +207,9 @@ class _Reader:
     def text(self) -> str | None:
         length = self.integer("Q")
         self.skip(length)
-        return (
-            None if length > MAX_KEPT_TEXT else self.data[self.offset - length : self.offset].decode(errors="replace")
-        )
+        if length > MAX_KEPT_TEXT:
+            return None
+        return self.data[self.offset - length : self.offset].decode(errors="replace")
 
     def skip_strings(self, count: int) -> None:
         # The vocabulary passes through this loop, so it keeps to local names.
@@ -233,3 +247,54 @@ def _scalar(kind: int) -> str:
     if kind not in SCALARS:
         raise ValueError(f"a value of type {kind}")
     return SCALARS[kind]
+
+
+# Only Ollama reads some of its files rightly, since it patches them as it loads them. The engine refuses most of them.
+# Some it loads, and then computes with the wrong RoPE or the wrong tokenizer.
+OLLAMA_ARCHITECTURES = {
+    "gptoss",
+    "mllama",
+    "qwen25vl",
+    "glmocr",
+    "glm4moelite",
+    "deepseekocr",
+    "olmo3",
+    "nemotron_h_omni",
+}
+ENCODER_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.")
+# What only Ollama's converter writes, by architecture. A key that starts with a dot follows the architecture's name.
+OLLAMA_KEYS = {
+    "gemma3": (
+        ".mm.tokens_per_image",
+        ".rope.global.freq_base",
+        ".rope.local.freq_base",
+        "tokenizer.ggml.add_padding_token",
+        "tokenizer.ggml.add_unknown_token",
+    ),
+    "mistral3": (".rope.scaling.beta_fast", ".rope.scaling.mscale_all_dim", ".rope.scaling_beta"),
+}
+OLLAMA_TENSORS = {
+    "gemma3": ("dense.0.weight",),
+    "lfm2": ("output_norm.weight",),
+    "nemotron_h_moe": ("blk.0.ffn_latent_in.weight", "blk.N.ffn_latent_in.weight"),
+    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), ("blk.0.ssm_dt", "blk.N.ssm_dt")),
+}
+
+
+def needs_ollama(header: Header, *, in_its_store: bool) -> str | None:
+    """Why only Ollama can load this file, or None. People copy such files out of its store too."""
+    architecture = header.architecture
+    if architecture in OLLAMA_ARCHITECTURES:
+        return f"its architecture '{architecture}' is Ollama's own, not llama.cpp's"
+    if in_its_store and any(map(header.has_tensor, ENCODER_TENSORS)):
+        return "Ollama packs its image encoder into the model's file, which llama.cpp refuses"
+
+    keys = [architecture + key if key.startswith(".") else key for key in OLLAMA_KEYS.get(architecture, ())]
+    signs = [key for key in keys if key in header.metadata]
+    if in_its_store:
+        signs += [name for name in OLLAMA_TENSORS.get(architecture, ()) if name in header.tensors]
+    if architecture == "gemma4" and header.metadata.get("tokenizer.ggml.model") == "llama":
+        signs.append("the wrong kind of tokenizer")
+    if signs:
+        return f"it is in a form that Ollama patches as it loads it, and llama.cpp would misread ({signs[0]})"
+    return None

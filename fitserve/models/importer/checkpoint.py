@@ -1,13 +1,38 @@
-"""A checkpoint's config.json: what it must be, and what it becomes in GGUF."""
+"""Read a checkpoint's JSON files, check its config.json, and turn that into GGUF metadata."""
 
-from typing import Annotated, Any
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 import gguf
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.models.importer.sources import Files, Unsupported, read_json
+T = TypeVar("T")
+
+Files = Callable[[str], Path | None]  # fetches a file by name; None if the repository has none
+
+
+class Unsupported(Exception):
+    """Why a checkpoint cannot be imported."""
+
+
+def require(files: Files, name: str) -> Path:
+    if not (path := files(name)):
+        raise Unsupported(f"it has no {name}")
+    return path
+
+
+def read_json(files: Files, name: str, shape: type[T], *, optional: bool = False) -> T:
+    path = files(name) if optional else require(files, name)
+    try:
+        text = path.read_text(encoding="utf-8") if path else "{}"
+        return msgspec.convert(json.loads(text), shape)  # json also takes the Infinity that Python tools write
+    except (ValueError, msgspec.ValidationError) as error:
+        raise Unsupported(f"its {name} is not as expected ({error})") from error
+
 
 ARCHITECTURES = {"LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM"}
 
@@ -30,9 +55,20 @@ class Rope(msgspec.Struct):
     def kind(self) -> str:
         return self.rope_type or self.type or "default"
 
+    @property
+    def is_supported(self) -> bool:
+        """Whether the importer knows this kind, and all of its parameters are given."""
+        if self.kind == "llama3":
+            return all(
+                (self.factor, self.low_freq_factor, self.high_freq_factor, self.original_max_position_embeddings)
+            )
+        if self.kind == "linear":
+            return self.factor is not None
+        return self.kind == "default"
+
 
 class Config(msgspec.Struct):
-    """The defaults are those of the reference implementation."""
+    """config.json, with the defaults of `transformers`."""
 
     vocab_size: Annotated[int, msgspec.Meta(gt=0, le=2**22)]
     hidden_size: Count
@@ -83,21 +119,26 @@ def read_config(files: Files) -> Config:
         raise Unsupported("its weights are already quantized for another engine")
 
     config = read_json(files, "config.json", Config)
-    rope, window = config.rope, config.sliding_window
-    llama3 = (rope.factor, rope.low_freq_factor, rope.high_freq_factor, rope.original_max_position_embeddings)
-    complete = {"default": True, "linear": rope.factor is not None, "llama3": None not in llama3}
-    departures = {
-        f"the activation {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
-        f"RoPE scaling of type {rope.kind} with these parameters": not complete.get(rope.kind),
-        "partial RoPE": config.partial_rotary_factor != 1 or rope.partial_rotary_factor != 1,
-        "interleaved RoPE": config.rope_interleaved,
-        f"heads of size {config.head_size}": config.head_size % 2 or not config.head_size,
-        "a sliding window": window and window < config.max_position_embeddings,
-    }
-    for departure, present in departures.items():
-        if present:
-            raise Unsupported(f"it uses {departure}, which the importer does not handle")
+    if feature := _unsupported_feature(config):
+        raise Unsupported(f"it uses {feature}, which the importer does not handle")
     return config
+
+
+def _unsupported_feature(config: Config) -> str | None:
+    rope = config.rope
+    if config.hidden_act not in ("silu", "swish"):
+        return f"the activation {config.hidden_act}"
+    if not rope.is_supported:
+        return f"RoPE scaling of type {rope.kind} with these parameters"
+    if config.partial_rotary_factor != 1 or rope.partial_rotary_factor != 1:
+        return "partial RoPE"
+    if config.rope_interleaved:
+        return "interleaved RoPE"
+    if config.head_size % 2 or not config.head_size:
+        return f"heads of size {config.head_size}"
+    if config.sliding_window and config.sliding_window < config.max_position_embeddings:
+        return "a sliding window"
+    return None
 
 
 def add_config(writer: gguf.GGUFWriter, config: Config) -> None:
@@ -119,7 +160,7 @@ def add_config(writer: gguf.GGUFWriter, config: Config) -> None:
 
 
 def rope_divisors(config: Config) -> NDArray[np.float32] | None:
-    """Llama 3 slows the long waves by `factor`, leaves the short ones, and blends those between."""
+    """The tensor `rope_freqs`. Llama 3 slows the long waves by `factor`, keeps the short, and blends those between."""
     rope = config.rope
     if rope.kind != "llama3":
         return None
