@@ -1,9 +1,9 @@
-"""What to change after a failure: its cause's advice, unless the device or the words say more."""
+"""What to change after a failure. A cause's advice is in `fit/causes.py`, but the device or the words may say more."""
 
 import re
 
-from fitserve.diagnosis.plain_errors import plain_error_in
-from fitserve.diagnosis.rules.kernel import XID_HARDWARE, xid
+from fitserve.diagnosis.rules.explain_only import XID_HARDWARE, xid
+from fitserve.diagnosis.rules.not_memory import plain_error_in
 from fitserve.fit.causes import CONTEXT, DEVICES, LAYERS, UBATCH, Cause, Failure
 from fitserve.fit.memory import HOST
 
@@ -44,6 +44,7 @@ def advice(failure: Failure) -> str:
     if failure.cause is Cause.NOT_MEMORY and (plain := plain_error_in(failure.words)):
         return f"{NOT_MEMORY} {plain.advice}"
     if failure.cause is Cause.UNKNOWN:
-        troubles = (text for words, text in WORKER_TROUBLES.items() if words in failure.words)
-        return next(troubles, failure.cause.row.advice)
+        for words, text in WORKER_TROUBLES.items():
+            if words in failure.words:
+                return text
     return failure.cause.row.advice

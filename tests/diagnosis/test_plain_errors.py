@@ -5,7 +5,7 @@ import re
 import pytest
 
 from fitserve.diagnosis.explanation import explain
-from fitserve.diagnosis.plain_errors import PLAIN_ERRORS, plain_error_in
+from fitserve.diagnosis.rules.not_memory import PLAIN_ERRORS, plain_error_in
 from fitserve.fit.causes import Cause
 from tests.diagnosis.failure_logs import ABORT, CONTEXT, CUDA, NO_CACHE, NO_MODEL, SERVING, START, TERMINATED
 from tests.diagnosis.server_logs import HEALTHY_LINES, REFUSED, STRAY_ERRORS

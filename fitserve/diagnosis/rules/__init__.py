@@ -1,13 +1,15 @@
 """What the messages of fitserve, llama.cpp, Ollama, LocalAI and the kernel mean. A new wording is a new row."""
 
-from fitserve.diagnosis.rules.course import COURSE, HARMLESS
-from fitserve.diagnosis.rules.crashes import CRASHES, UNSUPPORTED
-from fitserve.diagnosis.rules.endings import ENDINGS, LOOKALIKES, SERVER_ERRORS
-from fitserve.diagnosis.rules.kernel import KERNEL
-from fitserve.diagnosis.rules.long_prompts import LONG_PROMPTS
-from fitserve.diagnosis.rules.memory import BUFFERS, SHORTAGES
-from fitserve.diagnosis.rules.own_words import OWN_WORDS
+from fitserve.diagnosis.rules.explain_only import (
+    KERNEL,
+    LONG_PROMPTS,
+    LOOKALIKES,
+    OWN_MESSAGES,
+    SERVER_ERRORS,
+    UNSUPPORTED,
+)
+from fitserve.diagnosis.rules.worker import BUFFERS, CRASHES, ENDINGS, FAILED_ALLOCATIONS, HARMLESS, PROGRESS
 
-# These decide what the supervisor does about a worker. The rest serve only `explain`.
-WORKER_RULES = (*HARMLESS, *COURSE, *SHORTAGES, *BUFFERS, *CRASHES, *ENDINGS)
-RULES = (*LOOKALIKES, *WORKER_RULES, *LONG_PROMPTS, *KERNEL, *UNSUPPORTED, *SERVER_ERRORS, *OWN_WORDS)
+# The order matters: of two matches that start at one place, the rule that is listed first counts.
+WORKER_RULES = (*HARMLESS, *PROGRESS, *FAILED_ALLOCATIONS, *BUFFERS, *CRASHES, *ENDINGS)
+RULES = (*LOOKALIKES, *WORKER_RULES, *LONG_PROMPTS, *KERNEL, *UNSUPPORTED, *SERVER_ERRORS, *OWN_MESSAGES)

@@ -14,14 +14,14 @@ from fitserve.fit.causes import Cause
 
 
 class Role(Enum):
-    SHORTAGE = (
-        auto()
-    )  # an allocation failed; what it was for, unless `stage` says, and whether that is fatal, comes later
-    VERDICT = auto()  # names the cause
-    REFUSAL = auto()  # a request failed; the server goes on, so a crash after it is another failure
-    GAVE_UP = auto()  # the run failed; `cause` holds only if nothing says more
+    """What a message means for the run that logged it."""
+
+    ALLOCATION_FAILED = auto()  # later messages say what it was for, unless `stage` does, and whether it is fatal
+    NAMES_CAUSE = auto()  # the run failed, for this cause
+    REQUEST_FAILED = auto()  # the server goes on, so a crash after it is another failure
+    RUN_FAILED = auto()  # `cause` holds only if nothing says more
     ERROR = auto()  # something went wrong; it is the answer only if the log shows no failure
-    COMPLAINT = auto()  # like ERROR, but forgotten if its run gets further
+    MINOR_ERROR = auto()  # like ERROR, but forgotten if its run gets further
     HINT = auto()  # names the cause only if the log shows no failure and no error
     DETAIL = auto()  # says where the failure just before happened
     BACKEND = auto()  # says what a device index belongs to
@@ -37,7 +37,7 @@ class Rule(Struct, frozen=True):
     role: Role
     pattern: str
     cause: Cause | None = None
-    stage: Cause | None = None
+    stage: Cause | None = None  # which buffer was being allocated
     device: str | None = None  # implied by the wording; for BACKEND, the prefix of its devices
     cased: bool = False  # the pattern is matched as written, capitals included
 
@@ -48,8 +48,8 @@ def rules(
     return tuple(Rule(role, pattern, cause, stage, device) for pattern in patterns)
 
 
-def verdicts(cause: Cause, *patterns: str, device: str | None = None) -> tuple[Rule, ...]:
-    return rules(Role.VERDICT, *patterns, cause=cause, device=device)
+def cause_rules(cause: Cause, *patterns: str, device: str | None = None) -> tuple[Rule, ...]:
+    return rules(Role.NAMES_CAUSE, *patterns, cause=cause, device=device)
 
 
 BYTES = r"(?P<bytes>\d{1,20})"

@@ -10,16 +10,21 @@ from typing import NamedTuple
 
 from fitserve.diagnosis.rules.rule import Role
 
-MOST_FOUND = 6  # in one block, as are the next two, which bound the time that a block can take
+# Limits for one block, which bound the time that it can take.
+MOST_FOUND = 6
 MOST_SUSPECTS = 4096
-MOST_JUDGED = 256
-LEVEL_REACH, REACH = 1000, 200  # how far from a word its line's level, and the rest of its message, may stand
+MOST_HARMLESS = 256
+
+LEVEL_REACH = 1000  # how far before a sign its line's level may stand
+REACH = 200  # how far from a sign the rest of its message may stand
 
 RolesIn = Callable[[bytes], Collection[Role]]  # of the rules that match in a piece of lower-case text
 NEWS = frozenset({Role.PROGRESS, Role.STARTED, Role.BACKEND, Role.DETAIL})
 
 
 class Sign(NamedTuple):
+    """A word or a form that suggests an error."""
+
     cue: bytes  # the pattern starts with it
     pattern: re.Pattern[bytes]
     role: Role
@@ -30,9 +35,9 @@ def _sign(cue: str, rest: str, role: Role = Role.ERROR, *, is_level: bool = Fals
     return Sign(cue.encode(), re.compile((re.escape(cue) + rest).encode(), re.MULTILINE), role, is_level)
 
 
-def _opening(words: str) -> Sign:
+def _after_function_name(words: str) -> Sign:
     """Prose uses these words too, but a log has them right after a function's name."""
-    return _sign(words, rf"(?<=: {re.escape(words)}) ", Role.COMPLAINT)
+    return _sign(words, rf"(?<=: {re.escape(words)}) ", Role.MINOR_ERROR)
 
 
 _NO_ERROR = r'(?![ \\"]*(?:[-+]?\d*[.,]\d|0\b|\d{3}: |none\b|null\b|false\b|<nil>|success|no error|"(?![^,}\s])))'
@@ -61,10 +66,10 @@ SIGNS = (
     _sign("aborted", r"(?:(?<=^aborted)|(?<=\d aborted))(?=\r?$|  )"),
     _sign("double free", r" (?:or corruption|detected)"),
     _sign(".c", r"(?:pp|uh?|c)?:\d+: (?!warning|note)"),  # as an abort begins
-    _sign("failed", r'(?:(?<=^failed)|(?<=[:\]|] failed)|(?<=\d failed)|(?<="failed)) (?:to|with) ', Role.COMPLAINT),
-    _sign("failed", r'(?<!\d failed)(?::(?! ?0\b)|!| \(| with | for |\.?(?=[\r"]|$))', Role.COMPLAINT),
-    *map(_opening, ("cannot", "can't", "could not", "couldn't", "unable to", "invalid", "unsupported")),
-    *(_sign(words, "", Role.COMPLAINT) for words in SYSTEM_ERRORS),
+    _sign("failed", r'(?:(?<=^failed)|(?<=[:\]|] failed)|(?<=\d failed)|(?<="failed)) (?:to|with) ', Role.MINOR_ERROR),
+    _sign("failed", r'(?<!\d failed)(?::(?! ?0\b)|!| \(| with | for |\.?(?=[\r"]|$))', Role.MINOR_ERROR),
+    *map(_after_function_name, ("cannot", "can't", "could not", "couldn't", "unable to", "invalid", "unsupported")),
+    *(_sign(words, "", Role.MINOR_ERROR) for words in SYSTEM_ERRORS),
 )
 
 # What the engine gets past by itself, and says without the level of a warning or with none at all.
@@ -99,10 +104,10 @@ _TROUBLE = re.compile(rb"invalid|unsupported|unexpected|missing|wrong|not (?:fou
 _FORWARDED = re.compile(rb"rror: \d{3}: +(?:\w+ +){0,2}\w+(?:\(\))?: ")
 
 
-def stray_errors(
+def unknown_errors(
     text: bytes, lowered: bytes, phrases: bytes, span: range, roles_in: RolesIn
 ) -> Iterator[tuple[Role, re.Match[bytes]]]:
-    """The last few that start in `span`, latest first."""
+    """The last few errors that start in `span` of a block, the latest first."""
     suspects = [
         (match, sign)
         for sign in SIGNS
@@ -110,35 +115,44 @@ def stray_errors(
         for match in deque(sign.pattern.finditer(lowered, span.start), MOST_SUSPECTS)
         if match.start() in span and (not sign.is_level or _ERROR_LEVEL.match(text, match.start()))
     ]
-    innocent: set[bytes] = set()  # without digits, since logs repeat themselves
+    harmless: set[bytes] = set()  # without digits, since logs repeat themselves
     found = 0
-    for match, sign in sorted(suspects, key=lambda each: -each[0].start())[:MOST_SUSPECTS]:
+    suspects.sort(key=lambda suspect: -suspect[0].start())
+    for match, sign in suspects[:MOST_SUSPECTS]:
         earlier, _, before = text[max(0, match.start() - LEVEL_REACH) : match.start()].rpartition(b"\n")
         after = text[match.start() : match.start() + REACH].partition(b"\n")[0]
         previous = earlier.rpartition(b"\n")[2] if sign is ENGINE_LEVEL else b""
         key = b"\n".join((previous, before, after)).translate(None, b"0123456789")
-        if key in innocent:
+        if key in harmless:
             continue
         if _is_error(sign, previous, before, after, roles_in):
             found += 1
             yield sign.role, match
         else:
-            innocent.add(key)
-        if found == MOST_FOUND or len(innocent) == MOST_JUDGED:
+            harmless.add(key)
+        if found == MOST_FOUND or len(harmless) == MOST_HARMLESS:
             return
 
 
 def _is_error(sign: Sign, previous: bytes, before: bytes, after: bytes, roles_in: RolesIn) -> bool:
-    """`before` and `after` are the sign's line, cut where the sign starts. `previous` is the line above."""
-    if sign.is_level:
-        if _only_wraps(sign, previous, after):
-            return False
-    elif (levels := list(_LEVELS.finditer(before))) and levels[-1]["low"]:
+    """Judge one sign. `before` and `after` are its line, cut where it starts, and `previous` is the line above."""
+    if sign.is_level and _only_wraps(sign, previous, after):
+        return False
+    if not sign.is_level and _has_low_level(before):
         return False
     message = (before[-REACH:] + after).lower()
     if _QUOTES.search(before.lower()) or _HARMLESS.search(message):
         return False
-    return set(roles_in(message)) <= NEWS and not (sign.is_level and roles_in(after.lower()))
+    # What a rule knows is left to that rule.
+    if set(roles_in(message)) - NEWS:
+        return False
+    return not (sign.is_level and roles_in(after.lower()))
+
+
+def _has_low_level(line_start: bytes) -> bool:
+    """Whether the last level on the line is below that of an error."""
+    levels = list(_LEVELS.finditer(line_start))
+    return bool(levels and levels[-1]["low"])
 
 
 def _only_wraps(sign: Sign, previous: bytes, after: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""Pick fitserve's own lines out of a log, as text or JSON, whatever docker, the journal or kubectl put around them."""
+"""Find fitserve's own lines in a log, as text or JSON, whatever docker, the journal or kubectl put around them."""
 
 import re
 from collections import deque
@@ -10,24 +10,26 @@ from fitserve.fit.causes import Cause
 
 KEPT_ASIDE = 200
 LONGEST_MESSAGE = 2000
-PREFIX_REACH = 40
+PREFIX_REACH = 40  # how far before `fitserve: ` a wrapper's prefix is looked for
 HOUR = 2  # digits
 
 
 class Kind(Enum):
-    SETBACK = auto()  # a load or a worker failed, and fitserve goes on trying
+    RETRYING = auto()  # a load or a worker failed, and fitserve goes on trying
     GAVE_UP = auto()  # on a model, or on starting at all
     ERROR = auto()  # it stopped nothing, or the next line says what
     SERVER_ERROR = auto()  # a request got a 5xx, whose cause usually has a line of its own
     TOO_LONG = auto()  # a client's prompt
     LOWERED = auto()  # a named setting, before any load
-    INHERITED = auto()
+    INHERITED = auto()  # limits from the failures of an earlier run
     LOADED = auto()
     READY = auto()
     STOPPING = auto()
 
 
 class Entry(NamedTuple):
+    """One of fitserve's lines that matters to an explanation."""
+
     kind: Kind
     message: str = ""
     model: str | None = None
@@ -83,10 +85,10 @@ _FORMS = {
     ),
     "warning": _forms(
         (Kind.LOWERED, rf"{_MODEL}fallback \((?P<cause>estimate)\): {_CHANGE} \("),
-        (Kind.SETBACK, rf"{_MODEL}fallback \({_CAUSE}\): {_CHANGE} \("),
-        (Kind.SETBACK, rf"{_MODEL}fallback \({_CAUSE}\): (?P<words>.*); (?:{_CHANGES}|trying the same)"),
-        (Kind.SETBACK, rf"{_MODEL}fallback \({_CAUSE}\): (?P<words>.*)"),  # cut short, as by a pager
-        (Kind.SETBACK, rf"{_MODEL}(?P<words>.*); (?:restarting with the same|going back to what worked)"),
+        (Kind.RETRYING, rf"{_MODEL}fallback \({_CAUSE}\): {_CHANGE} \("),
+        (Kind.RETRYING, rf"{_MODEL}fallback \({_CAUSE}\): (?P<words>.*); (?:{_CHANGES}|trying the same)"),
+        (Kind.RETRYING, rf"{_MODEL}fallback \({_CAUSE}\): (?P<words>.*)"),  # cut short, as by a pager
+        (Kind.RETRYING, rf"{_MODEL}(?P<words>.*); (?:restarting with the same|going back to what worked)"),
         (Kind.ERROR, rf"the engine failed \({_CAUSE}\): (?P<words>.*); restarting it"),  # a node's
         (Kind.INHERITED, rf"{_MODEL}keeping what earlier failures taught: (?P<changes>.*)"),
     ),
@@ -101,30 +103,33 @@ _FORMS = {
 }
 
 
-class OwnLines:
+class OwnLog:
     def __init__(self) -> None:
         self.seen = False  # a line that only fitserve writes
-        self.served = False
+        self.served = False  # a model has loaded, or a request was answered
         # Its other lines, and the engine's under --verbose, in which trial allocations fail by design.
         self.aside: deque[str] = deque(maxlen=KEPT_ASIDE)
 
     def split(self, pieces: Iterable[str]) -> Iterator[Entry | str]:
         """fitserve's entries, and the text between them. Each piece is of whole lines."""
         for piece in pieces:
-            passed = done = 0
+            emitted = 0  # up to here the piece has been passed on
+            done = 0  # the end of the last record, whoever wrote it
             self.seen = self.seen or bool(_SURELY_OURS.search(piece))
             for start in _starts(piece, _ANY_TEXT if self.seen else _TROUBLE):
                 if start.start() < done:
                     continue
                 line_start = max(done, piece.rfind("\n", done, start.start()) + 1)
                 done = _end_of(start)
-                if (found := self._read(start, piece[start.end() : done])) is not None:
-                    if line_start > passed:
-                        yield piece[passed:line_start]
-                    yield from found
-                    passed = done
-            if passed < len(piece):
-                yield piece[passed:]
+                found = self._read(start, piece[start.end() : done])
+                if found is None:
+                    continue
+                if line_start > emitted:
+                    yield piece[emitted:line_start]
+                yield from found
+                emitted = done
+            if emitted < len(piece):
+                yield piece[emitted:]
 
     def _read(self, start: re.Match[str], rest: str) -> list[Entry | str] | None:
         """What a record says, or None if it is another program's."""
@@ -147,15 +152,16 @@ class OwnLines:
         record = start[0] + rest
         for _ in range(len(start["escapes"]).bit_length()):  # each wrapping in JSON doubles the backslashes
             record = _unescaped(record)
-        event, message = _string(_FIELDS["event"], record), _string(_FIELDS["message"], record)[:LONGEST_MESSAGE]
-        entry = self._read_message(start["level"], message, _string(_FIELDS["error"], record))
+        fields = {name: _string(pattern, record) for name, pattern in _FIELDS.items()}
+        message = fields["message"][:LONGEST_MESSAGE]
+        entry = self._read_message(start["level"], message, fields["error"])
         if entry is None and start["level"] in ("error", "critical"):
-            entry = Entry(Kind.GAVE_UP if event == "failed" else Kind.ERROR, message, words=message)
+            entry = Entry(Kind.GAVE_UP if fields["event"] == "failed" else Kind.ERROR, message, words=message)
         if entry is None:
             return []
         size = _BYTES.search(record)
-        entry = entry._replace(device=_string(_FIELDS["device"], record) or None, bytes=int(size[1]) if size else None)
-        traceback = _string(_FIELDS["exception"], record)
+        entry = entry._replace(device=fields["device"] or None, bytes=int(size[1]) if size else None)
+        traceback = fields["exception"]
         return [entry, f"{traceback}\n"] if traceback else [entry]
 
     def _read_message(self, level: str, message: str, error_code: str = "") -> Entry | None:
@@ -176,7 +182,7 @@ class OwnLines:
 
 
 def _failed_request(status: int, message: str, error_code: str) -> Entry | None:
-    """A refusal's reason may quote the client, so of a 4xx only the code is read."""
+    """Read a request's line. The reason for a 4xx may quote the client, so only its code counts."""
     why = _WHY.search(message)
     code, reason = (why["code"], why["reason"]) if why else (error_code, "")
     if code == "context_length_exceeded":
@@ -187,6 +193,7 @@ def _failed_request(status: int, message: str, error_code: str) -> Entry | None:
 
 
 def _starts(piece: str, text: re.Pattern[str]) -> list[re.Match[str]]:
+    """Where records begin: as text, as JSON, or as a command's error."""
     commands = (
         found
         for found in _COMMAND.finditer(piece)
@@ -200,10 +207,10 @@ def _end_of(start: re.Match[str]) -> int:
     piece = start.string
     line_end = piece.find("\n", start.end()) + 1 or len(piece)
     if start.re is _JSON:
-        alike = (
-            found for found in _JSON.finditer(piece, start.end(), line_end) if found["escapes"] == start["escapes"]
-        )
-        return next(map(re.Match.start, alike), line_end)
+        for found in _JSON.finditer(piece, start.end(), line_end):
+            if found["escapes"] == start["escapes"]:  # otherwise this record quotes it
+                return found.start()
+        return line_end
     request = _REQUEST.match(piece, start.end(), line_end)
     may_quote_a_record = start.re is _COMMAND or (request and request["status"] != "200")
     search_from = start.end()
@@ -227,7 +234,7 @@ def _string(pattern: re.Pattern[str], text: str) -> str:
 
 
 def _unescaped(text: str) -> str:
-    """Unlike a JSON parser, it takes a string that was cut short."""
+    """Undo JSON's escapes. Unlike a JSON parser, this takes a string that was cut short."""
 
     def character(escape: re.Match[str]) -> str:
         code = escape[1]

@@ -1,4 +1,4 @@
-"""Errors that are plainly not about memory, each with what to do about it."""
+"""Errors that are plainly not about memory, such as a port in use, and what to do about each."""
 
 import re
 from typing import NamedTuple
@@ -122,7 +122,7 @@ _REASON_OF_A_CRASH = re.compile(r"what\(\): |panic: |process has terminated: |\b
 _OWN_RUNNER = re.compile(r"127\.0\.0\.1|localhost|\[::1\]|rpc error")
 
 
-def settled(failure: Failure) -> Failure:
+def refine_unknown(failure: Failure) -> Failure:
     """A failure that no rule names becomes `not_memory` where its words show that."""
     if failure.cause is Cause.UNKNOWN and is_plainly_not_memory(failure.words):
         return replace(failure, cause=Cause.NOT_MEMORY)
@@ -130,7 +130,7 @@ def settled(failure: Failure) -> Failure:
 
 
 def without_paths(words: str) -> str:
-    """A file's name may say anything."""
+    """Blank out the names of files, which may say anything."""
     return _PATH.sub("FILE", words)
 
 
