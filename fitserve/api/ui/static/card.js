@@ -14,9 +14,12 @@ const STATES = {
   unloaded: ["Unloaded", "idle"],
   loading: ["Loading", "busy"],
   ready: ["Ready", "good"],
+  refitting: ["Refitting", "busy"],
   recovering: ["Recovering", "busy"],
+  unloading: ["Unloading", "busy"],
   failed: ["Failed", "bad"],
 };
+const REQUESTS_CARRY_ON = "Requests wait, then carry on where they were.";
 
 export class Card {
   #summary = el("summary");
@@ -87,7 +90,9 @@ function noticesView(model, phase) {
     model.stalled && notice("bad", "No progress.", "Its worker is replaced if this goes on."),
     model.state === "unloaded" &&
       notice("idle", "Not in memory.", phase === "serving" && "The next request for it loads it."),
-    model.state === "recovering" && notice("busy", "Fitting again.", "Requests wait, then carry on where they were."),
+    model.state === "refitting" && notice("busy", "Changing its settings.", `Nothing failed. ${REQUESTS_CARRY_ON}`),
+    model.state === "recovering" && notice("busy", "Fitting again after a failure.", REQUESTS_CARRY_ON),
+    model.state === "unloading" && notice("busy", "About to leave memory.", "Its running answers finish first."),
     isLoaded(model) &&
       model.pages_from_disk &&
       notice("warn", "Reading from disk.", "The weights do not fit in RAM, so answers are slow."),
@@ -100,7 +105,7 @@ function totals(model) {
   const counts = [
     [model.load_attempts.loaded, "load"],
     [model.load_attempts.failed, "failed load"],
-    [model.fallbacks.reduce((total, each) => total + each.count, 0), "fallback"],
+    [model.fallbacks.reduce((total, fallback) => total + fallback.count, 0), "fallback"],
     [model.refits.comeback, "comeback"],
     [model.refits.longer_prompt, "context increase"],
     [model.refits.limit, "limit refit"],

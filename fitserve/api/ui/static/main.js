@@ -56,7 +56,7 @@ function health({ phase, ready, models }) {
 function phaseInWords({ phase, models }) {
   if (phase === "starting") return "The server is starting. Requests wait until their model has loaded.";
   if (phase !== "draining") return "";
-  const left = models.reduce((total, each) => total + each.requests_running + each.requests_waiting, 0);
+  const left = models.reduce((total, model) => total + model.requests_running + model.requests_waiting, 0);
   const finishing = left ? ` It finishes ${count(left, "answer")} first.` : "";
   return `The server is stopping, and takes no new requests.${finishing}`;
 }

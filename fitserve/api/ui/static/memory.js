@@ -25,8 +25,14 @@ export function regressionsView({ regressions, engine }) {
   );
 }
 
+/** Whether its worker holds the model and answers. */
+export function isServing(model) {
+  return model.state === "ready" || model.state === "unloading";
+}
+
+/** It counts as loaded through a reload too. */
 export function isLoaded(model) {
-  return model.state === "ready" || model.state === "recovering";
+  return isServing(model) || model.state === "refitting" || model.state === "recovering";
 }
 
 function deviceView(device, model, models) {
@@ -53,7 +59,7 @@ function deviceView(device, model, models) {
 function partsOf(device, model, models) {
   const { total, free, unusable, other_programs: otherPrograms } = device;
   const ours = Math.max(0, total - free - unusable - otherPrograms);
-  const held = shareOut(ours, models.map((each) => usage(each, device)));
+  const held = shareOut(ours, models.map((holder) => usage(holder, device)));
   const own = held[models.indexOf(model)];
   const allModels = sum(held.flatMap(Object.values));
   // The OS counts mapped weights as free, since it can take their pages back.
@@ -88,7 +94,7 @@ function shareOut(bytes, usages) {
 function usage(model, device) {
   const latest = model.attempts.at(-1);
   const actual = isLoaded(model) && latest?.outcome === "loaded" ? latest.actual : [];
-  const found = actual.find((each) => each.device === device.name) ?? NO_USAGE;
+  const found = actual.find((allocated) => allocated.device === device.name) ?? NO_USAGE;
   const mapped = device.name === HOST ? found.mapped : 0;
   return { ...found, weights: found.weights - mapped, mapped };
 }

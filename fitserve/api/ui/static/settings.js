@@ -2,6 +2,7 @@
 
 import { el, table } from "./dom.js";
 import { settingValue } from "./format.js";
+import { isServing } from "./memory.js";
 
 const ALWAYS_SHOWN = ["context", "ubatch", "gpu_layers", "kv_type", "parallel"];
 
@@ -11,7 +12,8 @@ export function settingsView(model) {
   const settings = Object.entries(values).map(([name, value]) => ({ name, value, change: changeOf(name, model) }));
   const matters = ({ name, change }) => ALWAYS_SHOWN.includes(name) || change;
   const unproven = model.state === "failed" ? "Last tried" : "Planned";
-  const headings = ["Setting", !model.effective ? unproven : model.state === "ready" ? "Effective" : "Last used"];
+  const proven = isServing(model) ? "Effective" : "Last used";
+  const headings = ["Setting", model.effective ? proven : unproven];
   const rest = settings.filter((setting) => !matters(setting));
   return [
     el("h3", "Settings"),

@@ -1,4 +1,4 @@
-// Predicted against measured speed, and how many guesses were right.
+// Predicted against measured speed, and how many draft tokens were accepted.
 
 import { el } from "./dom.js";
 import { number } from "./format.js";
@@ -9,13 +9,13 @@ const rate = (value) => number(value, value < 10 ? 1 : 0);
 export function speedView(model) {
   const { predicted_speed: predicted, measured_speed: measured } = model;
   if (!isLoaded(model) || !(predicted || measured)) return [];
-  const guesses = Object.entries(model.drafted_tokens).filter(([, drafted]) => drafted > 0);
-  const right = (source) => number(model.accepted_tokens[source] ?? 0);
+  const drafts = Object.entries(model.drafted_tokens).filter(([, drafted]) => drafted > 0);
+  const accepted = (source) => number(model.accepted_tokens[source] ?? 0);
   const lines = [
     predicted &&
       `Predicted: ${rate(predicted.generation)} tokens a second, ${rate(predicted.full_context)} at a full context`,
     measured && `Measured: ${rate(measured)} tokens a second, for one answer alone`,
-    ...guesses.map(([source, drafted]) => `${right(source)} of ${number(drafted)} ${source} guesses were right`),
+    ...drafts.map(([source, drafted]) => `${accepted(source)} of ${number(drafted)} draft tokens accepted (${source})`),
   ];
   return [el("h3", "Speed"), lines.filter(Boolean).map((line) => el("p", line))];
 }

@@ -28,7 +28,7 @@ const BUFFERS = {
 };
 const MISHAPS = {
   estimate: "The settings need more memory than is free",
-  guesses: "Ran out of memory while checking guesses",
+  guesses: "Ran out of memory while verifying draft tokens",
   head: "The prediction head does not work",
   spill: "The card spilled into system memory",
   buffer_limit: "One buffer was over the backend's limit",
@@ -46,8 +46,8 @@ const MISHAPS = {
 export function timelineView({ attempts, happenings }) {
   // A refit comes before the attempt that it starts, and the sort is stable.
   const entries = [
-    ...happenings.map((each) => [each.at, happeningView(each)]),
-    ...attempts.map((each) => [each.started, attemptView(each)]),
+    ...happenings.map((happening) => [happening.at, happeningView(happening)]),
+    ...attempts.map((attempt) => [attempt.started, attemptView(attempt)]),
   ]
     .sort(([a], [b]) => a - b)
     .map(([, entry]) => entry);
