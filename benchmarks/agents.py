@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from benchmarks.servers import Running, Setup, heading, row, running
 from benchmarks.workloads import words
-from fitserve.engine.reuse.prefixes import common_length
+from fitserve.engine.prefix_cache.prefixes import common_length
 from tests import rig
 
 TEMPLATES = {

@@ -1,22 +1,24 @@
-"""How long a batch takes, and so how much of a prompt may be read while answers wait."""
+"""How long a batch takes, and so how much may be prefilled while answers wait."""
 
 from typing import Self
 
-FAIR_STEP_SECONDS = 0.2
-SMALL_BATCH = 64  # a prompt's least share; large enough that the host's weights are uploaded for it
+FAIR_STEP_SECONDS = 0.2  # how long prefill may hold up the answers that are decoding
+SMALL_BATCH = 64  # a prompt's least share of a step; large enough that the host's weights are uploaded for it
 
 
 class BatchCost:
-    """A part for each token, and a fixed part where the host's weights are uploaded for every batch."""
+    """A batch's time: a part for each token, and a fixed part where the host's weights are uploaded."""
 
     def __init__(self, token_seconds: float, fixed_seconds: float = 0.0) -> None:
-        self._token_seconds, self._fixed_seconds = token_seconds, fixed_seconds
+        self._token_seconds = token_seconds
+        self._fixed_seconds = fixed_seconds
 
     @classmethod
-    def from_two(cls, small_seconds: float, size: int, seconds: float) -> Self:
-        """From a small batch and a larger one."""
+    def from_two_batches(cls, small_seconds: float, size: int, seconds: float) -> Self:
+        """Tell the two parts apart, from the times of a `SMALL_BATCH` and of a larger one."""
         token_seconds = max(0.0, seconds - small_seconds) / (size - SMALL_BATCH)
-        return cls(token_seconds, max(0.0, min(seconds, small_seconds - SMALL_BATCH * token_seconds)))
+        fixed_seconds = small_seconds - SMALL_BATCH * token_seconds
+        return cls(token_seconds, max(0.0, min(seconds, fixed_seconds)))
 
     def record(self, size: int, seconds: float) -> None:
         self._fixed_seconds = min(self._fixed_seconds, seconds)
@@ -27,6 +29,9 @@ class BatchCost:
 
     @property
     def fair_tokens(self) -> int:
-        """A smaller batch spares the others none of the fixed part, so the tokens may take as long again."""
+        """How many tokens a step may prefill while answers wait for it."""
+        # A smaller batch spares them none of the fixed part, so the tokens may take as long again.
         allowed = max(FAIR_STEP_SECONDS - self._fixed_seconds, self._fixed_seconds)
         return max(SMALL_BATCH, int(allowed / max(self._token_seconds, 1e-9)))
+
+

@@ -24,20 +24,25 @@ REPORT_SECONDS = 0.075
 
 
 class Channel:
+    """Framed messages over two pipes. Any thread may send."""
+
     def __init__(self, incoming: BinaryIO, outgoing: BinaryIO) -> None:
-        self._incoming, self._outgoing = incoming, outgoing
+        self._incoming = incoming
+        self._outgoing = outgoing
         self._lock = threading.Lock()
 
     def messages(self) -> Iterator[ToWorker]:
-        """Ends when the front closes the link or dies."""
+        """Yield the front's messages, until it closes the link or dies."""
         decode = decoder(ToWorker).decode
         while len(header := self._incoming.read(LENGTH_BYTES)) == LENGTH_BYTES:
             length = int.from_bytes(header, "little")
-            if len(body := self._incoming.read(length)) < length:
+            body = self._incoming.read(length)
+            if len(body) < length:
                 return
             yield decode(body)
 
     def refuse_all(self, reason: str) -> NoReturn:
+        """Answer every call with this reason, in a worker whose engine did not load."""
         for message in self.messages():
             if isinstance(message, Call):
                 self.send(Refused(id=message.id, reason=reason))
@@ -49,11 +54,11 @@ class Channel:
             try:
                 self._outgoing.write(data)
                 self._outgoing.flush()
-            except OSError:
+            except OSError:  # the front is gone
                 os._exit(0)
 
 
-class Report:
+class PendingProgress:
     """Progress that has not been sent yet. If the worker dies with it, a replay makes it again."""
 
     def __init__(self) -> None:
@@ -61,6 +66,7 @@ class Report:
         self._sent = self._stepped = time.monotonic()
 
     def add(self, progress: list[Progress]) -> None:
+        """Merge a step's progress into what is pending for each request."""
         for latest in progress:
             if earlier := self._progress.get(latest.request):
                 earlier.tokens += latest.tokens
@@ -68,11 +74,15 @@ class Report:
             self._progress[latest.request] = latest
 
     def can_wait(self) -> bool:
-        """Whether it will still be fresh after another step like the last."""
+        """Whether the progress will still be fresh after another step like the last. Call it once after each step."""
         now = time.monotonic()
-        step, self._stepped = now - self._stepped, now
-        return now + step - self._sent < REPORT_SECONDS and not any(each.finish for each in self._progress.values())
+        step_seconds = now - self._stepped
+        self._stepped = now
+        stays_fresh = now + step_seconds - self._sent < REPORT_SECONDS
+        return stays_fresh and not any(update.finish for update in self._progress.values())
 
     def take(self) -> list[Progress]:
-        progress, self._progress, self._sent = list(self._progress.values()), {}, time.monotonic()
+        progress = list(self._progress.values())
+        self._progress = {}
+        self._sent = time.monotonic()
         return progress

@@ -1,4 +1,7 @@
-"""The worker's loop: answer the front's calls, and step while there are requests."""
+"""The worker's loop: answer the front's calls, and step the scheduler while there are requests.
+
+One thread calls the engine. Another reads the front's messages, and helpers do what must not hold up decoding.
+"""
 
 import os
 import sys
@@ -8,29 +11,24 @@ import traceback
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property, partial
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn, TypeVar
 
-from msgspec.structs import replace
-
-from fitserve.engine import plan_calls
+from fitserve.engine.binding import cpp_maps, probes
+from fitserve.engine.binding.devices import Devices, start_backends
 from fitserve.engine.binding.library import EngineError
-from fitserve.engine.channel import Channel, Report
-from fitserve.engine.cpp_maps import LAYOUT
-from fitserve.engine.device_calls import DeviceCalls
-from fitserve.engine.devices import Devices
-from fitserve.engine.embedding import embed
-from fitserve.engine.found_template import with_found_template
-from fitserve.engine.log import engine_log
+from fitserve.engine.binding.log import engine_log
+from fitserve.engine.binding.weights import ModelFile
+from fitserve.engine.channel import Channel, PendingProgress
+from fitserve.engine.decode.sampling import BadLogitsError
+from fitserve.engine.decode.scheduler import Scheduler
+from fitserve.engine.decode.sequence import Sequence
 from fitserve.engine.model import Model, NotLoadedError
-from fitserve.engine.model_file import ModelFile
-from fitserve.engine.sampling import BadLogitsError
-from fitserve.engine.scheduler import Scheduler
-from fitserve.engine.sequence import Sequence
 from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.memory import Memory
 from fitserve.fit.plan import EngineRefusesError, NoFitError
+from fitserve.fit.sharing import choose_victims
 from fitserve.protocol import messages as m
 from fitserve.protocol.errors import BadInputError
 from fitserve.protocol.file_stamps import overwritten
@@ -45,52 +43,30 @@ TALLY_SECONDS = 1.0
 
 
 class Worker:
+    """One process, which holds at most one model."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._inbox: SimpleQueue[m.ToWorker | None] = SimpleQueue()  # None only wakes the loop
-        self._helpers = ThreadPoolExecutor(2)  # for pictures, grammars and the disk, which must not hold up decoding
-        self._helping: set[Future[Any]] = set()
-        self._preparing: dict[int, Future[Sequence]] = {}
-        self._report = Report()
-        self._device_calls: DeviceCalls | None = None
-        self._opened: Model | None = None
-        self._first_file: ModelFile | None = None
         self._warn_once = cache(lambda text: channel.send(m.Notice(text)))
-        self._orders, self._tallied = 0, 0.0
+
+        self._opened: Model | None = None
+        self._first_file: ModelFile | None = None  # later files borrow its vocabulary
+        self._filling = probes.Buffers()
+
+        self._helpers = ThreadPoolExecutor(2)  # for pictures, grammars and the disk
+        self._helping: set[Future[Any]] = set()
+        self._preparing: dict[int, Future[Sequence]] = {}  # by request
+
+        self._progress = PendingProgress()
+        self._orders = 0  # how many `Generate` and `Cancel` have come
         self._settled: int | None = 0  # as last reported
+        self._last_tally = 0.0
 
-    def run(self) -> NoReturn:
-        threading.Thread(target=self._listen, daemon=True).start()
-        while True:
-            watch = self._opened.spill_watch if self._opened else None
-            if watch and not watch.seconds_left:
-                self._in_service(watch.look)
-            scheduler = self._scheduler
-            if self._inbox.empty() and scheduler and scheduler.busy:
-                self._step(scheduler)
-                continue
-            if self._inbox.empty() and (self._helping or self._settled != self._orders):
-                self._send_report()
-            # While only helpers work, reports show that this thread is not stuck.
-            waits = [HEARTBEAT_SECONDS if self._helping else watch.seconds_left if watch else None]
-            waits.append(self._tend_archive(busy=self._settled != self._orders or not self._inbox.empty()))
-            with suppress(Empty):
-                self._handle(self._inbox.get(timeout=min((each for each in waits if each is not None), default=None)))
-
-    def _tend_archive(self, *, busy: bool) -> float | None:
-        if not (self._opened and self._opened.archive and self._scheduler):
-            return None
-        self._check_files()
-        return self._opened.archive.tend(busy=busy)
-
-    def _listen(self) -> None:
-        try:
-            for message in self._channel.messages():
-                self._inbox.put(message)
-        except Exception:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)  # the decode thread may be deep in the engine
+    @cached_property
+    def _backends(self) -> tuple[m.Started, Devices]:
+        """Start the backends at the first call, so that a failure has a reply to go into."""
+        return start_backends(), Devices()
 
     @property
     def _model(self) -> Model:
@@ -102,87 +78,172 @@ class Worker:
     def _scheduler(self) -> Scheduler | None:
         return self._opened.scheduler if self._opened else None
 
+    # The loop
+
+    def run(self) -> NoReturn:
+        """Messages go first, then steps. With neither, it waits."""
+        threading.Thread(target=self._listen, daemon=True).start()
+        while True:
+            self._look_for_spill()
+            scheduler = self._scheduler
+            if scheduler and scheduler.busy and self._inbox.empty():
+                self._step(scheduler)
+            else:
+                self._take_message()
+
+    def _listen(self) -> None:
+        try:
+            for message in self._channel.messages():
+                self._inbox.put(message)
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)  # the decode thread may be deep in the engine
+
+    def _wake(self) -> None:
+        self._inbox.put(None)
+
+    def _take_message(self) -> None:
+        """Handle the next message, or return when something else is due."""
+        # While only helpers work, reports show that this thread is not stuck.
+        if self._inbox.empty() and (self._helping or self._settled != self._orders):
+            self._report()
+
+        deadlines = []
+        if self._helping:
+            deadlines.append(HEARTBEAT_SECONDS)
+        elif self._opened and self._opened.spill_watch:
+            deadlines.append(self._opened.spill_watch.seconds_left)
+        until_write = self._write_to_disk(busy=self._settled != self._orders or not self._inbox.empty())
+        if until_write is not None:
+            deadlines.append(until_write)
+        try:
+            message = self._inbox.get(timeout=min(deadlines, default=None))
+        except Empty:
+            return
+        self._handle(message)
+
     def _handle(self, message: m.ToWorker | None) -> None:
-        self._orders += isinstance(message, m.Generate | m.Cancel)
         match message:
             case None:
-                self._helping = {future for future in self._helping if not future.done()}
-                for request in [request for request, future in self._preparing.items() if future.done()]:
-                    self._enqueue(request, self._preparing.pop(request).result)
+                self._collect_helpers()
             case m.Generate():
-                archive = self._opened.archive if self._opened else None
-                entry, sampling = archive.better_entry(message) if archive else None, message.sampling
-                if entry or sampling.grammar or sampling.dry_multiplier or message.prompt.pictures:
-                    self._preparing[message.request] = self._help(lambda: self._model.sequence(message, entry))
-                else:
-                    self._enqueue(message.request, lambda: self._model.sequence(message))
+                self._orders += 1
+                self._generate(message)
             case m.Cancel():
-                if preparing := self._preparing.pop(message.request, None):
-                    preparing.cancel()
-                if scheduler := self._scheduler:
-                    scheduler.requests.cancel(message.request)
+                self._orders += 1
+                self._cancel(message.request)
             case m.SplitPicture():
-                self._help(lambda: self._answer(message, self._split)).add_done_callback(_exit_on_bug)
+                self._help(lambda: self._reply(message, self._split_picture)).add_done_callback(_exit_on_bug)
             case _:
-                self._answer(message, self._use_engine)
+                self._reply(message, self._answer)
                 engine_log.forget()
+
+    def _step(self, scheduler: Scheduler) -> None:
+        was_only_decoding = scheduler.only_decoding
+        running_before = len(scheduler.requests.running)
+        try:
+            self._progress.add(scheduler.step())
+        except (EngineError, BadLogitsError, MemoryError) as error:
+            self._fail_in_service(error)
+            return
+        report_can_wait = self._progress.can_wait() and was_only_decoding and scheduler.only_decoding
+        if not report_can_wait:
+            self._report()
+        if len(scheduler.requests.running) != running_before or not scheduler.busy:
+            self._write_to_disk(busy=True)
+
+    def _look_for_spill(self) -> None:
+        watch = self._opened.spill_watch if self._opened else None
+        if watch and not watch.seconds_left:
+            try:
+                watch.look()
+            except (EngineError, MemoryError) as error:
+                self._fail_in_service(error)
+
+    def _fail_in_service(self, error: Exception) -> None:
+        """Drop every request and tell the front, which replays them after the next load."""
+        self._report()
+        self._preparing.clear()
+        self._model.stop_serving()
+        self._channel.send(_failed(error))
+
+    def _report(self) -> None:
+        """Send the front a `Step` with all progress since the last one."""
+        progress = self._progress.take()
+        if progress:
+            self._exit_if_overwritten()
+        scheduler = self._scheduler
+        is_busy = self._preparing or (scheduler and scheduler.busy)
+        self._settled = None if is_busy else self._orders
+        step = m.Step(progress, running=[], cells=0, settled=self._settled)
+        if scheduler:
+            step.running = [sequence.request for sequence in scheduler.requests.running]
+            step.cells = scheduler.cache.busy_cells()
+            if time.monotonic() - self._last_tally > TALLY_SECONDS or any(update.finish for update in progress):
+                step.tally = scheduler.speculator.take_tally()
+                self._last_tally = time.monotonic()
+        self._channel.send(step)
+
+    def _write_to_disk(self, *, busy: bool) -> float | None:
+        """Let the disk cache start a write. Returns the seconds until its next one is due."""
+        if not (self._opened and self._opened.archive):
+            return None
+        self._exit_if_overwritten()
+        return self._opened.archive.write_when_due(busy=busy)
+
+    def _exit_if_overwritten(self) -> None:
+        """Exit if a model file has changed. Mapped weights change with it, so no later result may reach a client."""
+        if paths := overwritten(self._model.files.stamps):
+            print(f"{paths[0]} was overwritten", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    # Requests
+
+    def _generate(self, order: m.Generate) -> None:
+        archive = self._opened.archive if self._opened else None
+        entry = archive.better_entry(order) if archive else None
+        is_slow_to_prepare = entry or order.sampling.grammar or order.sampling.dry_multiplier or order.prompt.pictures
+        if is_slow_to_prepare:
+            self._preparing[order.request] = self._help(lambda: self._model.sequence(order, entry))
+        else:
+            self._enqueue(order.request, lambda: self._model.sequence(order))
+
+    def _enqueue(self, request: int, get_sequence: Callable[[], Sequence]) -> None:
+        scheduler = self._scheduler
+        if scheduler is None:  # a step has failed, and the front will send the request again
+            return
+        try:
+            scheduler.requests.add(get_sequence())
+        except BadInputError as error:
+            self._progress.add([m.Progress(request, 0, 0, [], "error", str(error))])
+            self._report()
+
+    def _cancel(self, request: int) -> None:
+        if preparing := self._preparing.pop(request, None):
+            preparing.cancel()
+        if scheduler := self._scheduler:
+            scheduler.requests.cancel(request)
 
     def _help(self, work: Callable[[], T]) -> Future[T]:
         future = self._helpers.submit(work)
         self._helping.add(future)
-        future.add_done_callback(lambda _: self._inbox.put(None))
+        future.add_done_callback(lambda _: self._wake())
         return future
 
-    def _enqueue(self, request: int, prepared: Callable[[], Sequence]) -> None:
-        if scheduler := self._scheduler:  # otherwise a step has failed, and the front will send it again
-            try:
-                scheduler.requests.waiting.append(prepared())
-            except BadInputError as error:
-                self._report.add([m.Progress(request, 0, 0, [], "error", str(error))])
-                self._send_report()
+    def _collect_helpers(self) -> None:
+        self._helping = {future for future in self._helping if not future.done()}
+        for request, future in list(self._preparing.items()):
+            if future.done():
+                del self._preparing[request]
+                self._enqueue(request, future.result)
 
-    def _step(self, scheduler: Scheduler) -> None:
-        was_writing, running = scheduler.only_writing, len(scheduler.requests.running)
-        stepped = self._in_service(lambda: self._report.add(scheduler.step()))
-        if stepped and not (self._report.can_wait() and was_writing and scheduler.only_writing):
-            self._send_report()
-        if len(scheduler.requests.running) != running or not scheduler.busy:
-            self._tend_archive(busy=True)
+    # Calls
 
-    def _in_service(self, work: Callable[[], None]) -> bool:
-        """False if it failed, after which every request is dropped."""
-        try:
-            work()
-        except (EngineError, BadLogitsError, MemoryError) as error:
-            self._send_report()
-            self._preparing.clear()
-            self._model.scheduler = self._model.spill_watch = self._model.archive = None
-            self._channel.send(_failed(error))
-            return False
-        return True
-
-    def _send_report(self) -> None:
-        scheduler, progress = self._scheduler, self._report.take()
-        if progress:
-            self._check_files()
-        running = [sequence.request for sequence in scheduler.requests.running] if scheduler else []
-        self._settled = None if self._preparing or (scheduler and scheduler.busy) else self._orders
-        cells = scheduler.cache.cells(busy_only=True) if scheduler else 0
-        is_due = time.monotonic() - self._tallied > TALLY_SECONDS or any(each.finish for each in progress)
-        if tally := scheduler.guesser.take_tally() if scheduler and is_due else None:
-            self._tallied = time.monotonic()
-        self._channel.send(m.Step(progress, running, cells, self._settled, tally))
-
-    def _check_files(self) -> None:
-        """Mapped weights change with their file, so nothing that was computed since may reach a client."""
-        if paths := overwritten(self._model.stamps):
-            print(f"{paths[0]} was overwritten", file=sys.stderr, flush=True)
-            os._exit(1)
-
-    def _answer(self, call: C, handler: Callable[[C], m.Reply]) -> None:
+    def _reply(self, call: C, answer: Callable[[C], m.Reply]) -> None:
         reply: m.Reply
         try:
-            reply = handler(call)
+            reply = answer(call)
         except (BadInputError, NoFitError, EngineRefusesError) as error:
             reply = m.Refused(reason=str(error))
         except (NotLoadedError, EngineError, BadLogitsError, MemoryError) as error:
@@ -190,82 +251,133 @@ class Worker:
         reply.id = call.id
         self._channel.send(reply)
 
-    def _split(self, call: m.SplitPicture) -> m.Reply:
-        return m.Split(ids=array("i", self._model.split(call.data)[0]))
+    def _answer(self, call: m.Call) -> m.Reply:
+        started, devices = self._backends
+        match call:
+            case m.Start():
+                return started
+            case m.Touch() | m.Survey() | m.Probe() | m.Fill() | m.OfferDevices():
+                return self._answer_about_devices(call, devices)
+            case m.Open():
+                return self._open(call, devices)
+            case m.TryHead() | m.MeasureBandwidth() | m.MakePlan() | m.ChooseVictims() | m.DryRun():
+                return _answer_about_plans(call, self._model)
+            case m.Load():
+                return m.Measured(memory=self._load(call))
+            case m.StartHead():
+                return m.Measured(memory=self._model.start_head())
+            case m.ProveDrafts():
+                return m.Measured(memory=self._model.prove_drafts())
+            case m.CatchUp():
+                self._catch_up(deadline=time.monotonic() + call.seconds)
+                return m.Done()
+            case m.Unload():
+                self._unload()
+                return m.Done()
+            case m.Embed():
+                vectors = self._model.embed(call.inputs)
+                self._exit_if_overwritten()
+                return m.Embedded(vectors=vectors)
+        raise TypeError(f"no handler for {type(call).__name__}")
+
+    def _answer_about_devices(
+        self, call: m.Touch | m.Survey | m.Probe | m.Fill | m.OfferDevices, devices: Devices
+    ) -> m.Reply:
+        match call:
+            case m.Touch():
+                if self._opened:
+                    self._opened.forget_assumed_gpus()
+                return m.Surveyed(devices=(devices.touch(call.name, call.engine_name),))
+            case m.Survey():
+                held = self._opened.held if self._opened else ()
+                return m.Surveyed(devices=devices.survey(call.nodes, held, call.trial))
+            case m.Probe():
+                sizes = [(devices.handle(name), size) for name, size in call.sizes.items()]
+                return m.Probed(given=probes.can_allocate(sizes))
+            case m.Fill():
+                self._filling.free()
+                for name, size in call.sizes.items():
+                    self._filling.take_up_to(devices.handle(name), size)
+                return m.Done()
+            case m.OfferDevices():
+                devices.serve_over_rpc(call.endpoint, call.devices, call.threads)
+                raise BadInputError(f"the engine could not serve its devices on {call.endpoint}")
 
     def _open(self, call: m.Open, devices: Devices) -> m.Reply:
         if self._opened:
             self._opened.close(keep=self._first_file)
             self._opened = None
-        model = self._opened = Model(call.files, devices, call.threads, pooling=call.pooling, like=self._first_file)
+        model = Model(call.files, devices, call.threads, pooling=call.pooling, like=self._first_file)
+        self._opened = model
         self._first_file = self._first_file or model.file
-        info = replace(model.file.info(model.shape), adapters=call.files.adapters)
-        if call.chat_template:
-            info = replace(info, chat_template=call.chat_template, tool_template=None)
-        elif not (info.chat_template or info.tool_template or info.shape.embedding):
-            info = with_found_template(info, model.file.vocabulary.special_texts, call.files.ollama_template)
+        info = model.info(call.chat_template)
         if call.intake is not None:
             from fitserve.worker.intake.forker import start_forker  # only a server needs it, and Windows cannot fork
 
             start_forker(call.intake, info, model.file.vocabulary, model.check_grammar)
-        return m.Opened(info=info, can_estimate=LAYOUT is not None)
+        return m.Opened(info=info, can_estimate=cpp_maps.LAYOUT is not None)
 
-    def _load(self, call: m.Load) -> m.Reply:
+    def _load(self, call: m.Load) -> Memory:
+        self._unload()
         memory = self._model.load(call.settings)
         self._model.grammar_bytes = call.grammar_bytes // call.settings.parallel
         if call.disk_cache:
-            self._model.use_disk(call.disk_cache, self._warn_once, wake=lambda: self._inbox.put(None))
-        return m.Measured(memory=memory)
+            self._model.use_disk(call.disk_cache, self._warn_once, self._wake)
+        return memory
 
-    def _catch_up(self, deadline: float) -> m.Reply:
-        self._check_files()
-        while (archive := self._model.archive) and time.monotonic() < deadline and (writing := archive.catch_up()):
+    def _unload(self) -> None:
+        self._preparing.clear()
+        self._progress.take()
+        self._model.unload()
+
+    def _catch_up(self, deadline: float) -> None:
+        """Write to the disk cache until it lacks nothing or the time is up, and show signs of life meanwhile."""
+        self._exit_if_overwritten()
+        archive = self._model.archive
+        while archive and time.monotonic() < deadline:
+            writing = archive.catch_up()
+            if writing is None:
+                return
             wait([writing], HEARTBEAT_SECONDS)
-            self._send_report()
-        return m.Done()
+            self._report()
 
-    def _use_engine(self, call: m.Call) -> m.Reply:
-        self._device_calls = self._device_calls or DeviceCalls()
-        if isinstance(call, m.Touch) and self._opened:
-            self._opened.forget_stand_ins()
-        if isinstance(call, m.AboutDevices):
-            return self._device_calls.answer(call, self._opened.held if self._opened else ())
-        match call:
-            case m.Open():
-                return self._open(call, self._device_calls.devices)
-            case m.TryHead() | m.MeasureBandwidth() | m.MakePlan() | m.ChooseVictims() | m.DryRun():
-                return plan_calls.answer(call, self._model)
-            case m.Load() | m.Unload():
-                self._preparing.clear()
-                self._report.take()
-                self._model.unload()
-                return self._load(call) if isinstance(call, m.Load) else m.Done()
-            case m.CatchUp():
-                return self._catch_up(time.monotonic() + call.seconds)
-            case m.StartHead():
-                return m.Measured(memory=self._model.start_head())
-            case m.ProveDrafts():
-                return m.Measured(memory=self._model.prove_guesses())
-            case m.Embed():
-                if self._model.context is None:
-                    raise NotLoadedError
-                vectors = embed(self._model.context, call.inputs)
-                self._check_files()
-                return m.Embedded(vectors=vectors)
-        raise TypeError(f"no handler for {type(call).__name__}")
+    def _split_picture(self, call: m.SplitPicture) -> m.Reply:
+        ids, _ = self._model.split_picture(call.data)
+        return m.Split(ids=array("i", ids))
+
+
+def _answer_about_plans(
+    call: m.TryHead | m.MeasureBandwidth | m.MakePlan | m.ChooseVictims | m.DryRun, model: Model
+) -> m.Reply:
+    match call:
+        case m.TryHead():
+            model.try_head(call.problem)
+            return m.Tried(problem=model.shape.head_problem)
+        case m.MeasureBandwidth():
+            return m.Timed(bytes_a_second=model.measure_bandwidth(call.device, call.size))
+        case m.MakePlan():
+            return m.Planned(plan=model.plan(call.requested, call.ceilings, call.budget))
+        case m.ChooseVictims():
+            plan_within = partial(model.plan, call.requested, call.ceilings)
+            return m.Chosen(victims=choose_victims(call.machine, call.candidates, call.requested, plan_within))
+        case m.DryRun():
+            return m.Measured(memory=model.dry_run(call.settings))
 
 
 def _failed(error: Exception) -> m.Failed:
     engine_log.mark_failure()
-    if isinstance(error, NotLoadedError):
-        return m.Failed(failure=Failure(Cause.NONE))
-    if isinstance(error, EngineError):
-        return m.Failed(failure=error.failure)
-    return m.Failed(failure=BAD_OUTPUT if isinstance(error, BadLogitsError) else OUT_OF_RAM)
+    match error:
+        case NotLoadedError():
+            return m.Failed(failure=Failure(Cause.NONE))
+        case EngineError():
+            return m.Failed(failure=error.failure)
+        case BadLogitsError():
+            return m.Failed(failure=BAD_OUTPUT)
+    return m.Failed(failure=OUT_OF_RAM)
 
 
 def _exit_on_bug(future: Future[None]) -> None:
-    """A call that never gets its reply would wait for ever; a dead worker is replaced."""
+    """Exit if a helper has raised. A call without a reply would wait for ever, and a dead worker is replaced."""
     if error := future.exception():
         traceback.print_exception(error)
         os._exit(1)

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from fitserve.chat import ChatError, ChatTemplate, Conversation, Message
-from fitserve.engine.found_template import with_found_template
+from fitserve.engine.model import with_found_template
 from fitserve.fit.memory import ModelShape
 from fitserve.protocol.messages import ModelInfo
 

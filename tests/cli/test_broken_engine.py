@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fitserve.engine import cpp_maps
+from fitserve.engine.binding import cpp_maps
 from fitserve.engine.binding.library import FOLDER
 from tests import rig
 from tests.cli.support import fitserve

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fitserve.engine.binding.library import FOLDER
-from fitserve.engine.other_build import PINNED
+from fitserve.engine.binding.loader import PINNED
 from tests import rig
 from tests.cli.support import fitserve
 from tests.rig.files import run

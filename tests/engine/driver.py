@@ -59,7 +59,7 @@ class Driver:
         self.scheduler, self.decoded, self.head_decoded = self.model.scheduler, [], []
         Clock.watch(self.model.context, self.decoded, lambda count: Clock.step + count * Clock.token)
         if settings.mtp:
-            Clock.watch(self.scheduler.guesser.head._head, self.head_decoded, lambda _: Clock.head)
+            Clock.watch(self.scheduler.speculator.head.context, self.head_decoded, lambda _: Clock.head)
 
     def add(self, prompt, count, answer=(), mu=None, **sampling):
         prompt, answer = prompt if isinstance(prompt, Prompt) else Prompt(array("i", prompt)), array("i", answer)
@@ -76,7 +76,7 @@ class Driver:
         sequence.order = order
         sequence.rows, extend = [], sequence.extend
         sequence.extend = lambda logits: sequence.rows.append(logits.copy()) or extend(logits)
-        self.scheduler.requests.waiting.append(sequence)
+        self.scheduler.requests.add(sequence)
         return sequence
 
     def run(self):

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import fitserve
-from fitserve.engine import assumed_gpu, context, cpp_maps, other_build, weights
-from fitserve.engine.binding import library
+from fitserve.engine.binding import assumed_gpu, context, cpp_maps, library, loader, weights
 from tests import rig
 from tests.rig.files import run
 
@@ -50,8 +49,8 @@ IN_THE_HEADERS = {
 
 
 def test_the_version_that_other_builds_must_have_is_the_installed_one():
-    installed = other_build.version_of(library.native)
-    assert installed.matches(other_build.PINNED), f"set PINNED in other_build.py to {installed}"
+    installed = loader.version_of(library.native)
+    assert installed.matches(loader.PINNED), f"set PINNED in loader.py to {installed}"
 
 
 @pytest.mark.parametrize("name", ["llama", "mtmd"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fitserve.engine import cpp_maps
+from fitserve.engine.binding import cpp_maps
 from fitserve.engine.binding.library import declare, multimodal
 from tests import rig
 from tests.rig.files import built, run

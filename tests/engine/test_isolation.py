@@ -9,10 +9,10 @@ import random
 import numpy as np
 import pytest
 
+from fitserve.engine.binding.context import Span
+from fitserve.engine.decode.sampling import log_normalizer
 from fitserve.engine.batch_cost import BatchCost
-from fitserve.engine.context import Piece
 from fitserve.engine.model import Model
-from fitserve.engine.sampling import log_normalizer
 from fitserve.fit.sizes import GiB, MiB
 from fitserve.protocol.messages import Adapter, DiskCache, ModelFiles
 from tests import rig
@@ -88,10 +88,10 @@ def cold_logits(driver, sequence):
     context.scale_adapters(sequence.sampling.lora)
     first = len(tokens) - len(sequence.rows) - 1
     for start in range(0, first, 64):
-        assert context.decode([Piece(0, start, tokens[start : min(first, start + 64)], 0)])
+        assert context.decode([Span(0, start, tokens[start : min(first, start + 64)], 0)])
     for start in range(first, len(tokens) - 1, context.settings.outputs):
         piece = tokens[:-1][start : start + context.settings.outputs]
-        assert context.decode([Piece(0, start, piece, len(piece))])
+        assert context.decode([Span(0, start, piece, len(piece))])
         yield from [context.logits(row).copy() for row in range(len(piece))]
 
 
@@ -114,7 +114,7 @@ def test_logprobs_equal_those_of_a_cold_lone_run_under_any_traffic(driver, seed,
             if driver.scheduler.busy:
                 driver.scheduler.step()
         if rng.random() < 0.1:
-            driver.scheduler.requests.set_aside_newest()
+            driver.scheduler.requests.preempt_newest()
         if rng.random() < 0.08:  # a refit, after which what was running is replayed
             cut_off = [*driver.scheduler.requests.running, *driver.scheduler.requests.waiting]
             write_to_disk(driver)

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fitserve.engine import proof
+from fitserve.engine.measure import proof
+from fitserve.engine.measure.dry_run import vulkan_attention_bytes
 from fitserve.engine.batch_cost import BatchCost
-from fitserve.engine.dry_log import vulkan_attention_bytes
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
@@ -38,7 +38,7 @@ class TimedContext:
     def clear(self):
         pass
 
-    def cut(self, *_):
+    def truncate(self, *_):
         return True
 
 
@@ -46,7 +46,7 @@ def test_every_shape_of_step_is_computed(monkeypatch):
     context = TimedContext(monkeypatch, 1e-4)
     proof.prove(context)
     assert set(context.steps) == {(512, 1), (4, 4), (1, 1)}
-    proof.prove_guesses(context)
+    proof.prove_drafts(context)
     assert context.steps[-1] == (67, 67) == (context.settings.outputs,) * 2
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fitserve.engine.reasoning_budget import ReasoningLimiter
+from fitserve.engine.decode.reasoning_budget import ReasoningLimiter
 from fitserve.protocol.tokens import ReasoningBudget, Text
 from tests.engine.driver import Driver
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fitserve.engine.binding.library import llama
-from fitserve.engine.sampling import BadLogitsError, Sampler, best, distribution, uniform
+from fitserve.engine.decode.sampling import BadLogitsError, Sampler, distribution, top_ids, uniform
 from fitserve.protocol.sampling import Sampling
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -59,9 +59,9 @@ def test_the_distribution_is_that_of_the_engines_own_chain(seed):
 
 def test_the_best_candidates_are_exact_with_ties_and_bans():
     logits = (np.arange(50000) * 2654435761 % 1009).astype(np.float32)
-    assert best(logits, 300).tolist() == np.argsort(-logits, kind="stable")[:300].tolist()
+    assert top_ids(logits, 300).tolist() == np.argsort(-logits, kind="stable")[:300].tolist()
     logits[3:] = -np.inf
-    assert sorted(best(logits, 40)) == [0, 1, 2]
+    assert sorted(top_ids(logits, 40)) == [0, 1, 2]
 
 
 def test_draws_follow_the_distribution():

@@ -3,8 +3,8 @@
 import random
 
 import pytest
+from fitserve.engine.prefix_cache import slots
 
-from fitserve.engine.reuse import shared_cache
 from fitserve.fit.sizes import MiB
 from tests.engine.driver import ROUNDING, Driver, text
 
@@ -36,7 +36,7 @@ def test_a_next_turn_resumes_after_another_conversation(driver):
 
 
 def test_what_is_quicker_to_compute_than_to_copy_stays_in_its_slot(devices, monkeypatch):
-    monkeypatch.setattr(shared_cache, "SAVED_BYTES_A_SECOND", 1e-3)
+    monkeypatch.setattr(slots, "SAVED_BYTES_A_SECOND", 1e-3)
     driver = Driver("tiny-sliding", devices)
     driver.load()
     driver.ask(text(1, 120), 2)

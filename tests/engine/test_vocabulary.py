@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from fitserve.engine.binding.library import llama
-from fitserve.engine.grammar import Grammars
-from fitserve.engine.vocabulary import Vocabulary
+from fitserve.engine.binding.vocabulary import Vocabulary
+from fitserve.engine.decode.grammar import Grammars
 from fitserve.protocol.tokens import Text
 from tests import rig
 

@@ -2,11 +2,10 @@ from array import array
 
 import pytest
 
-from fitserve.engine import scheduler
-from fitserve.engine.backends import start_backends
-from fitserve.engine.devices import Devices
-from fitserve.engine.guessing import guesser
+from fitserve.engine.binding.devices import Devices, start_backends
+from fitserve.engine.decode import scheduler
 from fitserve.engine.model import Model
+from fitserve.engine.decode import speculator
 from fitserve.fit.settings import Settings
 from fitserve.protocol import messages as m
 from fitserve.protocol.sampling import Sampling
@@ -56,7 +55,7 @@ def test_a_draft_changes_no_answer(main, draft, tmp_path):
 
 
 def test_a_draft_saves_steps_of_the_large_model(main, draft, monkeypatch):
-    for module in (scheduler, guesser):  # by this machine's own clock, it might not pay
+    for module in (scheduler, speculator):  # by this machine's own clock, it might not pay
         monkeypatch.setattr(module, "time", Clock)
     start_backends()
     engine = Model(m.ModelFiles(str(main), None, str(draft)), Devices(), threads=1)
@@ -67,7 +66,7 @@ def test_a_draft_saves_steps_of_the_large_model(main, draft, monkeypatch):
     def tokens_of_each_step(*, draft):
         engine.load(Settings(context=1024, speculation=8, draft=draft))
         Clock.watch(engine.context, [], lambda _: Clock.step)
-        engine.scheduler.requests.waiting.append(engine.sequence(order))
+        engine.scheduler.requests.add(engine.sequence(order))
         steps = []
         while engine.scheduler.busy:
             steps.append([token.id for progress in engine.scheduler.step() for token in progress.tokens])

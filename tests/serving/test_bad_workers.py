@@ -12,7 +12,7 @@ from tests.serving.support import ALPHABET, complete, in_workers, read, stream
 pytestmark = pytest.mark.slow
 
 NAN_ON_A_QUANTIZED_CACHE = """
-from fitserve.engine.context import Context
+from fitserve.engine.binding.context import Context
 rows, logits = [], Context.logits
 def faulty(self, index):
     rows.append(logits(self, index))
@@ -23,7 +23,7 @@ Context.logits = faulty
 """
 ABORT_ON_TOKEN_13 = """
 import os
-from fitserve.engine.context import Context
+from fitserve.engine.binding.context import Context
 decode = Context.decode
 def faulty(self, pieces):
     return os.abort() if any(list(piece.tokens[:2]) == [13, 13] for piece in pieces) else decode(self, pieces)

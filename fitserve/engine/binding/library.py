@@ -22,12 +22,16 @@ CPU, GPU, INTEGRATED_GPU, ACCELERATOR = range(4)
 
 
 class EngineError(Exception):
+    """A call into the engine failed, for the cause that its log shows."""
+
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.words)
         self.failure = failure
 
 
 class DeviceProperties(ctypes.Structure):
+    """A `ggml_backend_dev_props`."""
+
     _fields_ = (
         ("name", c_char_p),
         ("description", c_char_p),
@@ -42,10 +46,14 @@ class DeviceProperties(ctypes.Structure):
 
 
 class InitParams(ctypes.Structure):
+    """A `ggml_init_params`."""
+
     _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
 
 
 class Tensor(ctypes.Structure):
+    """The start of a `ggml_tensor`."""
+
     _fields_ = (
         ("type", c_int),
         ("buffer", c_void_p),
@@ -58,8 +66,10 @@ class Tensor(ctypes.Structure):
 
 
 def declare(library: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Look up a C function, and give it its signature."""
     function = library[name]
-    function.restype, function.argtypes = result, arguments
+    function.restype = result
+    function.argtypes = arguments
     return function
 
 
@@ -103,7 +113,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
     "new_graph": (c_void_p, c_void_p),
     "build_forward_expand": (None, c_void_p, c_void_p),
-    "get_name": (c_char_p, c_void_p),
     "op_desc": (c_char_p, c_void_p),
     "nbytes": (c_size_t, c_void_p),
     "nelements": (ctypes.c_int64, c_void_p),
@@ -125,7 +134,7 @@ IS_INSTALLED_BUILD = FOLDER.resolve() == Path(llama_cpp.__file__).resolve().with
 
 @cache
 def multimodal() -> tuple[Any, Any]:
-    """The binding's mtmd module, and its library."""
+    """Load the binding's mtmd module and its library, which only pictures need."""
     try:
         from llama_cpp import mtmd_cpp
     except (OSError, RuntimeError, AttributeError) as error:
@@ -133,38 +142,52 @@ def multimodal() -> tuple[Any, Any]:
     return mtmd_cpp, mtmd_cpp._libmtmd
 
 
-def set_pointer(params: ctypes.Structure, field: str, array: Any) -> None:
-    """Whatever type the binding gives the field."""
-    c_void_p.from_buffer(params, getattr(type(params), field).offset).value = ctypes.addressof(array)
+def set_pointer(struct: ctypes.Structure, field: str, address: int) -> None:
+    """Store an address in a struct's field, whatever type the binding gives that field."""
+    offset = getattr(type(struct), field).offset
+    c_void_p.from_buffer(struct, offset).value = address
 
 
 def load_separate_backends() -> None:
-    """A build with GGML_BACKEND_DL has none until they are loaded, and would look for them beside Python."""
+    """Load the backends of a build with GGML_BACKEND_DL, which would look for them beside Python."""
     if not ggml.backend_reg_count():
         ggml.backend_load_all_from_path(os.fsencode(FOLDER))
 
 
 def backend_names() -> tuple[str, ...]:
-    return tuple(ggml.backend_reg_name(ggml.backend_reg_get(i)).decode() for i in range(ggml.backend_reg_count()))
+    registries = map(ggml.backend_reg_get, range(ggml.backend_reg_count()))
+    return tuple(ggml.backend_reg_name(registry).decode() for registry in registries)
 
 
 def backend_function(registry: int, name: str, result: Any, *arguments: Any) -> Any:
+    """Look up a function that only some backends have. Returns None if this one lacks it."""
     address = ggml.backend_reg_get_proc_address(registry, name.encode())
     return ctypes.CFUNCTYPE(result, *arguments)(address) if address else None
 
 
+@cache
+def thread_pool(threads: int) -> int:
+    """Make a lasting pool of CPU threads. Without one, the engine sets up its threads anew for every decode."""
+    params = ctypes.create_string_buffer(4096)  # far larger than `ggml_threadpool_params`
+    ggml.threadpool_params_init(params, threads)
+    registry = ggml.backend_dev_backend_reg(ggml.backend_dev_by_type(CPU))
+    return int(backend_function(registry, "ggml_threadpool_new", c_void_p, c_void_p)(params))
+
+
 def engine_source() -> str:
-    """The same for any two builds of the same source, whatever their backends. One made without git has no commit."""
+    """Identify the engine's source, alike for any two builds of it, whatever their backends."""
     commit = ggml.commit().decode().removesuffix("-dirty")  # a source package's tree always is
-    return llama_cpp.__version__ if commit == "unknown" else f"{llama_cpp.__version__}-{commit}"
+    if commit == "unknown":  # it was built without git
+        return str(llama_cpp.__version__)
+    return f"{llama_cpp.__version__}-{commit}"
 
 
 def engine_build() -> str:
-    """Differs whenever the libraries or their compile-time features do."""
-    ours = (path for path in FOLDER.iterdir() if path.name.startswith(("libggml", "libllama", "libmtmd")))
-    if IS_INSTALLED_BUILD:  # which a reinstall must not make a new one
+    """Identify this build. The name differs whenever the libraries or their compile-time features do."""
+    if IS_INSTALLED_BUILD:  # by sizes, so that a reinstall does not make it a new one
         libraries = sorted((path.name, path.stat().st_size) for path in FOLDER.iterdir())
     else:
+        ours = (path for path in FOLDER.iterdir() if path.name.startswith(("libggml", "libllama", "libmtmd")))
         libraries = sorted((str(path), path.stat().st_mtime_ns) for path in ours if path.exists())
     digest = hashlib.sha256(repr((libraries, backend_names(), llama.llama_print_system_info())).encode())
     return f"{engine_source()}+{digest.hexdigest()[:8]}"

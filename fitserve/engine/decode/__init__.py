@@ -1,0 +1,1 @@
+"""Turn requests into tokens: admission to slots, continuous batching, and sampling."""

@@ -1,0 +1,1 @@
+"""Keep computed prefixes, in the slots, on the host and on disk, so that no prompt is prefilled twice."""
