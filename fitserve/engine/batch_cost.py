@@ -33,5 +33,3 @@ class BatchCost:
         # A smaller batch spares them none of the fixed part, so the tokens may take as long again.
         allowed = max(FAIR_STEP_SECONDS - self._fixed_seconds, self._fixed_seconds)
         return max(SMALL_BATCH, int(allowed / max(self._token_seconds, 1e-9)))
-
-

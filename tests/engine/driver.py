@@ -87,6 +87,11 @@ class Driver:
             assert self.scheduler.cache.store.used <= self.model.context.settings.prompt_cache
         raise AssertionError("the requests never finished")
 
+    def step_until(self, condition):
+        while not condition():
+            assert self.scheduler.busy
+            self.scheduler.step()
+
     def ask(self, prompt, count, **sampling):
         sequence = self.add(prompt, count, **sampling)
         self.run()

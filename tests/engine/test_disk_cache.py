@@ -10,7 +10,7 @@ import pytest
 
 from fitserve.fit.sizes import GiB
 from fitserve.protocol.messages import DiskCache
-from tests.engine.driver import Driver, chat, text
+from tests.engine.driver import chat, text
 
 SYSTEM, TASK, NEXT = text(1, 150), text(2, 60), text(3, 40)
 
@@ -35,16 +35,9 @@ class Session:
         return sorted(self.folder.iterdir())
 
 
-@pytest.fixture(scope="module")
-def drivers(devices):
-    return {name: Driver(name, devices) for name in ("tiny-sliding", "tiny-recurrent", "smollm2-135m")}
-
-
 @pytest.fixture
 def session(request, drivers, tmp_path):
-    session = Session(drivers[getattr(request, "param", "tiny-recurrent")], tmp_path / "conversations")
-    yield session
-    session.driver.model.unload()
+    return Session(drivers(getattr(request, "param", "tiny-recurrent")), tmp_path / "conversations")
 
 
 @pytest.mark.parametrize("session", ["tiny-sliding", "tiny-recurrent", "smollm2-135m"], indirect=True)

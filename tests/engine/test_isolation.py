@@ -9,9 +9,9 @@ import random
 import numpy as np
 import pytest
 
+from fitserve.engine.batch_cost import BatchCost
 from fitserve.engine.binding.context import Span
 from fitserve.engine.decode.sampling import log_normalizer
-from fitserve.engine.batch_cost import BatchCost
 from fitserve.engine.model import Model
 from fitserve.fit.sizes import GiB, MiB
 from fitserve.protocol.messages import Adapter, DiskCache, ModelFiles

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from fitserve.engine.batch_cost import BatchCost
 from fitserve.engine.measure import proof
 from fitserve.engine.measure.dry_run import vulkan_attention_bytes
-from fitserve.engine.batch_cost import BatchCost
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB

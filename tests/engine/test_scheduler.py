@@ -3,8 +3,8 @@
 import random
 
 import pytest
-from fitserve.engine.prefix_cache import slots
 
+from fitserve.engine.prefix_cache import slots
 from fitserve.fit.sizes import MiB
 from tests.engine.driver import ROUNDING, Driver, text
 

@@ -4,18 +4,10 @@ import pytest
 
 from fitserve.engine.speculative.draft_model import DraftRequest
 from fitserve.protocol.tokens import Text
-from tests.engine.driver import Clock, Driver, chat, text
+from tests.engine.driver import Clock, chat, text
 
 GREEDY = {"temperature": 0}
 REPETITIVE = {"top_k": 2, "logit_bias": {30: 20, 31: 19}}
-
-
-@pytest.fixture(scope="module")
-def drivers(devices):
-    made = {}
-    yield lambda name: made.get(name) or made.setdefault(name, Driver(name, devices))
-    for each in made.values():
-        each.model.unload()
 
 
 @pytest.fixture

@@ -3,9 +3,8 @@ from array import array
 import pytest
 
 from fitserve.engine.binding.devices import Devices, start_backends
-from fitserve.engine.decode import scheduler
+from fitserve.engine.decode import scheduler, speculator
 from fitserve.engine.model import Model
-from fitserve.engine.decode import speculator
 from fitserve.fit.settings import Settings
 from fitserve.protocol import messages as m
 from fitserve.protocol.sampling import Sampling

@@ -29,7 +29,7 @@ def test_each_devices_total_is_within_one_percent(tmp_path, name, mib):
 
 def test_an_engine_whose_sizes_cannot_be_read_is_fitted_by_real_loads(tmp_path):
     env = rig.gpu_environment("10000", tmp_path, hollow=True)
-    env |= in_workers(tmp_path, "from fitserve.engine import cpp_maps; cpp_maps.LAYOUT = None")
+    env |= in_workers(tmp_path, "from fitserve.engine.binding import cpp_maps; cpp_maps.LAYOUT = None")
     with serve(rig.model("gemma4-12b"), folder=tmp_path, env=env) as server:
         assert complete(server).usage.completion_tokens == 4
         assert server.metric("gpu_layers", stage="effective") == 49

@@ -79,7 +79,7 @@ def test_a_pool_many_times_too_large_is_escaped_in_few_attempts(tmp_path):
 @pytest.mark.parametrize(("most_seconds", "replays"), [(1000, 0), (0, 1)])
 def test_a_proof_too_slow_for_a_full_ubatch_leaves_that_to_replay(tmp_path, most_seconds, replays):
     env = rig.gpu_environment("4096", tmp_path, hollow=False, pool_kib=6144)
-    env |= in_workers(tmp_path, f"from fitserve.engine import proof; proof.MOST_SECONDS = {most_seconds}")
+    env |= in_workers(tmp_path, f"from fitserve.engine.measure import proof; proof.MOST_SECONDS = {most_seconds}")
     flags = "--threads=1", "-c=2048", "-ub=1024", "-ngl=2"
     with serve_truthfully(rig.model("tiny-sliding"), *flags, folder=tmp_path, env=env) as server:
         assert complete(server, [5] * 1500).usage.completion_tokens == 4

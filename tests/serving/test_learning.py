@@ -17,15 +17,15 @@ from tests.serving.support import complete, effective, hollow, in_workers, kill_
 
 RECORD_TRIALS = """
 import contextlib, ctypes, os
-from fitserve.engine import library, trials
+from fitserve.engine.binding import library, probes
 size_of = library.declare(library.native, "ggml_backend_buffer_get_size", ctypes.c_size_t, ctypes.c_void_p)
-trial_buffers = trials._for_a_moment
+trial_buffers = probes._for_a_moment
 @contextlib.contextmanager
 def recorded():
     with trial_buffers() as buffers, open(os.environ["FITSERVE_STATE_DIR"] + "/trials", "a") as file:
         yield buffers
         print(sum(map(size_of, buffers._buffers)), file=file)
-trials._for_a_moment = recorded
+probes._for_a_moment = recorded
 """
 
 

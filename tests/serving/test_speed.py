@@ -13,7 +13,7 @@ from tests.serving.support import NO_END, complete, effective, hollow, in_worker
 
 pytestmark = pytest.mark.slow
 
-ABORT_IN_THE_HEAD = "import os; from fitserve.engine import proof; proof.prove_head = lambda *_: os.abort()"
+ABORT_IN_THE_HEAD = "import os; from fitserve.engine.measure import proof; proof.prove_head = lambda *_: os.abort()"
 
 
 def test_a_head_guesses_and_its_answer_survives_the_worker(tmp_path):

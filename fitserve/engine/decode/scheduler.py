@@ -3,14 +3,14 @@
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
+from fitserve.engine.batch_cost import SMALL_BATCH, BatchCost
 from fitserve.engine.binding.context import Context, Span
 from fitserve.engine.binding.log import engine_log
 from fitserve.engine.decode.admission import Admission
 from fitserve.engine.decode.sequence import Sequence
-from fitserve.engine.batch_cost import SMALL_BATCH, BatchCost
+from fitserve.engine.decode.speculator import Speculator
 from fitserve.engine.prefix_cache.prefixes import Slot
 from fitserve.engine.prefix_cache.slots import SlotCache
-from fitserve.engine.decode.speculator import Speculator
 from fitserve.protocol.messages import Progress
 from fitserve.protocol.tokens import Token
 
@@ -32,7 +32,9 @@ class Scheduled(NamedTuple):
 class Scheduler:
     """Serves the requests of one load, a step at a time."""
 
-    def __init__(self, context: Context, batch_cost: BatchCost, *, can_truncate: bool, projector: "Projector | None") -> None:
+    def __init__(
+        self, context: Context, batch_cost: BatchCost, *, can_truncate: bool, projector: "Projector | None"
+    ) -> None:
         self.cache = SlotCache(context, batch_cost, can_truncate=can_truncate)
         self.requests = Admission(self.cache)
         self.speculator = Speculator(context, enabled=can_truncate or context.rollback > 0)

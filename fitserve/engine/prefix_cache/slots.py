@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from fitserve.engine.binding.context import PARTIAL_STATE, Context
 from fitserve.engine.batch_cost import BatchCost
+from fitserve.engine.binding.context import PARTIAL_STATE, Context
 from fitserve.engine.prefix_cache.prefixes import (
     WORTH_KEEPING,
     Checkpoint,

@@ -50,7 +50,7 @@ def test_a_spill_costs_context_until_it_ends(tmp_path):
 
 @pytest.mark.parametrize(("overcommit", "tenant"), [(True, 400), (False, 4000)])
 def test_a_neighbour_that_causes_no_spill_changes_nothing(tmp_path, overcommit, tenant):
-    eager = in_workers(tmp_path, "from fitserve.engine import spill; spill.LOOK_EVERY_SECONDS = 0")
+    eager = in_workers(tmp_path, "from fitserve.engine.measure import spill; spill.LOOK_EVERY_SECONDS = 0")
     with on_cuda(tmp_path, "smollm2-135m", "800", "--margin=450MiB", env=eager, overcommit=overcommit) as server:
         rig.set_tenant(tmp_path, tenant)
         answer(server, tokens=200)
