@@ -173,6 +173,9 @@ class ScriptedModels:
         self.statuses = [model_status(name) for name in self._models]
         self.started, self.lease_asked, self.lease_ended = threading.Event(), threading.Event(), threading.Event()
 
+    def info_of(self, name):
+        return self._models[name].info
+
     @property
     def prompt_text(self):
         return bytes(self.answers[-1].prompt.ids.tolist()).decode()
@@ -232,7 +235,7 @@ class ScriptedModels:
 
     async def _move(self, action, model_id, state):
         await self._act(action, model_id)
-        self.statuses = [replace(each, state=state) if each.id == model_id else each for each in self.statuses]
+        self.statuses = [replace(status, state=state) if status.id == model_id else status for status in self.statuses]
         return model_id
 
     async def _act(self, *action):

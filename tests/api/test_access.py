@@ -17,6 +17,16 @@ def stranger(server):
         yield http
 
 
+@pytest.fixture(scope="module")
+def keyless():
+    """A client of a server that has no key and takes itself to be on the network."""
+    with (
+        serving(ScriptedModels(), loopback=False, allowed_hosts=("llm.example",)) as url,
+        httpx.Client(base_url=url, trust_env=False) as http,
+    ):
+        yield http
+
+
 def test_only_probes_metrics_and_the_reference_are_open(stranger):
     assert {stranger.get(path).status_code for path in OPEN} == {200}
     refusals = [stranger.get(path) for path in ("/status", "/v1/models", "/v1/models/smollm2-135m")]
@@ -115,8 +125,7 @@ def test_further_hosts_and_keys(options):
         ("evil.test:8080", "http://evil.test:8080", 403),  # its name was pointed at this server
     ],
 )
-def test_without_a_key_foreign_pages_are_refused_on_every_address(host, origin, status):
-    with serving(ScriptedModels(), loopback=False, allowed_hosts=("llm.example",)) as url:
-        headers = {"Host": host} | ({"Origin": origin} if origin else {})
-        body = {"model": "talker", "prompt": "Hi"}
-        assert httpx.post(f"{url}/v1/completions", json=body, headers=headers, trust_env=False).status_code == status
+def test_without_a_key_foreign_pages_are_refused_on_every_address(keyless, host, origin, status):
+    headers = {"Host": host} | ({"Origin": origin} if origin else {})
+    body = {"model": "talker", "prompt": "Hi"}
+    assert keyless.post("/v1/completions", json=body, headers=headers).status_code == status

@@ -152,6 +152,12 @@ def test_neutral_harmless_and_unknown_fields_pass(stage):
         assert post(stage, path, **neutral, **harmless, **nulls, seed=-1, invented=[1]).status_code == 200
 
 
+@pytest.mark.parametrize("name", ["nothing.js", "x" * 300, "%00", "main.js/x", "..%2Fpages.py"])
+def test_only_the_status_pages_own_files_are_served(stage, name):
+    assert stage.http.get("/status-page/main.js").headers["content-type"].startswith("text/javascript")
+    error_of(stage.http.get(f"/status-page/{name}"), 404)
+
+
 def test_unknown_route_method_and_model(stage):
     assert "/docs" in error_of(stage.http.get("/v1/nothing"), 404)["message"]
     error_of(stage.http.get(CHAT), 405)

@@ -76,11 +76,13 @@ def test_logprobs_spell_the_answer(client):
         assert token.top_logprobs[2].logprob < token.logprob <= 0
 
 
+@pytest.mark.slow
 def test_parse_helper_gets_the_schema(client):
     answer = client.chat.completions.parse(model="any", messages=CAPITAL, response_format=Capital, temperature=0)
     assert isinstance(answer.choices[0].message.parsed, Capital)
 
 
+@pytest.mark.slow
 def test_stream_helper_assembles_a_forced_call(client):
     tool = openai.pydantic_function_tool(Capital)
     fields = {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "Capital"}}}

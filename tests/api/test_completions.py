@@ -74,6 +74,7 @@ def test_seed_repeats_an_answer_and_no_seed_does_not(client):
     assert sample() != sample()
 
 
+@pytest.mark.slow
 def test_schema_constrains_a_raw_prompt(client):
     response_format = {"type": "json_schema", "json_schema": {"schema": {"enum": ["yes", "no"]}}}
     assert json.loads(complete(client, extra_body={"response_format": response_format}).choices[0].text) in (
@@ -102,6 +103,7 @@ def test_models_give_the_real_context(client):
     assert client.models.retrieve("smollm2-135m") == listed
 
 
+@pytest.mark.slow
 def test_bos_is_neither_doubled_nor_missing(tmp_path):
     """The small real model uses no BOS, so this needs one that does."""
     flags = "--threads=1", "--context=2048"

@@ -45,7 +45,7 @@ class Counted:
 
     def lines(self):
         fields = (getattr(record, "fields", {}) for record in self._caplog.records)
-        return [each for each in fields if each.get("event") == "request"]
+        return [line for line in fields if line.get("event") == "request"]
 
 
 @pytest.fixture

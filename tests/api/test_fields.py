@@ -4,6 +4,8 @@ import logging
 
 import pytest
 
+from fitserve.api import limits
+from fitserve.protocol.sampling import SAMPLING_FIELDS
 from tests.api.asking import GENERATING_ROUTES, user
 from tests.rig.server import wait_until
 
@@ -67,6 +69,30 @@ def test_other_servers_fields_are_refused_unless_they_ask_for_nothing(stage, rou
 def test_a_field_of_another_route_is_refused(stage, route, fields):
     refusal = post(stage, route, **fields)
     assert (refusal.status_code, f"`{next(iter(fields))}`" in refusal.text) == (400, True)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_sampling_field_reaches_the_worker_within_its_range(stage, route):
+    for bound in ("minimum", "maximum"):
+        sent = {name: getattr(field, bound) for name, field in SAMPLING_FIELDS.items()}
+        received = sampling(stage, route, **sent)
+        assert {name: getattr(received, name) for name in sent} == sent
+
+
+def test_a_sampling_field_outside_its_range_is_refused(stage):
+    for name, field in SAMPLING_FIELDS.items():
+        for value in (field.minimum - 1, field.maximum + 1):
+            assert post(stage, CHAT, **{name: value}).json()["error"]["param"] == name
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_logit_bias_is_an_object_or_a_list_of_pairs_on_every_route(stage, route):
+    assert sampling(stage, route, logit_bias={"5": 1.5}).logit_bias == {5: 1.5}
+    pairs = [[5, 1.5], [6, False], [7, 1000], ["ab", -2]]
+    assert sampling(stage, route, logit_bias=pairs).logit_bias == {5: 1.5, 6: -100, 7: 100, ord("a"): -2, ord("b"): -2}
+    for bad_pairs in ([[256, 1]], [[-1, 1]], [[5]], [["a", 1]] * (limits.SEPARATE_TEXTS + 1)):
+        refusal = post(stage, route, logit_bias=bad_pairs)
+        assert (refusal.status_code, "`logit_bias" in refusal.text) == (400, True)
 
 
 def test_samplers_that_are_left_out_are_off_and_idle_ones_may_stand_anywhere(stage):

@@ -25,11 +25,11 @@ def test_a_completion_is_the_same_whole_streamed_and_from_mixed_ids(server):
     assert (whole["content"], whole["stop_type"], whole["stopping_word"]) == (" a b c d e", "word", " f")
     assert whole["timings"]["prompt_n"] + whole["timings"]["cache_n"] == whole["tokens_evaluated"] == 52
     *pieces, last = events(server, "/completion", prompt=ALPHABET, **fields)
-    assert [token for each in pieces for token in each["tokens"]] == whole["tokens"] and last["stop"]
-    assert "".join(each["content"] for each in pieces) == whole["content"]
+    assert [token for piece in pieces for token in piece["tokens"]] == whole["tokens"] and last["stop"]
+    assert "".join(piece["content"] for piece in pieces) == whole["content"]
     ids = post(server, "/tokenize", content=ALPHABET[:10])["tokens"]
     several = post(server, "/completion", prompt=[[*ids, ALPHABET[10:]], {"prompt_string": ALPHABET}], **fields)
-    assert [each["content"] for each in several] == [whole["content"]] * 2
+    assert [result["content"] for result in several] == [whole["content"]] * 2
 
 
 def test_cache_prompt_progress_and_reading_alone(server):
@@ -38,7 +38,7 @@ def test_cache_prompt_progress_and_reading_alone(server):
     assert post(server, "/completion", prompt=prompt, n_predict=1)["timings"]["prompt_n"] == 1
     fields = {"prompt": prompt, "n_predict": 1, "cache_prompt": False, "return_progress": True}
     *first, last = events(server, "/v1/completions", **fields)
-    read = [each["prompt_progress"]["processed"] for each in first if "prompt_progress" in each]
+    read = [chunk["prompt_progress"]["processed"] for chunk in first if "prompt_progress" in chunk]
     assert read == sorted(set(read)) and (read[0], read[-1]) == (0, last["timings"]["prompt_n"])
 
 
@@ -85,7 +85,7 @@ def test_props_and_slots_show_no_prompt_and_no_path(server):
         lines = answer.iter_lines()
         next(lines)
         slots, props = server.http.get("/slots"), server.http.get("/props").json()
-    assert [each["is_processing"] for each in slots.json()] == [
+    assert [slot["is_processing"] for slot in slots.json()] == [
         True,
         False,
         False,

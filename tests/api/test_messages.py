@@ -53,7 +53,7 @@ def after_a_call(*result, **fields):
 
 def test_text_and_its_count_and_reuse_across_billing_lines(real):
     def system(stamp):
-        return [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: {stamp};", "Be brief. " * 20)]
+        return [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: {stamp};", "Be brief. " * 3)]
 
     first, second = (greedy(real, CAPITAL, system=system(stamp), max_tokens=10) for stamp in ("a01", "b02"))
     count = real.count_tokens(model="any", messages=CAPITAL, system=system("c03")).input_tokens
@@ -71,6 +71,7 @@ def test_a_last_assistant_turn_is_continued_up_to_a_stop_sequence(real):
 @pytest.mark.parametrize(
     "choice", [{"type": "any", "disable_parallel_tool_use": True}, {"type": "tool", "name": "get_weather"}]
 )
+@pytest.mark.slow
 def test_forced_call(real, choice):
     answer = greedy(real, user("What is the weather in Paris?"), tools=[TOOL], tool_choice=choice)
     (call,) = answer.content
@@ -127,6 +128,13 @@ def test_a_call_that_is_cut_off_is_no_tool_use(stage, ask):
     stage.models.steps = in_pieces(THOUGHT_AND_CALLS)
     answer = ask(tools=[TOOL], max_tokens=len(stage.models.steps) - 8)
     assert (answer.stop_reason, answer.content[-1].input) == ("max_tokens", {})
+
+
+def test_a_configured_limit_is_not_taken_for_a_full_context(stage, monkeypatch):
+    monkeypatch.setitem(stage.models.info_of("talker").sampling, "max_tokens", 2)
+    stage.models.steps = ["a", "b", "c"]
+    answer = stage.http.post("/v1/messages", json={"model": "talker", "messages": HI}).json()
+    assert (answer["stop_reason"], answer["usage"]["output_tokens"]) == ("max_tokens", 2)
 
 
 def test_with_the_choice_none_no_tool_is_shown(stage, ask):

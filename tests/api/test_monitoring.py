@@ -83,8 +83,8 @@ def test_limits_unusable_memory_and_a_readings_age_are_exported(stage):
     assert value(stage, "refits_total", reason="limit") == 2
 
     def limits():
-        exported = (each for each in samples(stage) if each.name == "fitserve_device_limit_bytes")
-        return {(each.labels["device"], each.labels["limit"]): each.value for each in exported}
+        exported = (sample for sample in samples(stage) if sample.name == "fitserve_device_limit_bytes")
+        return {(sample.labels["device"], sample.labels["limit"]): sample.value for sample in exported}
 
     stage.http.post("/limits", json={"max_vram": "8GiB", "margin": "25%"})
     assert limits() == {("CUDA0", "max_vram"): 2**33, ("CUDA0", "margin"): 2**32, ("CPU", "margin"): 2**33}

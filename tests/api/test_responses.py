@@ -24,6 +24,7 @@ def test_text(client):
     assert response.usage.total_tokens == response.usage.input_tokens + response.usage.output_tokens
 
 
+@pytest.mark.slow
 def test_parse_and_stream_helpers_get_the_schema(client):
     fields = {"model": "any", "input": QUESTION, "text_format": Capital, "temperature": 0}
     parsed = client.responses.parse(**fields).output_parsed
@@ -32,6 +33,7 @@ def test_parse_and_stream_helpers_get_the_schema(client):
     assert isinstance(parsed, Capital)
 
 
+@pytest.mark.slow
 def test_forced_call(client):
     response = client.responses.create(
         model="any",

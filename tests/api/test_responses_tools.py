@@ -26,6 +26,7 @@ def ask(stage, tools, items=HI, **fields):
 @pytest.mark.parametrize(
     ("syntax", "definition"), [("lark", 'start: "+" /[a-c]{2}/ "\\n"'), ("regex", r"\+[a-c]{2}\n")]
 )
+@pytest.mark.slow
 def test_the_real_model_is_held_to_a_custom_tools_grammar(client, syntax, definition):
     tool = PATCH | {"format": {"type": "grammar", "syntax": syntax, "definition": definition}}
     fields = {"tools": [tool], "tool_choice": {"type": "custom", "name": "patch"}, "max_output_tokens": 100}
@@ -55,7 +56,7 @@ def test_a_custom_call_is_plain_text_both_ways(stage):
     *events, last = ask(stage, [PATCH], stream=True)
     (call,) = last.response.output
     assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", text)
-    assert "".join(each.delta for each in events if each.type == "response.custom_tool_call_input.delta") == text
+    assert "".join(event.delta for event in events if event.type == "response.custom_tool_call_input.delta") == text
     ask(stage, [PATCH], [*HI, call, {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done."}])
     assert json.dumps({"input": text}, ensure_ascii=False) in stage.models.prompt_text
 

@@ -25,5 +25,5 @@ def test_every_field_of_status_is_described(stage):
 
 def test_each_method_of_a_path_is_there_with_the_keys_that_it_takes(stage):
     limits = stage.http.get("/openapi.json").json()["paths"]["/limits"]
-    keys = {method: [key for choice in each["security"] for key in choice] for method, each in limits.items()}
+    keys = {method: [key for choice in operation["security"] for key in choice] for method, operation in limits.items()}
     assert keys == {"get": ["key", "admin_key"], "post": ["admin_key"]}

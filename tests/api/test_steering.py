@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from typing import get_args
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from fitserve.config.keys import KEYS
 from fitserve.fit.budget import Limits
 from fitserve.fit.sizes import GiB, amount_text, parse_amount
 from fitserve.protocol.errors import BadInputError, UnavailableError
+from fitserve.protocol.status import StateName
 from tests.api.asking import GENERATING_ROUTES, unread_request
 from tests.api.scripted import ScriptedModels, model_status, serving
 from tests.rig.server import wait_until
@@ -23,7 +25,7 @@ NO_LIMITS = {"max_vram": None, "max_ram": None, "margin": None}
 @pytest.fixture
 def steering_lines(caplog):
     caplog.set_level(logging.INFO, "fitserve.api")
-    return lambda: [each.getMessage() for each in caplog.records if getattr(each, "fields", {}).get("by")]
+    return lambda: [record.getMessage() for record in caplog.records if getattr(record, "fields", {}).get("by")]
 
 
 def test_load_and_unload_take_an_alias_and_show_in_llama_servers_list(stage):
@@ -35,11 +37,26 @@ def test_load_and_unload_take_an_alias_and_show_in_llama_servers_list(stage):
         assert stage.http.get("/models").json()["data"][0]["status"] == {"value": value}
 
 
-def test_llama_servers_list_has_a_value_for_every_state(stage):
-    stage.models.statuses = [model_status("talker", state="failed")]
-    stage.models.statuses += [model_status(state, state=state) for state in ("loading", "recovering")]
-    listed = [each["status"] for each in stage.http.get("/models").json()["data"][:3]]
-    assert listed == [{"value": "unloaded", "failed": True}, {"value": "loading"}, {"value": "loading"}]
+def test_every_state_is_shown_in_the_list_the_slots_and_the_metrics(stage):
+    # llama-server's `status`, whether the settings are shown, and `model_up`.
+    expected = {
+        "unloaded": ({"value": "unloaded"}, False, 0),
+        "loading": ({"value": "loading"}, False, 0),
+        "ready": ({"value": "loaded"}, True, 1),
+        "refitting": ({"value": "loading"}, True, 0),
+        "recovering": ({"value": "loading"}, True, 0),
+        "unloading": ({"value": "loaded"}, True, 1),
+        "failed": ({"value": "unloaded", "failed": True}, False, 0),
+    }
+    assert expected.keys() == set(get_args(StateName))
+    for state, (load_status, has_settings, up) in expected.items():
+        stage.models.statuses = [model_status("talker", state=state)]
+        card = stage.http.get("/v1/models/talker").json()
+        assert (card["state"], card["status"], card["max_model_len"] is not None) == (state, load_status, has_settings)
+        assert bool(stage.http.get("/slots?model=talker").json()) == has_settings
+        metrics = stage.http.get("/metrics").text
+        assert f'fitserve_model_up{{model="talker"}} {up}.0' in metrics
+        assert f'fitserve_model_state{{model="talker",state="{state}"}} 1.0' in metrics
 
 
 @pytest.mark.parametrize(("name", "ids"), [("chatty", ["talker"]), (None, ["talker", "org/seer", "sizer"])])

@@ -20,6 +20,7 @@ def body_for(path, **fields):
     return {"model": "talker", **GENERATING_ROUTES[path], **fields}
 
 
+@pytest.mark.slow
 def test_second_request_does_not_interrupt_a_stream(server):
     body = {"prompt": ALPHABET * 3, "temperature": 0, "max_tokens": 52, "stream": True}
     with server.http.stream("POST", "/v1/completions", json=body) as response:
@@ -88,12 +89,21 @@ def test_silence_is_filled_with_comments(stage, path, monkeypatch):
         assert ": keep-alive" in response.iter_lines()
 
 
+@every_route
+def test_a_long_wait_for_the_model_opens_the_stream(stage, path, monkeypatch):
+    monkeypatch.setattr(events, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(request, "HEADERS_WAIT_SECONDS", 0.01)
+    stage.models.before_lease = FOREVER
+    with stage.http.stream("POST", path, json=body_for(path, stream=True)) as response:
+        assert ": keep-alive" in response.iter_lines()
+
+
 def test_a_wait_for_the_model_opens_the_stream_and_sends_events_that_codex_counts(stage, monkeypatch):
     monkeypatch.setattr(events, "KEEP_ALIVE_SECONDS", 0.01)
     monkeypatch.setattr(request, "HEADERS_WAIT_SECONDS", 0.01)
     stage.models.before_lease = FOREVER
     with stage.client.responses.create(model="talker", input="Hi", stream=True) as stream:
-        first = [(each.sequence_number, each.type) for each in itertools.islice(stream, 3)]
+        first = [(event.sequence_number, event.type) for event in itertools.islice(stream, 3)]
     assert first == [(0, "response.created"), (1, "response.in_progress"), (2, "response.in_progress")]
 
 

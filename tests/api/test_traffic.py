@@ -39,19 +39,29 @@ class Front:
         return self.http.post("/v1/completions", json=PLAIN | fields)
 
 
-@pytest.fixture
-def front(monkeypatch):
-    monkeypatch.setattr(http_server, "TICKS_A_SECOND", 1)
+@pytest.fixture(scope="module")
+def shared_front():
     models = ScriptedModels()
     models.traffic_bounds = replace(models.traffic_bounds, requests=16 * MIB, connections=40)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port, server = listener.getsockname()[1], http_server.HttpServer(models, Config(max_queue=0), listener)
-        (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30) as http:
-            yield (running := Front(server, models, port, http))
-        wait_until(lambda: running.held == 0)
+    with pytest.MonkeyPatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as listener:
+        patch.setattr(http_server, "TICKS_A_SECOND", 1)
+        server = http_server.HttpServer(models, Config(max_queue=0), listener)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        yield server, models, listener.getsockname()[1]
         server.should_exit = True
         thread.join(10)
+
+
+@pytest.fixture
+def front(shared_front):
+    """Each test must leave the server with no memory held and no request running."""
+    server, models, port = shared_front
+    models.reset()
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, verify=False, timeout=30) as http:
+        running = Front(server, models, port, http)
+        yield running
+    wait_until(lambda: running.held == 0 and not server.server_state.tasks)
 
 
 def is_closed(link):

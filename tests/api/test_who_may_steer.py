@@ -165,7 +165,7 @@ def test_the_log_says_who_steered_and_what_was_refused_but_shows_no_key(server_w
         server.steer(bearer(API_KEY))
         server.steer(bearer(ADMIN_KEY))
     fields = [record.fields for record in caplog.records]
-    assert [(each["event"], each["status"], each.get("by")) for each in fields] == [
+    assert [(line["event"], line["status"], line.get("by")) for line in fields] == [
         *[("request", 401, None)] * len(ACTIONS),
         *[("steering", 200, "admin key")] * len(ACTIONS),
     ]

@@ -45,13 +45,13 @@ CONTRASTS = """() => {
     return 0.2126 * red + 0.7152 * green + 0.0722 * blue;
   };
   const paper = matchMedia("(prefers-color-scheme: dark)").matches ? "#121212" : "#fff";
-  const behind = (each) => (each ? [...behind(each.parentElement), getComputedStyle(each).backgroundColor] : [paper]);
-  const hasText = (each) => [...each.childNodes].some((node) => node instanceof Text && node.data.trim());
-  const shown = [...document.querySelectorAll("body *")].filter((each) => each.checkVisibility());
-  return shown.filter((each) => each.placeholder || hasText(each)).map((each) => {
-    const ink = getComputedStyle(each, each.placeholder ? "::placeholder" : null).color;
-    const both = [luminance(behind(each)), luminance([...behind(each), ink])];
-    return [(Math.max(...both) + 0.05) / (Math.min(...both) + 0.05), each.placeholder || each.textContent];
+  const behind = (item) => (item ? [...behind(item.parentElement), getComputedStyle(item).backgroundColor] : [paper]);
+  const hasText = (item) => [...item.childNodes].some((node) => node instanceof Text && node.data.trim());
+  const shown = [...document.querySelectorAll("body *")].filter((item) => item.checkVisibility());
+  return shown.filter((item) => item.placeholder || hasText(item)).map((item) => {
+    const ink = getComputedStyle(item, item.placeholder ? "::placeholder" : null).color;
+    const both = [luminance(behind(item)), luminance([...behind(item), ink])];
+    return [(Math.max(...both) + 0.05) / (Math.min(...both) + 0.05), item.placeholder || item.textContent];
   });
 }"""
 

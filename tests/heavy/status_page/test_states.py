@@ -30,6 +30,23 @@ def test_only_trouble_is_red(page, scripted, phase, model, health, tone):
     expect(page.locator(".model > summary .bad")).to_have_count(int(tone == "bad"))
 
 
+@pytest.mark.parametrize(
+    ("state", "badge", "notice", "settings"),
+    [
+        ("refitting", "Refitting", "Nothing failed.", "Last used"),
+        ("recovering", "Recovering", "after a failure", "Last used"),
+        ("unloading", "Unloading", "Its running answers finish first.", "Effective"),
+    ],
+)
+def test_a_refit_a_recovery_and_an_unload_are_told_apart(page, scripted, state, badge, notice, settings):
+    scripted.statuses = [model_status("talker", state=state)]
+    expect(page.locator(".model > summary .badge.busy")).to_have_text(badge)
+    expect(page.locator(".model > summary .facts")).to_have_text("context 4,096")
+    expect(page.locator(".model .notice")).to_contain_text(notice)
+    expect(page.locator(".settings table").first).to_contain_text(settings)
+    expect(page.locator("#health")).to_have_text("Serving")
+
+
 def test_draining_promises_only_the_answers_that_run(page, scripted):
     writing = request("writing", answer_tokens=9, prompt_read=41)
     scripted.ready, scripted.phase = False, "draining"
@@ -116,8 +133,12 @@ def test_many_models_are_folded_and_filtered_and_share_a_device(page, scripted):
 
 
 def test_shows_predicted_beside_measured_speed(page, scripted):
-    guesses = {"drafted_tokens": {"mtp": 1200, "ngram": 0}, "accepted_tokens": {"mtp": 900}}
-    scripted.statuses = [model_status("talker", predicted_speed=Speed(96, 5.8, 50), measured_speed=91.2, **guesses)]
+    drafts = {"drafted_tokens": {"mtp": 1200, "ngram": 0}, "accepted_tokens": {"mtp": 900}}
+    scripted.statuses = [model_status("talker", predicted_speed=Speed(96, 5.8, 50), measured_speed=91.2, **drafts)]
     expect(page.locator(".speed p")).to_contain_text(
-        ["Predicted: 96 tokens a second, 5.8 at a full", "Measured: 91 tokens", "900 of 1,200 mtp guesses were right"]
+        [
+            "Predicted: 96 tokens a second, 5.8 at a full",
+            "Measured: 91 tokens",
+            "900 of 1,200 draft tokens accepted (mtp)",
+        ]
     )
