@@ -18,8 +18,8 @@ from fitserve.fit.causes import Cause
 from fitserve.fit.settings import PINNABLE
 from fitserve.fit.sizes import GiB, MiB
 from fitserve.protocol.sampling import SAMPLING_FIELDS
-from fitserve.supervisor.report import NAMES
-from fitserve.supervisor.states import MOVES, State, Stop
+from fitserve.supervisor.model.moves import MOVES
+from fitserve.supervisor.states import NAMES, State
 
 ROOT = Path(__file__).parents[1]
 SET_BY_THE_CHART = {"model", "host", "port", "state_dir", "termination_log", "drain_seconds", "api_key", "admin_key"}
@@ -149,7 +149,7 @@ def metric_table():
 
 def state_table():
     def moves(state):
-        cells = ((event, to) for (at, event), to in MOVES.items() if at is state and event is not Stop)
+        cells = MOVES[state].items()
         return ", ".join(f"`{event.__name__}` → {to.name.lower()}" for event, to in cells)
 
     return table(("State", "In `/status`", "Moves"), ((s.name.lower(), f"`{NAMES[s]}`", moves(s)) for s in State))

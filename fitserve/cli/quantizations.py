@@ -17,7 +17,6 @@ from fitserve.planning.session import PlanningSession
 from fitserve.planning.source import Source
 from fitserve.planning.spec import Located, ModelSpec, Policy
 from fitserve.protocol.errors import CannotServeError
-from fitserve.supervisor.neighbours import Neighbours
 from fitserve.worker.process import RefusedError, WorkerFailedError
 
 
@@ -52,7 +51,7 @@ class Comparison:
 
 async def compare_quantizations(subjects: Sequence[Subject], spec: ModelSpec, policy: Policy) -> Comparison:
     """In one worker, since each further one would take a GPU context from the memory that is planned."""
-    model, candidates = PlanningSession(spec, policy, Source(spec), Neighbours(policy.limits)), []
+    model, candidates = PlanningSession(spec, policy), []
     interrupted = []
     try:
         for subject in subjects:

@@ -17,11 +17,9 @@ from fitserve.fit.plan import NoFitError
 from fitserve.fit.sizes import parse_bandwidth, parse_bytes
 from fitserve.models.resolve import check_local
 from fitserve.planning.session import PlanningSession
-from fitserve.planning.source import Source
 from fitserve.planning.spec import AssumedCard, DiskQuota, ModelSpec, Policy
 from fitserve.protocol.errors import CannotServeError
-from fitserve.supervisor.neighbours import Neighbours
-from fitserve.supervisor.roster import ReadFolder
+from fitserve.supervisor.routing import ReadFolder
 from fitserve.worker.process import ENGINE_COMMAND, RefusedError, WorkerFailedError
 
 logger = logging.getLogger("fitserve")
@@ -106,7 +104,7 @@ def dry_locator(config: Config, assume_gpu: str | None) -> Iterator[Locator]:
 
 @asynccontextmanager
 async def opened_model(locator: Locator) -> AsyncIterator[PlanningSession]:
-    model = PlanningSession(locator.spec, locator.policy, Source(locator.spec), Neighbours(locator.policy.limits))
+    model = PlanningSession(locator.spec, locator.policy)
     try:
         await model.also_without_projector(model.open)
         yield model

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -22,7 +23,7 @@ class Claim(NamedTuple):
     need: Bytes  # to serve without a sacrifice
     want: Bytes  # what it would take if it were alone
     must_stay: bool
-    room: Bytes | None = None  # what there was for all models together
+    room: Bytes = MappingProxyType({})  # what there was for all models together
 
 
 def sacrifices(plan: Plan, requested: RequestedSettings) -> set[tuple[str, Value]]:
@@ -108,7 +109,7 @@ class Machine(Struct, frozen=True):
         return replace(budget, traffic=traffic, beyond_cap=uncapped.host - budget.host)
 
 
-def candidates(neighbours: Collection[Neighbour], *, idle_since: float | None = None) -> list[str]:
+def eviction_order(neighbours: Collection[Neighbour], *, idle_since: float | None = None) -> list[str]:
     """Those that may be evicted, or of them those idle since then. The idle and least recently used come first."""
     evictable = [each for each in neighbours if each.evictable]
     if idle_since is not None:

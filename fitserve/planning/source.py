@@ -53,7 +53,7 @@ class Source:
                 self._peeked = await self._spec.locate(None)
         return self._peeked
 
-    async def also_without_projector(self, work: Callable[[], Awaitable[None]]) -> None:
+    async def also_without_projector(self, work: Callable[[], Awaitable[object]]) -> None:
         """If `work` fails, do it again without a projector that nobody named, which must not stop its model."""
         self.projector_problem = ""
         try:

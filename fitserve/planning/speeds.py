@@ -19,8 +19,8 @@ from fitserve.fit.planner.speed import Correction, Speedometer, bytes_read, plac
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
 from fitserve.planning.spec import Policy
+from fitserve.planning.surveyor import WorkerFacts
 from fitserve.protocol import messages as m
-from fitserve.supervisor.snapshot import WorkerFacts
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ class Speeds:
         assert facts.info, "it has been opened"
         return Speedometer(facts.info.shape, self._bandwidths, self._corrections)
 
-    def loaded(self) -> None:
+    def forget_measured(self) -> None:
         self._tokens = self._seconds = 0.0
 
     async def prepare(

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget, with_host_share
@@ -14,8 +15,23 @@ from fitserve.hardware.devices import cross_check
 from fitserve.hardware.host import anonymous_bytes, read_host
 from fitserve.nodes.client import NodeError, NodeInfo, ask_node
 from fitserve.planning.spec import Policy
+from fitserve.protocol.messages import ModelInfo, Stamp
 
 logger = logging.getLogger("fitserve")
+
+
+class WorkerFacts(Struct, frozen=True, kw_only=True):
+    """What a model's latest worker found."""
+
+    pid: int | None = None  # while it lives
+    engine: str = ""
+    info: ModelInfo | None = None
+    fingerprint: str = ""
+    stamps: dict[str, Stamp | None] = {}  # of the files that it opened
+    warnings: tuple[str, ...] = ()  # about the engine and the GPUs that it cannot use
+    hardware: Hardware | None = None
+    read_at: dict[str, float] = {}  # when each device last said what is free, on the monotonic clock
+    ours_when_surveyed: dict[str, int] = {}  # what all of this server's models held then
 
 
 class Surveyor:
@@ -25,10 +41,12 @@ class Surveyor:
         self._connected: set[str] = set()
         self._warnings: set[str] = set()
 
-    def meet(self, pid: int) -> None:
-        """A worker that has loaded nothing yet."""
+    def record_baseline_rss(self, pid: int) -> None:
+        """Note what a worker holds before it has loaded anything."""
         if pid != self._pid:
-            self._pid, self._idle_bytes, self._connected = pid, anonymous_bytes(pid), set()
+            self._pid = pid
+            self._idle_bytes = anonymous_bytes(pid)
+            self._connected = set()
 
     async def usable_nodes(self, engine_source: str) -> dict[str, NodeInfo]:
         usable = {}
@@ -41,8 +59,8 @@ class Surveyor:
                     logger.warning("%s", warning)
         return usable
 
-    def possible(self, requested: RequestedSettings, budget: Budget) -> RequestedSettings:
-        """Without the named devices of nodes that are gone, which are no typing errors."""
+    def without_lost_nodes(self, requested: RequestedSettings, budget: Budget) -> RequestedSettings:
+        """Leave out the named devices of nodes that are gone, which the planner would take for typing errors."""
         if not requested.devices:
             return requested
         present = {device.name for device in budget.devices}

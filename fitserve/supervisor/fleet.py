@@ -1,4 +1,4 @@
-"""All the models of one server: the start, leases, an operator's actions, and the stop."""
+"""All the models of one server: the start, leases for requests, an operator's actions, and the stop."""
 
 import asyncio
 import time
@@ -7,79 +7,91 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import psutil
-from msgspec.structs import replace
 
 from fitserve.fit.budget import Limits, TrafficBounds
-from fitserve.fit.sharing import share_out
+from fitserve.fit.sharing import Claim
 from fitserve.fit.sizes import Amount
 from fitserve.planning.spec import ModelSpec, Policy
 from fitserve.protocol.errors import CannotServeError, UnavailableError
 from fitserve.protocol.status import ModelStatus, Phase
 from fitserve.protocol.tokens import Task
-from fitserve.supervisor import limiting
+from fitserve.supervisor.arbiter import Arbiter
 from fitserve.supervisor.leased_model import LeasedModel, make_room_in_queue
 from fitserve.supervisor.ledger import Ledger
-from fitserve.supervisor.lifecycle import Lifecycle
-from fitserve.supervisor.log_lines import LogLines
-from fitserve.supervisor.neighbours import Neighbours
-from fitserve.supervisor.report import statuses
-from fitserve.supervisor.roster import ReadFolder, Roster
-from fitserve.supervisor.states import Evict, Forget, Load, Size, State
+from fitserve.supervisor.limits import LimitChanger
+from fitserve.supervisor.model.lifecycle import Lifecycle
+from fitserve.supervisor.model.moves import Forget, Load, Size, Unload
+from fitserve.supervisor.record.log import ModelLog
+from fitserve.supervisor.routing import ReadFolder, Router
+from fitserve.supervisor.states import State
+from fitserve.supervisor.status import statuses
 
 RETRY_A_FAILED_MODEL_AFTER = 30
 RETRY_A_DOWNLOAD_AFTER = 300
 
 
 class Fleet:
+    """The supervisor as a whole. `interface.Models` says what its methods promise."""
+
     def __init__(
         self, specs: Sequence[ModelSpec], policy: Policy, ledger: Ledger, read_folder: ReadFolder | None = None
     ) -> None:
-        self._policy, self._ledger, self._neighbours = policy, ledger, Neighbours(policy.limits, policy.max_queue)
-        self._roster = Roster(specs, read_folder, policy, self._neighbours, ledger, self._spawn)
-        self._models = self._roster.known
+        self.started = asyncio.Event()
+        self.all_failed = asyncio.Event()
+        self._policy = policy
+        self._ledger = ledger
+        self._arbiter = Arbiter(policy)
+        self._router = Router(specs, read_folder, policy, self._arbiter, ledger, self._spawn)
+        self._models = self._router.known
+        self._limit_changer = LimitChanger(self._arbiter, lambda: self._router.shown, self._spawn)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._broken, self._limiting = asyncio.Event(), asyncio.Lock()
+        self._broken = asyncio.Event()
         self._draining = self._stopped = False
         self._open_leases = 0
         self._lease_closed = asyncio.Event()
-        self.started = asyncio.Event()
-        self.all_failed = asyncio.Event()
 
     @property
     def ready(self) -> bool:
         models = self._models.values()
-        stuck = any(each.stalled for each in models) and all(each.stalled or each.snapshot.error for each in models)
-        return self.started.is_set() and not (self._draining or stuck or self._have_all_failed())
+        none_can_serve = all(model.stalled or model.snapshot.error for model in models)
+        is_stuck = none_can_serve and any(model.stalled for model in models)
+        return self.started.is_set() and not (self._draining or is_stuck or self._have_all_failed())
 
     @property
     def phase(self) -> Phase:
-        if self._draining or not self.started.is_set():
-            return "draining" if self._draining else "starting"
+        if self._draining:
+            return "draining"
+        if not self.started.is_set():
+            return "starting"
         return "serving" if self.ready else "failed"
 
     @property
     def ids(self) -> list[str]:
-        return list(self._roster.offered)
+        return list(self._router.offered)
 
     @property
     def limits(self) -> Limits:
-        return self._neighbours.limits
+        return self._arbiter.limits
 
     @property
     def traffic_bounds(self) -> TrafficBounds:
-        return self._neighbours.traffic_bounds
+        return self._arbiter.traffic_bounds
 
     def aliases(self) -> dict[str, str]:
-        return self._roster.aliases
+        return self._router.aliases
 
     def status(self) -> list[ModelStatus]:
-        return statuses(self._roster.shown)
+        return statuses(self._router.shown)
+
+    # Starting and stopping
 
     def start(self) -> None:
-        for work in (*(model.run() for model in self._models.values()), self._take_care()):
-            self._spawn(work)
+        for model in self._models.values():
+            self._spawn(model.run())
+        self._spawn(self._start_models())
 
     async def drain(self, seconds: float) -> None:
+        """Refuse new requests, and give the running ones this long to finish."""
         self._draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -93,50 +105,56 @@ class Fleet:
             task.cancel()
         endings = await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._ledger.in_order(self._ledger.close)
-        if bugs := [each for each in endings if isinstance(each, Exception)]:
-            raise bugs[0]
+        for ending in endings:
+            if isinstance(ending, Exception):
+                raise ending
 
     async def until_broken(self) -> None:
         """Returns if a model's task ends, which only a bug can make it do. `stop` then raises that."""
         await self._broken.wait()
 
+    # Requests
+
     @asynccontextmanager
     async def lease(self, name: str | None, request_id: str = "", task: Task = "text") -> AsyncIterator[LeasedModel]:
-        model = await self._roster.for_request(name, task)
-        snapshot, leases = model.snapshot, model.leases
+        model = await self._router.for_request(name, task)
         self._require_running()
+        snapshot, leases = model.snapshot, model.leases
         if snapshot.state is State.FAILED and time.monotonic() - snapshot.since < RETRY_A_FAILED_MODEL_AFTER:
             raise model.unavailable()
-        if model.source.awaits_download and self.started.is_set():  # a request never starts one
+        if model.source.awaits_download and self.started.is_set():  # a request never starts a download
             raise _not_downloaded(model.spec.id)
-        make_room_in_queue(model, self._policy, lambda: leases.waiting + leases.holding + model.requests.queued + 1)
-        ticket = leases.request(request_id, granted=snapshot.admits)
+        make_room_in_queue(model, self._policy, newcomers=leases.waiting + leases.holding + 1)
+
+        ticket = leases.request(request_id, granted=model.admits)
         self._open_leases += 1
         try:
             if refusal := await ticket:
                 raise refusal
-            yield LeasedModel(model, self._policy, self.traffic_bounds, let_go=lambda: leases.give_back(ticket))
+            yield LeasedModel(model, self._policy, self.traffic_bounds, release=lambda: leases.give_back(ticket))
         finally:
             leases.give_back(ticket)
             self._open_leases -= 1
             self._lease_closed.set()
 
     async def id_for(self, name: str | None) -> str:
-        return (await self._roster.for_request(name, "text")).spec.id
+        return (await self._router.for_request(name, "text")).spec.id
 
     async def look_for_models(self) -> None:
-        await self._roster.read_folder()
+        await self._router.read_folder()
 
     async def files_ids(self) -> dict[str, str]:
-        found = {id: await model.source.peek() for id, model in list(self._roster.offered.items())}
-        return {id: located.files_id for id, located in found.items() if located}
+        found = {name: await model.source.peek() for name, model in list(self._router.offered.items())}
+        return {name: located.files_id for name, located in found.items() if located}
+
+    # An operator's actions
 
     async def load(self, name: str) -> str:
-        model = await self._roster.named(name)
+        model = await self._router.named(name)
         await self._until_started()
         if model.source.awaits_download:
             raise _not_downloaded(model.spec.id)
-        ticket = model.leases.request(None, granted=model.snapshot.admits)  # so that it waits as a request would
+        ticket = model.leases.request(None, granted=model.admits)  # so that it waits as a request would
         try:
             if refusal := await ticket:
                 raise refusal
@@ -145,35 +163,31 @@ class Fleet:
         return model.spec.id
 
     async def unload(self, name: str) -> str:
-        model = await self._roster.named(name)
+        model = await self._router.named(name)
         await self._until_started()
-        await model.ask(Evict("unloaded at an operator's request"))
+        await model.ask(Unload("unloaded at an operator's request"))
         return model.spec.id
 
     async def forget(self, name: str | None) -> list[str]:
-        models = [await self._roster.named(name)] if name else self._roster.shown
+        models = [await self._router.named(name)] if name else self._router.shown
         await self._until_started()
         for model in models:
             await model.ask(Forget())
         return [model.spec.id for model in models]
 
     async def change_limits(self, changes: Mapping[str, Amount | None]) -> None:
-        async def change() -> None:
-            async with self._limiting:
-                if (limits := replace(self.limits, **changes)) != self.limits:
-                    await limiting.change_limits(self._roster.shown, self._neighbours, limits)
-
         await self._until_started()
-        await asyncio.shield(change())  # a client that leaves must not leave it half done
+        await asyncio.shield(self._limit_changer.change(changes))  # a client that leaves must not leave it half done
         self._require_running()
 
     @asynccontextmanager
     async def without_worker(self, name: str) -> AsyncIterator[None]:
-        """Kill a model's worker, as a fault would, and hold back its recovery meanwhile."""
-        async with self._neighbours.turn:
-            if pid := self._models[name].snapshot.worker.pid:
+        """For `fitserve check`: kill a model's worker, as a fault would, and hold back its recovery meanwhile."""
+        model = self._models[name]
+        async with self._arbiter.load_lock:
+            if pid := model.snapshot.worker.pid:
                 psutil.Process(pid).kill()
-            await self._neighbours.until(lambda: self._models[name].snapshot.worker.pid != pid)
+            await self._arbiter.until(lambda: model.snapshot.worker.pid != pid)
             yield
 
     def _require_running(self) -> None:
@@ -181,53 +195,56 @@ class Fleet:
             raise UnavailableError("The server is stopping.")
 
     async def _until_started(self) -> None:
-        await self._neighbours.until(lambda: self._neighbours.started or self._draining)
+        await self._arbiter.until(lambda: self._arbiter.started or self._draining)
         self._require_running()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:
             if task.cancelled() or not task.exception():
                 self._tasks.discard(task)
             else:
                 self._broken.set()
 
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(ended)
         if self._stopped:
-            return work.close()
-        self._tasks.add(task := asyncio.create_task(work))
-        return task.add_done_callback(ended)
+            task.cancel()
+        return task
 
-    async def _take_care(self) -> None:
-        await self._load_at_start([model for model in self._models.values() if model.spec.load != "demand"])
-        await self._download([name for name, model in self._models.items() if model.spec.load == "demand"])
-        for name in self._undownloaded():
-            self._models[name].leases.refuse_waiting(_not_downloaded(name))
-        self._neighbours.finish_start()
+    async def _start_models(self) -> None:
+        models = list(self._models.values())
+        await self._load_at_start([model for model in models if model.spec.load != "demand"])
+        await self._download([model for model in models if model.spec.load == "demand"])
+        for model in self._undownloaded():
+            model.leases.refuse_waiting(_not_downloaded(model.spec.id))
+        self._arbiter.finish_start()
         self.started.set()
         await asyncio.gather(self._retry_downloads(), self._watch_for_survivors())
 
     async def _load_at_start(self, models: Sequence[Lifecycle]) -> None:
-        for model in models if len(models) > 1 else ():
-            await model.ask(Size())
-        claims = [claim for model in models if (claim := model.snapshot.claim)]
-        # One that could not be sized is loaded all the same, and so says what is wrong with it.
-        unsized = {model.spec.id: dict[str, int]() for model in models if not model.snapshot.claim}
-        shares = share_out(claims, (claims and claims[-1].room) or {}) | unsized
-        self._neighbours.share_out(shares)
-        for model in (each for each in models if each.spec.id not in shares):
-            LogLines(model.spec.id).on_demand()
-            await model.ask(Evict("it loads on demand"))
-        for model in (each for each in models if each.spec.id in shares):
-            await model.ask(Load(at_start=True))
+        claims: dict[str, Claim | None] = {}
+        for model in models:
+            claims[model.spec.id] = await model.ask(Size()) if len(models) > 1 else None
+        residents = self._arbiter.share_at_start(claims)
+        for model in models:
+            if model.spec.id not in residents:
+                ModelLog(model.spec.id).on_demand()
+                await model.ask(Unload("it loads on demand"))
+        for model in models:
+            if model.spec.id in residents:
+                await model.ask(Load(at_start=True))
 
-    async def _download(self, names: Sequence[str]) -> None:
-        for name in (each for each in names if self._models[each].source.awaits_download):
-            try:
-                await self._models[name].source.locate()
-            except CannotServeError as error:
-                LogLines(name).failed(str(error))
+    async def _download(self, models: Sequence[Lifecycle]) -> None:
+        for model in models:
+            if model.source.awaits_download:
+                try:
+                    await model.source.locate()
+                except CannotServeError as error:
+                    ModelLog(model.spec.id).failed(str(error))
 
-    def _undownloaded(self) -> list[str]:
-        return [name for name, model in self._models.items() if model.source.awaits_download]
+    def _undownloaded(self) -> list[Lifecycle]:
+        return [model for model in self._models.values() if model.source.awaits_download]
 
     async def _retry_downloads(self) -> None:
         while missing := self._undownloaded():
@@ -235,13 +252,18 @@ class Fleet:
             await self._download(missing)
 
     async def _watch_for_survivors(self) -> None:
-        await self._neighbours.until(self._have_all_failed)
+        await self._arbiter.until(self._have_all_failed)
         self.all_failed.set()
 
     def _have_all_failed(self) -> bool:
-        """A server whose models all load on demand goes on, and tries them again."""
-        snapshots = self._neighbours.snapshots
-        return any(map(self._neighbours.is_resident, snapshots)) and all(each.error for each in snapshots.values())
+        """Whether the server should exit. A load on demand that fails never ends it, since a later one may succeed."""
+        snapshots = [model.snapshot for model in self._models.values()]
+        if not all(snapshot.error for snapshot in snapshots):
+            return False
+        if not any(self._arbiter.is_resident(name) for name in self._models):
+            return False
+        last_to_fail = max(snapshots, key=lambda snapshot: snapshot.since)
+        return not last_to_fail.failed_on_demand
 
 
 def _not_downloaded(model: str) -> UnavailableError:

@@ -63,7 +63,7 @@ class Model(Protocol):
 
     @property
     def most_in_worker(self) -> int:
-        """How many answers the worker holds at once, each with its own copy of the request."""
+        """How many of one request's answers the worker holds at once, each with its own copy of the request."""
 
     @property
     def degraded(self) -> bool: ...

@@ -10,7 +10,6 @@ from fitserve.chat import Conversation
 from fitserve.fit.budget import TrafficBounds
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.planner.defaults import longest_context
-from fitserve.planning.session import Connection
 from fitserve.planning.spec import Policy
 from fitserve.protocol import messages as m
 from fitserve.protocol.errors import (
@@ -24,10 +23,10 @@ from fitserve.protocol.errors import (
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.tokens import Part, Prompt, TokenIds
 from fitserve.supervisor.interface import Rendered
-from fitserve.supervisor.lifecycle import Lifecycle
-from fitserve.supervisor.request import Request, room_for_answer
-from fitserve.supervisor.requests import SUBMITTED_FOR_EACH_SLOT
-from fitserve.supervisor.states import LongerPrompt
+from fitserve.supervisor.model.lifecycle import Lifecycle
+from fitserve.supervisor.model.moves import LongerPrompt
+from fitserve.supervisor.model.worker import Connection
+from fitserve.supervisor.requests.answer import Answer, Request, room_for_answer
 from fitserve.worker.intake import calls
 from fitserve.worker.intake.pool import IntakeGoneError
 from fitserve.worker.process import RefusedError, WorkerFailedError
@@ -42,22 +41,26 @@ INTAKE_IS_GONE = Failure(Cause.UNKNOWN, words="the worker can start no more inta
 
 
 class LeasedModel:
-    def __init__(self, model: Lifecycle, policy: Policy, bounds: TrafficBounds, let_go: Callable[[], None]) -> None:
+    """`interface.Model` says what its methods promise."""
+
+    def __init__(self, model: Lifecycle, policy: Policy, bounds: TrafficBounds, release: Callable[[], None]) -> None:
         assert model.snapshot.worker.info, "a lease is granted on a loaded model"
-        self.id, self.info = model.spec.id, model.snapshot.worker.info
-        self._model, self._policy, self._let_go = model, policy, let_go
+        self.id = model.spec.id
+        self.info = model.snapshot.worker.info
+        self._model = model
+        self._policy = policy
         self._bounds = bounds
+        self._release = release
         self._stamps = model.snapshot.worker.stamps
 
     @property
     def context(self) -> int:
         context = self._model.snapshot.context
-        return min(context, self._model.requests.coming_context or context)
+        return min(context, self._model.answers.coming_context or context)
 
     @property
     def most_in_worker(self) -> int:
-        fit = self._model.snapshot.fit
-        return SUBMITTED_FOR_EACH_SLOT * (fit.plan.settings.parallel if fit else 1)
+        return self._model.snapshot.slots
 
     @property
     def degraded(self) -> bool:
@@ -92,46 +95,47 @@ class LeasedModel:
 
     async def start(
         self, request_id: str, choices: Sequence[tuple[Prompt, Sampling]], max_tokens: int | None, key: str = ""
-    ) -> list[Request]:
-        await self._admit([prompt for prompt, _ in choices], room_for_answer(max_tokens))
-        requests = self._model.requests
-        make_room_in_queue(self._model, self._policy, lambda: requests.queued + len(choices))
-        ids = [request_id] if len(choices) == 1 else [f"{request_id}-{index}" for index in range(len(choices))]
-        started = [
-            Request(id, *choice, max_tokens, self.context, self._stamps, requests.changed, self._bounds.unread_tokens)
-            for id, choice in zip(ids, choices, strict=True)
-        ]
-        requests.add(started)
-        self._let_go()  # from here on they hold the model, and only while their readers keep up
-        return started
+    ) -> list[Answer]:
+        await self._require_context([prompt for prompt, _ in choices], room_for_answer(max_tokens))
+        make_room_in_queue(self._model, self._policy, newcomers=len(choices))
+        request = Request(key=key, max_tokens=max_tokens, stamps=self._stamps, most_unread=self._bounds.unread_tokens)
+        in_flight, answers = self._model.answers, []
+        for index, (prompt, sampling) in enumerate(choices):
+            answer_id = request_id if len(choices) == 1 else f"{request_id}-{index}"
+            answers.append(Answer(answer_id, request, prompt, sampling, self.context, in_flight.changed))
+        in_flight.add(answers)
+        self._release()  # from here on the answers hold the model, and only while their readers keep up
+        return answers
 
     async def embed(self, inputs: Sequence[Prompt]) -> list[bytes]:
-        await self._admit(inputs, answer=0)
+        await self._require_context(inputs, answer_tokens=0)
         vectors = []
         for chunk in _chunks(inputs):
-            vectors += (await self._engine(m.Embed(chunk), m.Embedded)).vectors
+            vectors += (await self._call_worker(m.Embed(chunk), m.Embedded)).vectors
         return vectors
 
     @property
     def _longest_prompt(self) -> int:
-        """That the model takes now, or could be refitted for."""
+        """The longest that the model takes now, or could be refitted for."""
         requested = self._model.spec.requested
-        grows = self._policy.grow_context and not requested.names("context") and not self._model.requests.coming_context
-        return longest_context(requested, self.info.shape) if grows else self.context
+        if not self._policy.grow_context or requested.names("context") or self._model.answers.coming_context:
+            return self.context
+        return longest_context(requested, self.info.shape)
 
-    async def _admit(self, prompts: Sequence[Prompt], answer: int) -> None:
+    async def _require_context(self, prompts: Sequence[Prompt], answer_tokens: int) -> None:
+        """Have the model refit if a prompt is too long for it, and refuse the prompt if that does not help."""
         if not all(prompt.ids for prompt in prompts):
             raise BadInputError("The prompt is empty. Send at least one token.")
         longest = max(len(prompt.ids) for prompt in prompts)
-        needed = longest + bool(answer)
+        needed = longest + 1 if answer_tokens else longest
         await self._connection()
         for _ in range(TRIES):  # the worker can die while it plans for this
             if self.context < needed <= self._longest_prompt:
-                await self._model.ask(LongerPrompt(needed, answer))
+                await self._model.ask(LongerPrompt(needed, answer_tokens))
                 await self._connection()
         if needed > self.context:
             raise self._too_long(longest)
-        self._model.requests.note_length(needed)
+        self._model.answers.note_length(needed)
 
     def _too_long(self, tokens: int, is_exact: bool = True) -> ContextExceededError:
         reached = "the prompt has" if is_exact else "the prompt has more than"
@@ -149,12 +153,15 @@ class LeasedModel:
             raise self._too_long(error.count, error.is_exact) from None
 
     async def _with_pictures(self, tokenized: calls.Tokenized, most_tokens: int) -> Prompt:
+        """Join the runs of text with the cells that each picture takes, which only the worker's projector knows."""
         ids, marks = tokenized.runs[0], tokenized.marks
         for data, run in zip(tokenized.pictures, tokenized.runs[1:], strict=True):
             if len(ids) > most_tokens:
                 raise calls.TooManyTokensError(most_tokens)
-            picture = (await self._engine(m.SplitPicture(data), m.Split)).ids
-            marks = [replace(each, length=each.length + len(picture) * (each.length > len(ids))) for each in marks]
+            picture = (await self._call_worker(m.SplitPicture(data), m.Split)).ids
+            marks = [
+                replace(mark, length=mark.length + len(picture)) if mark.length > len(ids) else mark for mark in marks
+            ]
             ids += picture + run
         if len(ids) > most_tokens:
             raise calls.TooManyTokensError(len(ids), is_exact=True)
@@ -175,9 +182,9 @@ class LeasedModel:
                 await worker.fail_unless_dying(INTAKE_IS_GONE)
         raise UnavailableError(f"The worker of {self.id} keeps restarting. Try again shortly.")
 
-    async def _engine(self, call: m.Call, expected: type[R]) -> R:
-        requests, crashes = self._model.requests, 0
-        async with requests.engine_call:
+    async def _call_worker(self, call: m.Call, expected: type[R]) -> R:
+        answers, crashes = self._model.answers, 0
+        async with answers.engine_call:
             while crashes < TRIES:
                 worker, _ = await self._connection()
                 try:
@@ -185,22 +192,21 @@ class LeasedModel:
                 except RefusedError as error:
                     raise BadInputError(str(error)) from error
                 except WorkerFailedError as error:
-                    failure = error.failure
-                    crashes += not (error.outside or failure.out_of_memory or failure.cause is Cause.NONE)
+                    is_blameless = error.outside or error.failure.out_of_memory or error.failure.cause is Cause.NONE
+                    if not is_blameless:
+                        crashes += 1
                 else:
-                    requests.progressed = True
+                    answers.progressed = True
                     return reply
         raise PoisonousRequestError("The engine failed each time it was given this request, so it is refused.")
 
 
-def make_room_in_queue(model: Lifecycle, policy: Policy, wanted: Callable[[], int]) -> None:
-    """Raises `QueueFullError` unless `wanted` requests fit, if need be without those that nobody is reading."""
-    fit = model.snapshot.fit
-    while wanted() > policy.max_queue + (fit.plan.settings.parallel if fit else 1):
-        if not model.requests.drop_stalled_reader():
-            raise QueueFullError(
-                f"{policy.max_queue} requests are already waiting for {model.spec.id}. Try again shortly."
-            )
+def make_room_in_queue(model: Lifecycle, policy: Policy, *, newcomers: int) -> None:
+    """Raises `QueueFullError` unless that many more fit, if need be without the answers that nobody is reading."""
+    while model.answers.queued + newcomers > policy.max_queue + model.snapshot.slots:
+        if not model.answers.drop_stalled_reader():
+            waiting = f"{policy.max_queue} requests are already waiting for {model.spec.id}"
+            raise QueueFullError(f"{waiting}. Try again shortly.")
 
 
 def _chunks(inputs: Sequence[Prompt]) -> Iterator[list[TokenIds]]:

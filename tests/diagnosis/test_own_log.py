@@ -29,7 +29,7 @@ from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
 from fitserve.models.errors import ModelError
 from fitserve.models.gguf import read_header
-from fitserve.supervisor.log_lines import LogLines
+from fitserve.supervisor.record.log import ModelLog
 from fitserve.worker.process import BUILT_ELSEWHERE
 from tests.diagnosis.failure_logs import ABORT, CUDA
 from tests.diagnosis.wrappings import KEEPERS, WRAPPINGS
@@ -38,8 +38,8 @@ SIZE = 11616 * MiB
 BEFORE = Settings(context=92928)
 AFTER = replace(BEFORE, context=60416)
 METER = SimpleNamespace(cost_between=lambda *_: "still 94 tokens a second", cost_of=lambda *_: "")
-MODEL = LogLines("org/my model:Q4_K_M")
-OTHER = LogLines("other")
+MODEL = ModelLog("org/my model:Q4_K_M")
+OTHER = ModelLog("other")
 HUNG = Failure(Cause.UNKNOWN, words="the worker hung")
 NO_CACHE = Failure(Cause.KV_CACHE, "CUDA1", SIZE)
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from fitserve.fit.budget import Corrections, Limits
 from fitserve.fit.memory import Device, Hardware, Host
 from fitserve.fit.settings import RequestedSettings
-from fitserve.fit.sharing import Machine, Neighbour, candidates, choose_victims, sacrifices
+from fitserve.fit.sharing import Machine, Neighbour, choose_victims, eviction_order, sacrifices
 from fitserve.fit.sizes import GiB
 from tests.fit.toy import DENSE
 
@@ -30,7 +30,7 @@ def test_the_victims_are_enough_and_each_is_needed(held, free):
         return sacrifices(plan(machine.budget(gone)), WISH)
 
     machine = machine_with(held, free)
-    order = candidates(machine.neighbours)
+    order = eviction_order(machine.neighbours)
     victims = choose_victims(machine, order, WISH, plan)
     assert losses(victims) <= losses(order)
     assert not any(losses(set(victims) - {each}) <= losses(order) for each in victims)
@@ -43,8 +43,8 @@ def test_the_idle_and_least_recently_used_come_first():
         Neighbour(model="old", evictable=True, idle=True, last_used=2),
         Neighbour(model="must stay", idle=True),
     ]
-    assert candidates(neighbours) == ["old", "recent", "busy"]
-    assert candidates(neighbours, idle_since=5) == ["old"]
+    assert eviction_order(neighbours) == ["old", "recent", "busy"]
+    assert eviction_order(neighbours, idle_since=5) == ["old"]
 
 
 def test_memory_that_a_neighbour_was_given_is_not_withheld():

@@ -5,9 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
-import sys
 from array import array
-from pathlib import Path
 
 import psutil
 import uvloop
@@ -27,8 +25,6 @@ from tests.supervisor.stub_worker import TOKENS
 
 CARD_MIB = 12000  # holds the made-up model once, with 56,064 tokens of context
 DEADLINE_SECONDS = 30
-ROOT = str(Path(__file__).parents[2])
-LAUNCH = f"import sys; sys.path.insert(0, {ROOT!r}); from tests.supervisor.stub_worker import main; main()"
 
 
 def on_a_loop(test):
@@ -62,7 +58,7 @@ def stubs(folder):
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            found += [process] if str(folder) in process.cmdline() else []
+            found += [process] if process.cwd() == str(folder) else []
     return found
 
 
@@ -73,8 +69,8 @@ class Stage:
         self.folder, self._numbers = folder, itertools.count()
         self.set("card", CARD_MIB)
         specs = [self._spec(name, **fields) for name, fields in (models or {"a": {}}).items()]
-        command = sys.executable, "-c", LAUNCH, str(folder)
-        self.fleet = Fleet(specs, Policy(worker_command=command, **policy), Ledger(folder / "state"))
+        self.fleet = Fleet(specs, Policy(worker_command=(str(folder),), **policy), Ledger(folder / "state"))
+        self.arbiter = self.fleet._arbiter
 
     async def __aenter__(self):
         self.fleet.start()
@@ -146,7 +142,7 @@ class Stage:
         return self.status(next(iter(self.states()))).effective
 
     async def reaches(self, state, model="a"):
-        await self.fleet._neighbours.until(lambda: self.life(model).snapshot.state is state)
+        await self.arbiter.until(lambda: self.life(model).snapshot.state is state)
 
     @contextlib.asynccontextmanager
     async def answer(self, prompt=(1,), tokens=5, model="a", **sampling):

@@ -12,6 +12,7 @@ A token is a byte. Each token of an answer is the one before plus the number in 
 """
 
 import contextlib
+import fcntl
 import os
 import select
 import signal
@@ -249,6 +250,14 @@ def send(message):
     sys.stdout.buffer.flush()
 
 
-def main():
+def main(folder, inherited):
+    """`inherited` has the sockets that a started process would find, by their descriptors."""
     die_with_parent()
-    Stub(Path(sys.argv[1])).run()
+    moved = {wanted: fcntl.fcntl(end.fileno(), fcntl.F_DUPFD, max(inherited) + 1) for wanted, end in inherited.items()}
+    for end in inherited.values():
+        end.close()
+    for wanted, descriptor in moved.items():
+        os.dup2(descriptor, wanted)
+        os.close(descriptor)
+    os.chdir(folder)  # by which a test finds its stubs
+    Stub(Path(folder)).run()

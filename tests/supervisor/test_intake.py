@@ -10,7 +10,7 @@ import pytest
 from fitserve.chat import ChatError, Conversation, Message
 from fitserve.protocol.errors import BadInputError, ContextExceededError
 from fitserve.protocol.tokens import Text
-from fitserve.supervisor import roster
+from fitserve.supervisor import routing
 from fitserve.worker.intake import pool
 from tests.supervisor.stage import Stage, on_a_loop, until
 
@@ -25,7 +25,7 @@ def short_lanes(monkeypatch, request):
         lanes.slow = dataclasses.replace(lanes.slow, seconds=last)
         return lanes
 
-    monkeypatch.setattr(roster, "Lanes", short)
+    monkeypatch.setattr(routing, "Lanes", short)
 
 
 async def tokenize(stage, text):

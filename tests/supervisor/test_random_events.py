@@ -88,7 +88,7 @@ async def test_every_request_ends_once_no_process_is_left_and_the_first_plan_ret
         for model in names:
             stage.signal(signal.SIGCONT, model)
         await until(lambda: not any(each.requests_running or each.requests_waiting for each in stage.fleet.status()))
-        assert not any(stage.life(model).requests.queued for model in names)
+        assert not any(stage.life(model).answers.queued for model in names)
         if most := stage.fleet.limits.max_vram:
             await until(lambda: stage.held_mib() * 2**20 <= most.bytes)
         await stage.limit(max_vram=None, max_ram=None, margin=None)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from fitserve.protocol.errors import ContextExceededError, QueueFullError, UnavailableError
-from fitserve.supervisor import requests
+from fitserve.supervisor.requests import in_flight
 from fitserve.supervisor.states import State
 from tests.supervisor.stage import Stage, expected, on_a_loop, read_all, until
 
@@ -110,7 +110,7 @@ async def test_a_comeback_that_fails_goes_back_and_waits_longer_even_after_a_res
         assert stage.status().effective == worked
     async with Stage(tmp_path, comeback=False) as stage:
         await stage.ready()
-        assert stage.life().snapshot.fit.learned.retrials.tries >= 1
+        assert stage.life().snapshot.load.learned.retrials.tries >= 1
 
 
 @on_a_loop
@@ -206,7 +206,7 @@ async def test_a_stalled_reader_gives_up_its_place_in_a_full_queue(tmp_path, mon
         await until(lambda: stalled.parked)
         with pytest.raises(QueueFullError):
             await stage.ask()
-        monkeypatch.setattr(requests, "STALLED_READER_SECONDS", 0)
+        monkeypatch.setattr(in_flight, "STALLED_READER_SECONDS", 0)
         await stage.ask()
         with pytest.raises(UnavailableError, match="not being read"):
             await stalled.read()

@@ -170,7 +170,7 @@ async def test_lessons_outlast_a_limit_and_go_when_they_are_forgotten(tmp_path):
         stage.set("hidden", 0)
         assert await stage.fleet.forget(None) == ["a"]
         assert stage.status().effective.context > taught.context and not stage.status().degraded
-        assert stage.life().snapshot.fit.learned == LearnedLimits()
+        assert stage.life().snapshot.load.learned == LearnedLimits()
         assert [each.attempt.outcome for each in Ledger(tmp_path / "state").history()] == ["loaded"]
 
 
@@ -198,15 +198,15 @@ async def test_a_limit_waits_for_an_answer_that_it_would_cut_and_newcomers_must_
     async with Stage(tmp_path, {"a": {"gpu_layers": -1, "pin": ("gpu_layers",)}}) as stage:
         first = (await stage.ready()).context
         long_prompt = [1] * (first - 6000)
-        async with stage.answer(long_prompt, 5000) as answer:  # which stays unread, and so cannot end
+        async with stage.answer(long_prompt, 400, logprobs=20) as answer:  # which stays unread, and so cannot end
             limit = asyncio.create_task(stage.limit(max_vram="6GiB"))
-            coming = await until(lambda: stage.life().requests.coming_context)
+            coming = await until(lambda: stage.life().answers.coming_context)
             await stage.ask()
             with pytest.raises(ContextExceededError):
                 await stage.ask([1] * coming)
             assert (limit.done(), stage.status().effective.context) == (False, first)
             assert stage.status().requested.context == first and "limits wait" in stage.status().warnings[0]
-            assert await read_all(answer) == expected(long_prompt, 5000)
+            assert await read_all(answer) == expected(long_prompt, 400)
         await limit
         assert not stage.status().warnings
         with pytest.raises(ContextExceededError, match="to stay within max_vram"):

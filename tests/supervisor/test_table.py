@@ -1,97 +1,176 @@
-"""Every cell of the table of moves, walked with a real process."""
+"""Every move of a model's life cycle, walked with a real process."""
 
 import asyncio
 import signal
+from types import SimpleNamespace
 
 import pytest
 
 from fitserve.fit.budget import Limits
 from fitserve.fit.sizes import Amount
-from fitserve.supervisor import states as s
-from fitserve.supervisor.report import NAMES
-from fitserve.supervisor.states import MOVES, IllegalMoveError, State
+from fitserve.supervisor.model import moves
+from fitserve.supervisor.states import State
 from tests.supervisor.stage import Stage, on_a_loop, until
 
 LONG = 70_000  # tokens: more than the first plan holds
 
+# For each state: what /status calls it, and where each event leads. `Stop` leads from all of them to STOPPED.
+EXPECTED = {
+    "UNLOADED": (
+        "unloaded",
+        "Load>LOADING Size>SIZING TryLimits>SIZING Unload>UNLOADED LimitsChanged>UNLOADED Forget>UNLOADED",
+    ),
+    "SIZING": ("unloaded", "Load>LOADING Released>UNLOADED Unload>UNLOADED"),
+    "LOADING": ("loading", "Loaded>READY NeedsRoom>WAITING GaveUp>FAILED"),
+    "WAITING": (
+        "loading",
+        "RoomMade>LOADING Abandoned>UNLOADED Unload>UNLOADED LimitsChanged>UNLOADED Forget>UNLOADED TryLimits>SIZING",
+    ),
+    "READY": (
+        "ready",
+        "Crashed>RECOVERING Unload>DRAINING UnloadDue>DRAINING LongerPrompt>PLANNING ReviewDue>PLANNING "
+        "TryLimits>PLANNING LimitsChanged>PLANNING Forget>PLANNING",
+    ),
+    "PLANNING": (
+        "ready",
+        "PlanFound>REFITTING NoBetterPlan>READY NeedsRoom>READY Unload>DRAINING RefitFailed>RECOVERING",
+    ),
+    "REFITTING": ("refitting", "Loaded>READY RefitFailed>RECOVERING"),
+    "RECOVERING": ("recovering", "Loaded>READY GaveUp>FAILED"),
+    "DRAINING": (
+        "unloading",
+        "Drained>UNLOADING EvictionWithdrawn>READY Crashed>RECOVERING Unload>DRAINING LongerPrompt>PLANNING "
+        "TryLimits>PLANNING LimitsChanged>PLANNING Forget>PLANNING",
+    ),
+    "UNLOADING": ("unloading", "Released>UNLOADED"),
+    "FAILED": (
+        "failed",
+        "Load>LOADING LongerPrompt>FAILED Unload>FAILED TryLimits>FAILED LimitsChanged>FAILED Forget>FAILED",
+    ),
+}
+CELLS = [
+    (state, *cell.split(">")) for state, (_, cells) in EXPECTED.items() for cell in [*cells.split(), "Stop>STOPPED"]
+]
 
-def post(stage, event):
-    return asyncio.create_task(stage.life().ask(event))
+
+def post(stage, event, model="a"):
+    return asyncio.create_task(stage.life(model).ask(event))
 
 
 async def reach(stage, state, event):
     """Bring the model to this state, where a gate or a lease holds it."""
     await stage.fleet.started.wait()
-    if state is State.STANDBY:
-        if event is s.Released:
+    if "b" in stage.states():  # which is in the way
+        await stage.fleet.load("b")
+    if state not in ("UNLOADED", "SIZING", "LOADING", "WAITING", "FAILED"):
+        await stage.fleet.load("a")
+
+    match state, event:
+        case "SIZING", "Released":
             stage.arm("plan", "wait")
-        post(stage, s.TryLimits(Limits()) if event is s.Released else s.Size())
-    elif state in (State.LOADING, State.FAILED):
-        stage.arm("load", "wait" if state is State.LOADING else "not_memory")
-        post(stage, s.Load())
-    elif state is not State.UNLOADED:
-        await post(stage, s.Load())
-    if state is State.PLANNING and event is s.Evict:
-        stage.arm("plan", "wait")
-        stage.fleet._neighbours.limits = Limits(max_ram=Amount(1), max_vram=Amount(1))
-        post(stage, s.LimitsChanged())
-    elif state in (State.PLANNING, State.REFITTING):
-        stage.arm("plan" if state is State.PLANNING else "load", "wait")
-        post(stage, s.LongerPrompt(LONG, 1))
-    elif state is State.RECOVERING:
-        stage.arm("load", "wait")
-        stage.signal(signal.SIGKILL)
-    elif state in (State.DRAINING, State.UNLOADING):
-        stage.ticket = stage.life().leases.request(granted=True) if state is State.DRAINING else None
-        post(stage, s.Evict("for the test"))
-    await stage.reaches(state)
+            post(stage, moves.TryLimits(Limits()))
+        case "SIZING", _:
+            post(stage, moves.Size())
+        case "LOADING", _:
+            stage.arm("plan" if event != "NeedsRoom" else "victims", "wait")
+            post(stage, moves.Load())
+        case "WAITING", _:
+            stage.lease_on_b = stage.life("b").leases.request(granted=True)
+            stage.lease = stage.life().leases.request(granted=False)
+        case "FAILED", _:
+            stage.arm("load", "not_memory")
+            post(stage, moves.Load())
+        case "PLANNING", "Unload":  # it plans for limits that it cannot meet
+            stage.arm("plan", "wait")
+            stage.arbiter.limits = Limits(max_ram=Amount(1), max_vram=Amount(1))
+            post(stage, moves.LimitsChanged())
+        case "PLANNING" | "REFITTING", _:
+            stage.arm("load" if state == "REFITTING" else "victims" if event == "NeedsRoom" else "plan", "wait")
+            post(stage, moves.LongerPrompt(LONG, 1))
+        case "RECOVERING", _:
+            stage.arm("load", "wait")
+            stage.signal(signal.SIGKILL)
+        case "DRAINING", _:
+            stage.lease = stage.life().leases.request(granted=True)
+            stage.arbiter.evict(["a"], claimant="another")
+        case "UNLOADING", _:
+            post(stage, moves.Unload("for the test"))
+    await stage.reaches(State[state])
 
 
 async def cause(stage, state, event):
     match event:
-        case s.Size | s.Load | s.LimitsChanged | s.Forget:
-            post(stage, event())
-        case s.TryLimits:
-            post(stage, s.TryLimits(Limits()))
-        case s.Evict if state is State.PLANNING:  # it is held there as it plans for limits that it cannot meet
-            pass
-        case s.Evict:
-            post(stage, s.Evict("for the test"))
-        case s.LongerPrompt:
-            post(stage, s.LongerPrompt(LONG, 1))
-        case s.Crashed:
+        case "Size" | "Load" | "LimitsChanged" | "Forget":
+            post(stage, getattr(moves, event)())
+        case "TryLimits":
+            post(stage, moves.TryLimits(Limits()))
+        case "Unload" if state != "PLANNING":
+            post(stage, moves.Unload("for the test"))
+        case "UnloadDue":
+            stage.arbiter.evict(["a"], claimant="another")
+        case "EvictionWithdrawn":
+            stage.arbiter.end_evictions("another")
+        case "LongerPrompt":
+            post(stage, moves.LongerPrompt(LONG, 1))
+        case "Crashed":
             stage.signal(signal.SIGKILL)
-        case s.Drained:
-            stage.life().leases.give_back(stage.ticket)
-        case s.NoBetterPlan:
+        case "Drained" | "Abandoned":
+            stage.life().leases.give_back(stage.lease)
+        case "RoomMade":
+            stage.life("b").leases.give_back(stage.lease_on_b)
+        case "NoBetterPlan":
             stage.set("tenant", 12000)
             stage.arm("load", "wait")
-        case s.GaveUp | s.RefitFailed:
-            stage.arm("plan" if state is State.PLANNING else "load", "not_memory")
-        case s.Stop:
+        case "GaveUp" | "RefitFailed":
+            stage.arm("plan" if state == "PLANNING" else "load", "not_memory")
+        case "Stop":
             await stage.fleet.stop()
     stage.open_gate()
 
 
-@pytest.mark.parametrize(("state", "event"), MOVES, ids=[f"{state.name}-{event.__name__}" for state, event in MOVES])
+def models_for(state, event):
+    a = {"load": "demand"}
+    if event == "NoBetterPlan":
+        return {"a": a | {"pin": ("gpu_layers", "kv_type")}}
+    if event == "ReviewDue":
+        return {"a": a | {"context": 131072}}  # which does not fit, so the model is degraded
+    if (state, event) == ("PLANNING", "NeedsRoom"):
+        return {"a": a, "b": a | {"context": 4096}}
+    if state == "WAITING" or event == "NeedsRoom":
+        return {"a": a, "b": a}
+    return {"a": a}
+
+
+@pytest.mark.parametrize(("state", "event", "then"), CELLS)
 @on_a_loop
-async def test_cell(tmp_path, monkeypatch, state, event):
-    moves, move = [], s.move
-    monkeypatch.setattr(s, "move", lambda *cell: moves.append((cell[0], type(cell[1]), move(*cell))) or moves[-1][2])
-    requested = {"pin": ("gpu_layers", "kv_type")} if event is s.NoBetterPlan else {}
-    requested |= {"context": 131072} if event is s.ReviewDue else {}  # which does not fit, so the model is degraded
-    async with Stage(tmp_path, {"a": {"load": "demand", **requested}}, comeback_seconds=0.01) as stage:
+async def test_cell(tmp_path, monkeypatch, state, event, then):
+    made, move = [], moves.move
+
+    def recorded(before, event):
+        after = move(before, event)
+        if asyncio.current_task().get_coro().cr_frame.f_locals.get("self") is stage.life():
+            made.append((before.name, type(event).__name__, after.name))
+        return after
+
+    monkeypatch.setattr(moves, "move", recorded)
+    stage = Stage(tmp_path, models_for(state, event), comeback=event == "ReviewDue", comeback_seconds=0.01)
+    if (state, event) == ("PLANNING", "NeedsRoom"):
+        stage.set("card", 16000)
+    stage.arbiter.add(SimpleNamespace(id="another", load="demand"), wake=lambda: None)  # a model to make room for
+    async with stage:
         await reach(stage, state, event)
-        assert stage.status().state == NAMES[state]
+        assert stage.status().state == EXPECTED[state][0]
         await cause(stage, state, event)
-        await until(lambda: (state, event, MOVES[state, event]) in moves)
+        await until(lambda: any(move[:2] == (state, event) for move in made))
+        assert (state, event, then) in made
+
+
+def test_the_table_has_no_other_moves():
+    in_table = {(state.name, event.__name__) for state, row in moves.MOVES.items() for event in row}
+    assert in_table == {(state, event) for state, event, _ in CELLS if event != "Stop"}
+    assert {then for _, _, then in CELLS} == {state.name for state in State}
 
 
 def test_a_move_that_is_not_in_the_table_raises():
-    with pytest.raises(IllegalMoveError, match="UNLOADED cannot take Loaded"):
-        s.move(State.UNLOADED, s.Loaded())
-
-
-def test_every_state_can_be_reached_left_and_named():
-    assert set(MOVES.values()) == NAMES.keys() == set(State)
-    assert {state for state, _ in MOVES} == set(State) - {State.STOPPED}
+    with pytest.raises(moves.IllegalMoveError, match="UNLOADED cannot take Loaded"):
+        moves.move(State.UNLOADED, moves.Loaded())

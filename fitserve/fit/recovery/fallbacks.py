@@ -11,7 +11,7 @@ from fitserve.fit.planner.reasons import differences
 from fitserve.fit.settings import REPORTED, RequestedSettings, Settings, is_lower
 
 
-def requested_settings(first: Plan, requested: RequestedSettings) -> Settings:
+def reference_settings(first: Plan, requested: RequestedSettings) -> Settings:
     """Named settings as named, and automatic ones as they are planned where nothing has failed."""
     return replace(first.settings, **{name: getattr(first.wanted, name) for name in REPORTED if requested.names(name)})
 

@@ -1,4 +1,4 @@
-"""What comes after a failure: the same settings, a new plan under new lessons, or giving up."""
+"""The rules of the load loop: whether a failure is worth another attempt, and what it teaches."""
 
 import re
 from collections.abc import Sequence
@@ -16,53 +16,57 @@ MOST_ATTEMPTS_BY_CHOICE = 4  # settings that work are waiting
 MOST_FAILURES_WHILE_PLANNING = 4
 MOST_CRASHES_IN_A_ROW = 8
 KILLS_THAT_MEAN_MEMORY = 3  # in a row while loading: some killers, such as earlyoom, leave no other trace
+FIRST_PAUSE = 0.1
 LONGEST_PAUSE = 5.0
 
 
 class Setback(NamedTuple):
+    """One failed attempt of a load."""
+
     failure: Failure
     outside: bool = False  # killed or frozen, so neither the settings nor a request is at fault
-    loading: bool = True  # or else while planning
+    loading: bool = True  # or else it failed while planning
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether another attempt could end differently."""
+        return self.outside or bool(self.failure.cause.row.remedies)
 
 
-class Retry(NamedTuple):
-    pause: float
-    learn_from: Failure | None = None  # without one, the same is tried again
+def why_hopeless(setback: Setback) -> str:
+    words = in_words(setback.failure)
+    return f"cannot be loaded: {words}" if setback.loading else words
 
 
-class GiveUp(NamedTuple):
-    reason: str
+def keeps_failing_to_plan(setbacks: Sequence[Setback]) -> bool:
+    latest = setbacks[-MOST_FAILURES_WHILE_PLANNING:]
+    return len(latest) == MOST_FAILURES_WHILE_PLANNING and not any(setback.loading for setback in latest)
 
 
-def after_setbacks(history: Sequence[Setback], *, by_choice: bool) -> Retry | GiveUp:
-    """The next move of a load, given all its setbacks so far."""
-    failure, outside, loading = history[-1]
-    if not outside and not failure.cause.row.remedies:
-        return GiveUp(f"cannot be loaded: {in_words(failure)}" if loading else in_words(failure))
-    if _ends_with(history, MOST_FAILURES_WHILE_PLANNING, loading=False):
-        return GiveUp(in_words(failure))
-    if len(history) >= (MOST_ATTEMPTS_BY_CHOICE if by_choice else MOST_ATTEMPTS):
-        return GiveUp(f"gave up after {len(history)} attempts: {in_words(failure)}")
-    if _ends_with(history, KILLS_THAT_MEAN_MEMORY, loading=True, outside=True):
-        return Retry(0, Failure(Cause.OOM_KILLED, HOST, words="the worker keeps dying while loading"))
-    teaches = loading and not outside
-    # After a lack of memory the next plan differs, so there is nothing to wait for.
-    pause = 0 if teaches and failure.out_of_memory else min(LONGEST_PAUSE, 0.1 * 2 ** (len(history) - 1))
-    return Retry(pause, failure if teaches else None)
+def failure_to_learn_from(setbacks: Sequence[Setback]) -> Failure | None:
+    """None if the settings were not at fault for the latest setback, so that the same are tried again."""
+    kills = [setback for setback in setbacks[-KILLS_THAT_MEAN_MEMORY:] if setback.loading and setback.outside]
+    if len(kills) == KILLS_THAT_MEAN_MEMORY:
+        return Failure(Cause.OOM_KILLED, HOST, words="the worker keeps dying while loading")
+    latest = setbacks[-1]
+    return latest.failure if latest.loading and not latest.outside else None
 
 
-def after_crash(crash: Setback, *, in_a_row: int, held_requests: bool) -> Retry | GiveUp:
-    """The next move when a worker fails in service. `in_a_row` counts this crash and those since any progress."""
-    if in_a_row > MOST_CRASHES_IN_A_ROW:
-        return GiveUp(f"the worker keeps failing: {in_words(crash.failure)}")
-    # These settings passed their proof, so a crash that a request may have caused says nothing about them.
-    teaches = not crash.outside and not (held_requests and crash.failure.can_blame(Blame.REQUEST))
-    return Retry(min(LONGEST_PAUSE, 0.1 * (2 ** (in_a_row - 1) - 1)), crash.failure if teaches else None)
+def next_plan_is_smaller(setbacks: Sequence[Setback]) -> bool:
+    """After a lack of memory it is, so there is nothing to wait for."""
+    failure = failure_to_learn_from(setbacks)
+    return failure is not None and failure.out_of_memory
 
 
-def _ends_with(history: Sequence[Setback], count: int, **traits: bool) -> bool:
-    alike = [all(getattr(each, name) == value for name, value in traits.items()) for each in history[-count:]]
-    return sum(alike) == count
+def crash_blames_settings(failure: Failure, *, outside: bool, held_requests: bool) -> bool:
+    """The settings have passed their proof, so a crash that a request may have caused says nothing about them."""
+    request_may_be_at_fault = held_requests and failure.can_blame(Blame.REQUEST)
+    return not outside and not request_may_be_at_fault
+
+
+def pause_after_crash(crashes_in_a_row: int) -> float:
+    """No pause after the first crash, and then about twice as long each time."""
+    return min(LONGEST_PAUSE, FIRST_PAUSE * (2.0 ** (crashes_in_a_row - 1) - 1))
 
 
 def learn(
@@ -100,11 +104,13 @@ def devices_at_fault(failure: Failure, attempt: Attempt, hardware: Hardware) -> 
         return [HOST]
     if named in used:
         return [named]
+
     devices = [device for device in hardware.devices if device.name in used]
     if at_endpoint := [device.name for device in devices if device.endpoint and device.endpoint in named]:
         return at_endpoint
-    index = re.search(r"\d+$", named)
-    if index and (numbered := [d.name for d in devices if not d.endpoint and re.search(rf"\D{index[0]}$", d.name)]):
-        return numbered[:1]
+    if number := re.search(r"\d+$", named):  # some messages give only the device's number
+        for device in devices:
+            if not device.endpoint and re.search(rf"\D{number[0]}$", device.name):
+                return [device.name]
     short = [name for name in used if hardware.available_on(name) < usage_on(attempt.predicted, name).total]
     return short or list(used)

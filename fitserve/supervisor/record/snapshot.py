@@ -1,42 +1,28 @@
 """All that is known of one model at one moment. Only its own task makes a new one, and everyone else reads them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from fitserve.fit.attempt import Attempt, Fallback, Regression
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Cause
 from fitserve.fit.learned_limits import LearnedLimits
-from fitserve.fit.memory import Hardware, Memory
+from fitserve.fit.memory import Memory
 from fitserve.fit.plan import Plan
 from fitserve.fit.planner.speed import Speed
 from fitserve.fit.settings import Settings
-from fitserve.fit.sharing import Claim
-from fitserve.protocol.messages import ModelInfo, Stamp
+from fitserve.planning.surveyor import WorkerFacts
 from fitserve.protocol.status import Happening
+from fitserve.supervisor.ledger import Scope
 from fitserve.supervisor.states import LOADED, State
 
 
-class WorkerFacts(Struct, frozen=True, kw_only=True):
-    """What the latest worker found."""
-
-    pid: int | None = None  # while it lives
-    engine: str = ""
-    info: ModelInfo | None = None
-    fingerprint: str = ""
-    stamps: dict[str, Stamp | None] = {}  # of the files that it opened
-    warnings: tuple[str, ...] = ()  # about the engine and the GPUs that it cannot use
-    hardware: Hardware | None = None
-    read_at: dict[str, float] = {}  # when each device last said what is free, on the monotonic clock
-    ours_when_surveyed: dict[str, int] = {}  # what all of this server's models held then
-
-
-class Fit(Struct, frozen=True, kw_only=True):
+class LastLoad(Struct, frozen=True, kw_only=True):
     """The latest successful load, which is what a failed refit goes back to."""
 
     plan: Plan
+    scope: Scope  # under which the ledger has it
     actual: Memory
     learned: LearnedLimits
     fallbacks: tuple[Fallback, ...]  # those that failures caused and nothing has undone
@@ -48,6 +34,8 @@ class Fit(Struct, frozen=True, kw_only=True):
 
 
 class Totals(Struct, frozen=True, kw_only=True):
+    """Counts since the server started."""
+
     loads: Mapping[str, int] = field(default_factory=lambda: {"loaded": 0, "failed": 0})
     load_seconds: tuple[float, ...] = ()
     fallbacks: Mapping[tuple[Cause, str], int] = {}
@@ -56,28 +44,18 @@ class Totals(Struct, frozen=True, kw_only=True):
     worker_restarts: int = 0
     evictions: int = 0
 
-    def plus(self, total: str, keys: Iterable[object] | None = None) -> "Totals":
-        """One more in that total, or under each of its keys."""
-        if keys is None:
-            return replace(self, **{total: getattr(self, total) + 1})
-        counts = dict(getattr(self, total))
-        for key in keys:
-            counts[key] = counts.get(key, 0) + 1
-        return replace(self, **{total: counts})
-
 
 class Snapshot(Struct, frozen=True, kw_only=True):
     state: State = State.UNLOADED
     since: float = 0.0  # like `last_used`, on the monotonic clock
     error: str | None = None  # why it has failed
+    failed_on_demand: bool = False  # in a load for a request or an operator
     withheld_at_failure: dict[str, int] = {}
-    admits: bool = False  # whether a new request may use it at once
     in_use: bool = False
     last_used: float = 0.0
     worker: WorkerFacts = field(default_factory=WorkerFacts)
-    claim: Claim | None = None
-    requested: Settings | None = None  # named settings as named, automatic ones as first planned
-    fit: Fit | None = None
+    reference: Settings | None = None  # named settings as named, automatic ones as first planned
+    load: LastLoad | None = None
     attempts: tuple[Attempt, ...] = ()
     happenings: tuple[Happening, ...] = ()
     regressions: tuple[Regression, ...] = ()
@@ -85,37 +63,42 @@ class Snapshot(Struct, frozen=True, kw_only=True):
 
     @property
     def context(self) -> int:
-        return self.fit.plan.settings.context if self.fit else 0
+        return self.load.plan.settings.context if self.load else 0
+
+    @property
+    def slots(self) -> int:
+        return self.load.plan.settings.parallel if self.load else 1
 
     @property
     def memory(self) -> Memory:
-        return self.fit.actual if self.fit and self.state in LOADED else ()
+        return self.load.actual if self.load and self.state in LOADED else ()
 
     @property
     def withheld(self) -> dict[str, int]:
         """What each device reports as free but refused, where that explains the model's settings or its failure."""
-        if self.fit and self.state in LOADED:
-            return self.fit.learned.corrections.withheld
+        if self.load and self.state in LOADED:
+            return self.load.learned.corrections.withheld
         return self.withheld_at_failure if self.state is State.FAILED else {}
 
     @property
     def degraded(self) -> bool:
-        return self.fit is not None and self.fit.degraded and self.state in LOADED
+        return self.load is not None and self.load.degraded and self.state in LOADED
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return self.worker.warnings + (self.fit.warnings if self.fit and self.state in LOADED else ())
+        return self.worker.warnings + (self.load.warnings if self.load and self.state in LOADED else ())
 
     @property
     def why_context_is_short(self) -> str:
         """A sentence to add to a refusal, or nothing."""
-        if not self.fit or not self.requested:
+        if not self.load or not self.reference:
             return ""
-        plan, causes = self.fit.plan, [each.cause for each in self.fit.fallbacks if each.setting == "context"]
+        plan = self.load.plan
+        causes = [fallback.cause for fallback in self.load.fallbacks if fallback.setting == "context"]
         limit = plan.budget.binding_limit(plan.settings.devices)
         if limit and not causes and plan.wanted.context > self.context:
             return f" The context was lowered from {plan.wanted.context} tokens to stay within {limit}."
-        if self.requested.context <= self.context:
+        if self.reference.context <= self.context:
             return ""
         why = f"after a failure ({causes[-1]})" if causes else "to fit"
-        return f" A fallback lowered the context from {self.requested.context} tokens {why}."
+        return f" A fallback lowered the context from {self.reference.context} tokens {why}."

@@ -17,7 +17,7 @@ from fitserve.protocol.status import Happening
 logger = logging.getLogger("fitserve")
 
 
-class LogLines:
+class ModelLog:
     def __init__(self, model: str) -> None:
         self._model = model
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from array import array
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 from fitserve.protocol import messages as m
@@ -26,45 +27,56 @@ def room_for_answer(max_tokens: int | None) -> int:
     return max_tokens if max_tokens and max_tokens <= LONGEST_MEANT_ANSWER else ROOM_FOR_AN_OPEN_ANSWER
 
 
+@dataclass(eq=False, kw_only=True)
 class Request:
+    """What the choices of one HTTP request have in common."""
+
+    key: str  # tells the API keys apart
+    max_tokens: int | None
+    stamps: Stamps  # of the files whose tokens its prompts are
+    most_unread: int  # with more tokens and alternatives than this waiting for its reader, an answer gives up its slot
+    last_turn: int = 0
+
+
+class Answer:
     def __init__(
         self,
         id: str,
+        request: Request,
         prompt: Prompt,
         sampling: Sampling,
-        max_tokens: int | None,
         context: int,
-        stamps: Stamps,
-        on_change: Callable[["Request"], None],
-        most_unread: int,
+        on_change: Callable[["Answer"], None],
     ) -> None:
-        """`on_change` is called when it ends, and when its reader has caught up.
-
-        With `most_unread` tokens and alternatives waiting for its reader, it gives up its slot.
-        """
-        self._most_unread = most_unread
-        self.id, self.prompt, self.sampling, self._on_change = id, prompt, sampling, on_change
-        self.stamps = stamps  # of the files whose tokens these are
-        self.max_tokens = min(max_tokens or context, context - len(prompt.ids))
+        """`on_change` is called when it ends, and when its reader has caught up."""
+        self.id = id
+        self.request = request
+        self.prompt = prompt
+        self.sampling = sampling
+        self.max_tokens = min(request.max_tokens or context, context - len(prompt.ids))
         # A limit that the context held when the request came is still held after a crash.
-        self._room = self.max_tokens if self.max_tokens == max_tokens else room_for_answer(max_tokens)
-        self.answer = array("i")
-        self.mu: float | None = None
+        is_held = self.max_tokens == request.max_tokens
+        self._room = self.max_tokens if is_held else room_for_answer(request.max_tokens)
+
+        self.ids = array("i")  # generated so far
+        self.mu: float | None = None  # Mirostat's state
         self.cached_tokens = self.prompt_read = 0
         self.queue_seconds: float | None = None
         self.number: int | None = None  # under which the worker knows it, if it does
-        self.interrupted = False
+        self.interrupted = False  # by a crash or a refit, and not carried on yet
         self.crashes = self.crashes_alone = 0  # since it last got further
         self.unread_since: float | None = None
+
+        self._on_change = on_change
         self._furthest = 0
         self._unread: list[Token] = []
         self._ending: Ending | None = None
         self._news = asyncio.Event()
-        self._created = self._first_token = time.monotonic()
+        self._created_at = self._first_token_at = time.monotonic()
 
     @property
     def length(self) -> int:
-        return len(self.prompt.ids) + len(self.answer)
+        return len(self.prompt.ids) + len(self.ids)
 
     @property
     def ended(self) -> bool:
@@ -72,23 +84,22 @@ class Request:
 
     @property
     def parked(self) -> bool:
-        return len(self._unread) * (1 + (self.sampling.logprobs or 0)) > self._most_unread
+        """Whether its reader is too far behind for it to hold a slot."""
+        return len(self._unread) * (1 + (self.sampling.logprobs or 0)) > self.request.most_unread
 
     @property
     def finish(self) -> Literal["stop", "length"] | None:
         return None if self._unread or isinstance(self._ending, ServeError) else self._ending
 
     @property
-    def floors(self) -> tuple[int, int]:
-        """The contexts that would let it finish, and at least go on."""
-        left = self.max_tokens - len(self.answer)
-        return self.length + min(left, self._room), self.length + min(left, ROOM_TO_GO_ON)
+    def required_contexts(self) -> tuple[int, int]:
+        """The context that would let it finish, and the one that would at least let it go on."""
+        return self._context_with(self._room), self._context_with(ROOM_TO_GO_ON)
 
     @property
     def needed_context(self) -> int:
         """Below this, a refit by choice could cut it short."""
-        left = self.max_tokens - len(self.answer)
-        return self.length + min(left, max(self._room, ROOM_KEPT_BY_CHOICE))
+        return self._context_with(max(self._room, ROOM_KEPT_BY_CHOICE))
 
     async def read(self) -> list[Token]:
         while not self._unread and self._ending is None:
@@ -96,7 +107,9 @@ class Request:
             await self._news.wait()
         if not self._unread and isinstance(self._ending, ServeError):
             raise self._ending
-        was_parked, tokens, self._unread, self.unread_since = self.parked, self._unread, [], None
+        was_parked = self.parked
+        tokens, self._unread = self._unread, []
+        self.unread_since = None
         if was_parked or self.ended:
             self._on_change(self)
         return tokens
@@ -106,7 +119,9 @@ class Request:
 
     def abandon(self, ending: Ending) -> None:
         """End it, and drop what its reader has not taken."""
-        self._ending, self._unread, self.unread_since = ending, [], None
+        self._ending = ending
+        self._unread = []
+        self.unread_since = None
         self._news.set()
         self._on_change(self)
 
@@ -117,33 +132,44 @@ class Request:
             self._on_change(self)
 
     def advance(self, progress: m.Progress) -> bool:
-        """Returns whether it got further than ever, which reading its prompt again after a crash does not."""
+        """Take the worker's report. Returns whether it got further than ever, which a repeated prefill does not."""
         if self.queue_seconds is None:
             self.cached_tokens = progress.cached
-            self.queue_seconds = time.monotonic() - self._created
+            self.queue_seconds = time.monotonic() - self._created_at
         self.prompt_read = min(progress.read, len(self.prompt.ids))
         if progress.tokens:
-            if not self.answer:
-                self._first_token = time.monotonic()
-            self.answer.extend([token.id for token in progress.tokens])
+            if not self.ids:
+                self._first_token_at = time.monotonic()
+            self.ids.extend([token.id for token in progress.tokens])
             self.mu = progress.tokens[-1].mu
             self._unread += progress.tokens
             self.unread_since = self.unread_since or time.monotonic()
             self._news.set()
-        further = bool(progress.tokens) or progress.read > self._furthest
+        got_further = bool(progress.tokens) or progress.read > self._furthest
         self._furthest = max(self._furthest, progress.read)
-        return further
+        return got_further
 
     def status(self, *, running: bool, loaded: bool) -> RequestStatus:
+        state: Literal["waiting", "reading", "writing"] = "waiting"
+        waits_for: Literal["slot", "load", "replay"] | None = None
+        if running:
+            is_decoding = bool(self.ids) and self.prompt_read == len(self.prompt.ids)
+            state = "writing" if is_decoding else "reading"
+        elif self.interrupted:
+            waits_for = "replay"
+        else:
+            waits_for = "slot" if loaded else "load"
         now = time.monotonic()
-        writing = self.answer and self.prompt_read == len(self.prompt.ids)
         return RequestStatus(
             id=self.id,
-            state="waiting" if not running else "writing" if writing else "reading",
+            state=state,
             prompt_tokens=len(self.prompt.ids),
             prompt_read=self.prompt_read,
-            answer_tokens=len(self.answer),
-            tokens_per_second=max(0, len(self.answer) - 1) / max(now - self._first_token, 0.05),
-            seconds=now - self._created,
-            waits_for=None if running else "replay" if self.interrupted else "slot" if loaded else "load",
+            answer_tokens=len(self.ids),
+            tokens_per_second=max(0, len(self.ids) - 1) / max(now - self._first_token_at, 0.05),
+            seconds=now - self._created_at,
+            waits_for=waits_for,
         )
+
+    def _context_with(self, more_tokens: int) -> int:
+        return self.length + min(more_tokens, self.max_tokens - len(self.ids))

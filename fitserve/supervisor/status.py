@@ -13,18 +13,11 @@ from fitserve.fit.plan import Plan
 from fitserve.fit.recovery.fallbacks import explained
 from fitserve.hardware.devices import nvml_free
 from fitserve.hardware.host import anonymous_bytes, read_host
+from fitserve.planning.surveyor import WorkerFacts
 from fitserve.protocol.status import DeviceStatus, FallbackCount, ModelStatus, StateName
-from fitserve.supervisor.lifecycle import Lifecycle
-from fitserve.supervisor.snapshot import Snapshot, WorkerFacts
-from fitserve.supervisor.states import SERVING, State
-
-NAMES: dict[State, StateName] = {
-    **dict.fromkeys((State.UNLOADED, State.STANDBY, State.UNLOADING, State.STOPPED), "unloaded"),
-    **dict.fromkeys(SERVING, "ready"),
-    **dict.fromkeys((State.RECOVERING, State.REFITTING), "recovering"),
-    State.LOADING: "loading",
-    State.FAILED: "failed",
-}
+from fitserve.supervisor.model.lifecycle import Lifecycle
+from fitserve.supervisor.record.snapshot import Snapshot
+from fitserve.supervisor.states import NAMES, SERVING, State
 
 
 def statuses(models: Sequence[Lifecycle]) -> list[ModelStatus]:
@@ -34,11 +27,13 @@ def statuses(models: Sequence[Lifecycle]) -> list[ModelStatus]:
 
 def _devices(snapshots: Sequence[Snapshot]) -> list[DeviceStatus]:
     ours, withheld = Counter[str](), Counter[str]()
-    for snapshot in (each for each in snapshots if each.state is not State.UNLOADING):
-        ours.update({usage.device: usage.footprint for usage in snapshot.memory})
-        withheld |= Counter(snapshot.withheld)
+    for snapshot in snapshots:
+        if snapshot.state is not State.UNLOADING:
+            ours.update({usage.device: usage.footprint for usage in snapshot.memory})
+            withheld |= Counter(snapshot.withheld)
     workers = [snapshot.worker for snapshot in snapshots]
-    ours[HOST] = sum(map(anonymous_bytes, [os.getpid(), *(each.pid for each in workers if each.pid)]))
+    pids = [os.getpid(), *(worker.pid for worker in workers if worker.pid)]
+    ours[HOST] = sum(map(anonymous_bytes, pids))
 
     def status(name: str, description: str, total: int, free: int, age: float) -> DeviceStatus:
         free = max(0, min(free, total - ours[name]))
@@ -56,15 +51,16 @@ def _devices(snapshots: Sequence[Snapshot]) -> list[DeviceStatus]:
 
     readings, found = _latest_readings(workers, ours), []
     for (device, age), fresh in zip(readings, nvml_free([device for device, _ in readings]), strict=True):
-        if fresh is not None or device.free_is_known:
-            free, age = (device.free, age) if fresh is None else (fresh, 0)
-            found.append(status(device.name, device.description, device.total, free, age))
+        if fresh is not None:
+            found.append(status(device.name, device.description, device.total, fresh, 0))
+        elif device.free_is_known:
+            found.append(status(device.name, device.description, device.total, device.free, age))
     host = read_host()
     return [*found, status(HOST, "Host memory", host.total, host.free, 0)]
 
 
 def _latest_readings(workers: Sequence[WorkerFacts], ours: Counter[str]) -> list[tuple[Device, float]]:
-    """With their ages. Other programs are taken to hold what they did then."""
+    """The latest reading of each device, and its age. Other programs are taken to hold what they did then."""
     latest: dict[str, tuple[Device, float]] = {}
     for facts in workers:
         for device in facts.hardware.devices if facts.hardware else ():
@@ -76,10 +72,16 @@ def _latest_readings(workers: Sequence[WorkerFacts], ours: Counter[str]) -> list
 
 
 def _changes(snapshot: Snapshot) -> tuple[Change, ...]:
-    if not (fit := snapshot.fit):
+    if not (load := snapshot.load):
         return ()
-    requested = snapshot.requested or fit.plan.settings
-    return explained(fit.plan, requested, fit.fallbacks, stretched=bool(fit.usual_context))
+    reference = snapshot.reference or load.plan.settings
+    return explained(load.plan, reference, load.fallbacks, stretched=bool(load.usual_context))
+
+
+def _state_name(model: Lifecycle) -> StateName:
+    if model.snapshot.state in SERVING and model.unload_is_due:  # also while it plans for a request that it still has
+        return "unloading"
+    return NAMES[model.snapshot.state]
 
 
 def _as_planned(device: DeviceStatus, plan: Plan | None) -> DeviceStatus:
@@ -87,7 +89,8 @@ def _as_planned(device: DeviceStatus, plan: Plan | None) -> DeviceStatus:
         return device
     if device.name == HOST:
         return replace(device, budget=plan.budget.host, traffic=plan.budget.for_traffic)
-    return replace(device, budget=next((each.bytes for each in plan.budget.devices if each.name == device.name), 0))
+    budgets = {budget.name: budget.bytes for budget in plan.budget.devices}
+    return replace(device, budget=budgets.get(device.name, 0))
 
 
 def _limit_waits(context: int | None) -> list[str]:
@@ -95,14 +98,15 @@ def _limit_waits(context: int | None) -> list[str]:
 
 
 def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
-    snapshot, requests, leases = model.snapshot, model.requests, model.leases
-    plan, totals, info = snapshot.fit.plan if snapshot.fit else None, snapshot.totals, snapshot.worker.info
+    snapshot, answers, leases = model.snapshot, model.answers, model.leases
+    plan = snapshot.load.plan if snapshot.load else None
+    totals, info = snapshot.totals, snapshot.worker.info
     awaiting_load = leases.statuses()
     embeds = info is not None and info.shape.embedding
-    running = min(1, leases.holding) if embeds and snapshot.state in SERVING else requests.running
+    running = min(1, leases.holding) if embeds and snapshot.state in SERVING else answers.running
     return ModelStatus(
         id=model.spec.id,
-        state=NAMES[snapshot.state],
+        state=_state_name(model),
         error=snapshot.error,
         sees_pictures=info is not None and info.shape.has_projector,
         tool_format=model.template.facts.tool_format if model.template.facts else None,
@@ -112,18 +116,18 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         embedding=embeds,
         degraded=snapshot.degraded,
         pages_from_disk=bool(plan and plan.pages_from_disk),
-        warnings=(*snapshot.warnings, *_limit_waits(requests.coming_context)),
-        requested=snapshot.requested,
+        warnings=(*snapshot.warnings, *_limit_waits(answers.coming_context)),
+        requested=snapshot.reference,
         effective=plan.settings if plan else None,
         changes=_changes(snapshot),
         attempts=snapshot.attempts,
         regressions=snapshot.regressions,
-        devices=tuple(_as_planned(each, plan) for each in devices),
-        requests=(*requests.statuses(), *awaiting_load),
+        devices=tuple(_as_planned(device, plan) for device in devices),
+        requests=(*answers.statuses(), *awaiting_load),
         requests_running=running,
-        requests_waiting=len(requests) + len(awaiting_load) + leases.holding - running,
-        kv_cache_usage=requests.cells / snapshot.context if requests.running else 0.0,
-        predicted_speed=snapshot.fit.speed if snapshot.fit else None,
+        requests_waiting=len(answers) + len(awaiting_load) + leases.holding - running,
+        kv_cache_usage=answers.cells / snapshot.context if answers.running else 0.0,
+        predicted_speed=snapshot.load.speed if snapshot.load else None,
         measured_speed=model.speeds.measured,
         drafted_tokens=dict(model.speeds.guessed),
         accepted_tokens=dict(model.speeds.accepted),
@@ -133,7 +137,7 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         last_fallback=totals.last_fallback,
         refits=dict(totals.refits),
         worker_restarts=totals.worker_restarts,
-        replays=requests.replays,
+        replays=answers.replays,
         evictions=totals.evictions,
         happenings=snapshot.happenings,
     )

@@ -3,10 +3,10 @@
 import asyncio
 from contextlib import suppress
 
+from fitserve.planning.surveyor import WorkerFacts
 from fitserve.protocol.errors import ServeError
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
-from fitserve.supervisor.log_lines import LogLines
-from fitserve.supervisor.snapshot import WorkerFacts
+from fitserve.supervisor.record.log import ModelLog
 from fitserve.worker.intake.calls import ProbeTemplate
 from fitserve.worker.intake.pool import Intake, IntakeGoneError
 
@@ -14,7 +14,7 @@ from fitserve.worker.intake.pool import Intake, IntakeGoneError
 class TemplateProbe:
     def __init__(self, model: str) -> None:
         self.facts: TemplateFacts | None = None
-        self._log = LogLines(model)
+        self._log = ModelLog(model)
         self._probed: ModelInfo | None = None
         self._task: asyncio.Task[None] | None = None
 

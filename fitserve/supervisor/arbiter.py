@@ -1,0 +1,178 @@
+"""Decide which of a server's models may hold how much memory.
+
+The arbiter does no work and makes nobody wait. It keeps the limits, the shares and the evictions, and wakes the models
+whose turn has come. Each model's own task then acts on what it reads here.
+"""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from fitserve.fit.budget import TrafficBounds, with_host_share
+from fitserve.fit.memory import HOST, footprints
+from fitserve.fit.sharing import Claim, Neighbour, eviction_order, share_out
+from fitserve.hardware.host import read_host
+from fitserve.planning.session import Neighbourhood
+from fitserve.planning.spec import ModelSpec, Policy
+from fitserve.supervisor.record.snapshot import Snapshot
+from fitserve.supervisor.states import LOADED, State
+
+Shares = dict[str, dict[str, int]]  # bytes, by model and device
+
+
+class NeedsRoomError(Exception):
+    """Ends a piece of work that cannot go on until these models have unloaded."""
+
+    def __init__(self, victims: Sequence[str]) -> None:
+        self.victims = victims
+
+
+class Arbiter(Neighbourhood):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        # Two models that planned at once would each count on the memory that the other is about to take.
+        self.load_lock = asyncio.Lock()
+        self.started = False
+        self.is_changing_limits = False
+        self._host_total = read_host().total
+        self._snapshots: dict[str, Snapshot] = {}
+        self._wakers: dict[str, Callable[[], None]] = {}
+        self._never_evicted: set[str] = set()
+        self._residents: set[str] = set()  # the models that load at start
+        self._shares: Shares = {}  # kept for each model until it has taken its own
+        self._evictions: dict[str, set[str]] = {}  # for each model that needs room, those that must make it
+        self._news = asyncio.Event()
+
+    # What the models are doing
+
+    def add(self, spec: ModelSpec, wake: Callable[[], None]) -> None:
+        self._snapshots[spec.id] = Snapshot()
+        self._wakers[spec.id] = wake
+        if spec.load == "start":
+            self._never_evicted.add(spec.id)
+
+    def publish(self, model: str, snapshot: Snapshot) -> None:
+        self._snapshots[model] = snapshot
+        if snapshot.state not in LOADED:
+            self._wake(self._claimants_of(model))
+        self._spread_news()
+
+    async def until(self, holds: Callable[[], bool]) -> None:
+        """For tasks other than the models' own. `holds` is asked again whenever any model has a new snapshot."""
+        while not holds():
+            await self._news.wait()
+
+    # Budgets
+
+    def neighbours_of(self, model: str) -> tuple[Neighbour, ...]:
+        return tuple(self._as_neighbour(other) for other in self._snapshots if other != model)
+
+    @property
+    def traffic_bounds(self) -> TrafficBounds:
+        """What requests may hold: within the limits, and within the room that each loaded model's plan has left."""
+        rooms = []
+        for snapshot in self._snapshots.values():
+            if snapshot.load and snapshot.state in LOADED and (traffic := snapshot.load.plan.budget.traffic):
+                rooms.append(traffic.memory)
+        return self.traffic.within(self.limits.ram_of(self._host_total), *rooms).bounds
+
+    # Shares, at the start and under new limits
+
+    def share_at_start(self, claims: Mapping[str, Claim | None]) -> Collection[str]:
+        """Keep a share for each model that fits beside the others, until it has loaded. Returns those models."""
+        self._shares = _shares_for([claim for claim in claims.values() if claim])
+        # One that could not be sized is loaded all the same, and so says what is wrong with it.
+        self._shares |= {model: {} for model, claim in claims.items() if not claim}
+        self._residents = set(self._shares)
+        return self._residents
+
+    def finish_start(self) -> None:
+        self.started = True
+        self._shares = {}
+        self._wake(self._wakers)
+        self._spread_news()
+
+    def is_resident(self, model: str) -> bool:
+        return model in self._residents
+
+    @contextmanager
+    def sharing_anew(self, claims: Sequence[Claim]) -> Iterator[Shares]:
+        """Meanwhile each model with a share counts as holding just that, whatever it holds yet."""
+        self._shares = _shares_for(claims) if len(claims) > 1 else {}
+        self.is_changing_limits = True
+        try:
+            yield dict(self._shares)
+        finally:
+            self._shares = {}
+            self.is_changing_limits = False
+
+    def share_taken(self, model: str) -> None:
+        self._shares.pop(model, None)
+
+    # Evictions
+
+    def evictable_for(self, model: str, *, idle_since: float | None = None) -> list[str]:
+        return eviction_order(self.neighbours_of(model), idle_since=idle_since)
+
+    def evict(self, victims: Collection[str], claimant: str) -> None:
+        """The victims finish their answers and unload, and stay unloaded until `end_evictions`."""
+        self._evictions.setdefault(claimant, set()).update(victims)
+        self._wake(victims)
+
+    def has_made_room(self, claimant: str) -> bool:
+        return not any(self._snapshots[victim].state in LOADED for victim in self._evictions.get(claimant, ()))
+
+    def end_evictions(self, claimant: str) -> None:
+        """The claimant has loaded, or no longer needs the room. Victims that are still loaded serve on."""
+        self._wake(self._evictions.pop(claimant, ()))
+
+    def evicted_for(self, model: str) -> str | None:
+        """The model for which this one must make room, if any."""
+        return next(iter(self._claimants_of(model)), None)
+
+    def may_load(self, model: str) -> bool:
+        """A victim waits for its claimant, or the two could take the memory from each other for ever."""
+        return self.started and not self.evicted_for(model)
+
+    def _claimants_of(self, model: str) -> list[str]:
+        return [claimant for claimant, victims in self._evictions.items() if model in victims]
+
+    def _wake(self, models: Collection[str]) -> None:
+        for model in models:
+            self._wakers[model]()
+
+    def _spread_news(self) -> None:
+        self._news.set()
+        self._news.clear()
+
+    def _as_neighbour(self, model: str) -> Neighbour:
+        snapshot = self._snapshots[model]
+        share = self._shares.get(model, {})
+        if not snapshot.load or snapshot.state not in LOADED:
+            return Neighbour(model=model, promised={} if snapshot.state is State.FAILED else share)
+
+        plan = snapshot.load.plan
+        if snapshot.state is State.RECOVERING:  # its worker is gone, and the next one will want as much
+            held = {}
+            promised = footprints(snapshot.memory)
+        else:
+            held = with_host_share({usage.device: usage.anonymous for usage in snapshot.memory}, plan.budget.devices)
+            # Scratch memory that grows with use, mapped weights and an empty prompt cache all look free.
+            promised = {usage.device: usage.scratch for usage in plan.memory}
+            promised[HOST] = sum(usage.mapped for usage in snapshot.memory) + plan.settings.prompt_cache
+        promised = with_host_share(promised, plan.budget.devices)
+        if self.is_changing_limits and share:
+            promised = {device: size - held.get(device, 0) for device, size in share.items()}
+        return Neighbour(
+            model=model,
+            held=held,
+            promised=promised,
+            evictable=model not in self._never_evicted,
+            idle=snapshot.state is State.READY and not snapshot.in_use,
+            last_used=snapshot.last_used,
+        )
+
+
+def _shares_for(claims: Sequence[Claim]) -> Shares:
+    """The last claim has the latest reading of what there is."""
+    return share_out(claims, claims[-1].room) if claims else {}

@@ -1,0 +1,1 @@
+"""One model's own task: its states, its loads and its refits."""

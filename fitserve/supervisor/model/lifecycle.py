@@ -1,0 +1,404 @@
+"""One model's own task. It takes one event at a time, moves by the table, and does the work of the new state."""
+
+import logging
+import time
+from contextlib import suppress
+from typing import TypeVar
+
+from fitserve.fit.budget import Limits
+from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.learned_limits import LearnedLimits
+from fitserve.fit.plan import NoFitError
+from fitserve.fit.sharing import Claim
+from fitserve.planning.source import Source
+from fitserve.planning.spec import ModelSpec, Policy
+from fitserve.protocol.errors import CannotServeError, ServeError, UnavailableError
+from fitserve.supervisor.arbiter import Arbiter, NeedsRoomError
+from fitserve.supervisor.ledger import Ledger
+from fitserve.supervisor.model import moves
+from fitserve.supervisor.model.load import Loader, LoadGoal, LoadPausedError, LoadProgress
+from fitserve.supervisor.model.moves import Event, Inbox, Posted, Verdict
+from fitserve.supervisor.model.periodic import PeriodicChecks
+from fitserve.supervisor.model.refit import ContextTooShortError, Refit, Refitter
+from fitserve.supervisor.model.template_probe import TemplateProbe
+from fitserve.supervisor.model.worker import Connection, ModelWorker
+from fitserve.supervisor.record.journal import Journal
+from fitserve.supervisor.record.snapshot import Snapshot
+from fitserve.supervisor.requests.in_flight import InFlight
+from fitserve.supervisor.requests.leases import Leases
+from fitserve.supervisor.states import SERVING, State
+from fitserve.worker.intake.pool import Lanes
+from fitserve.worker.process import WorkerFailedError
+
+logger = logging.getLogger("fitserve")
+
+T = TypeVar("T")
+
+CRASHES_ARE_UNRELATED_AFTER = 60  # seconds
+
+
+class Lifecycle:
+    def __init__(self, spec: ModelSpec, policy: Policy, arbiter: Arbiter, ledger: Ledger, lanes: Lanes) -> None:
+        self.spec = spec
+        self.source = Source(spec, policy.note_files)
+        self.template = TemplateProbe(spec.id)
+        self._arbiter = arbiter
+        self._inbox = Inbox()
+        arbiter.add(spec, self._inbox.wake)
+
+        self._worker = ModelWorker(spec, policy, self.source, arbiter, lanes, on_failure=self._inbox.wake)
+        self.speeds = self._worker.speeds
+        self.leases = Leases(self._inbox.wake)
+        self.answers = InFlight(self._inbox.wake, self.speeds)
+        self._journal = Journal(self._worker, ledger, lambda snapshot: arbiter.publish(spec.id, snapshot))
+        self._loader = Loader(self._worker, self._journal, arbiter, policy.limits)
+        self._refitter = Refitter(self._worker, self._loader, self._journal, arbiter, self.answers, policy)
+        self._checks = PeriodicChecks(self._worker, self._journal, policy)
+
+        self._unloads: list[moves.Unload] = []  # open until the memory is free
+        self._deferred: list[Event] = []  # to take once the arbiter has made room
+        self._crashes_in_a_row = 0
+
+    # What other tasks may use
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._journal.snapshot
+
+    @property
+    def stalled(self) -> bool:
+        """Not in the snapshot, because this task may be waiting on that very worker."""
+        return self.snapshot.state in SERVING and self._worker.stalled
+
+    @property
+    def unload_is_due(self) -> bool:
+        return bool(self._unloads or self._arbiter.evicted_for(self.spec.id))
+
+    @property
+    def admits(self) -> bool:
+        """Whether a new request may use the model at once."""
+        return self.snapshot.state in (State.READY, State.PLANNING) and not self.unload_is_due
+
+    async def ask(self, event: Posted[T]) -> T | None:
+        return await self._inbox.ask(event)
+
+    async def connection(self) -> Connection:
+        """To a sound worker, once any recovery or refit is over."""
+        reloading = (State.LOADING, State.RECOVERING, State.REFITTING)
+        await self._arbiter.until(lambda: self.snapshot.state not in reloading and not self._crash)
+        if self.snapshot.state not in SERVING:
+            raise self.unavailable()
+        return self._worker.connection
+
+    def unavailable(self) -> UnavailableError:
+        if self.snapshot.state is State.STOPPED:
+            return UnavailableError("The server is stopping.")
+        reason = self.snapshot.error or "it was unloaded"
+        return UnavailableError(f"The model {self.spec.id} is not available: {reason}")
+
+    async def run(self) -> None:
+        """Until it is cancelled, which is the `Stop` event."""
+        try:
+            while True:
+                await self._handle(await self._next_event())
+        finally:
+            await self._handle(moves.Stop())
+
+    # Choosing the next event
+
+    async def _next_event(self) -> Event:
+        while True:
+            if self.admits:  # first, so that no eviction comes between a load and those who waited for it
+                self.leases.grant_waiting()
+            self._note_use()
+            self._withdraw_needless_waits()
+            event = (
+                self._event_from_unloads()
+                or self._event_from_crash()
+                or self._inbox.take()
+                or self._event_from_demand()
+                or self._deferred_event()
+                or await self._run_periodic_checks()
+            )
+            if event:
+                return event
+            await self._inbox.wait(self._checks.interval if self.snapshot.state is State.READY else None)
+
+    @property
+    def _crash(self) -> WorkerFailedError | None:
+        return self._worker.failure if self.snapshot.state in SERVING else None
+
+    @property
+    def _is_in_use(self) -> bool:
+        return bool(self.leases.holding) or self.answers.need_the_model
+
+    def _note_use(self) -> None:
+        in_use, last_used = self._is_in_use, self.leases.last_used
+        if (in_use, last_used) != (self.snapshot.in_use, self.snapshot.last_used):
+            self._journal.update(in_use=in_use, last_used=last_used)
+
+    def _withdraw_needless_waits(self) -> None:
+        """Other models are kept out of memory only while some work of this one still waits for it."""
+
+        def still_waits(event: Event) -> bool:
+            if isinstance(event, Posted) and event.done.done():  # its asker has left
+                return False
+            return type(event) in moves.MOVES[self.snapshot.state]
+
+        self._deferred = list(filter(still_waits, self._deferred))
+        if not self._deferred:
+            self._arbiter.end_evictions(self.spec.id)
+
+    def _event_from_unloads(self) -> Event | None:
+        state = self.snapshot.state
+        if state is State.READY and self.unload_is_due:
+            return moves.UnloadDue()
+        if state is State.DRAINING and not self.unload_is_due:
+            return moves.EvictionWithdrawn()
+        if state is State.DRAINING and not self._is_in_use:
+            return moves.Drained()
+        return None
+
+    def _event_from_crash(self) -> Event | None:
+        return moves.Crashed(self._crash) if self._crash else None
+
+    def _event_from_demand(self) -> Event | None:
+        state = self.snapshot.state
+        is_wanted = bool(self.leases.waiting) or self.answers.need_the_model
+        if state is State.WAITING and not is_wanted:
+            return moves.Abandoned()
+        if state in (State.UNLOADED, State.FAILED) and is_wanted and self._arbiter.may_load(self.spec.id):
+            return moves.Load()
+        return None
+
+    def _deferred_event(self) -> Event | None:
+        if self._deferred and self._arbiter.has_made_room(self.spec.id):
+            return self._deferred.pop(0)
+        return None
+
+    async def _run_periodic_checks(self) -> Event | None:
+        if self.snapshot.state is not State.READY or not self._checks.are_due:
+            return None
+        if seconds := self._checks.idle_limit_reached(is_resident=self._arbiter.is_resident(self.spec.id)):
+            return moves.Unload(f"unloaded after {seconds:g} s without a request")
+        await self._checks.run()
+        if self._arbiter.started and not self._deferred and self._refitter.review_is_due():
+            return moves.ReviewDue()
+        return None
+
+    # Following an event
+
+    async def _handle(self, first: Event) -> None:
+        """Follow an event, and those that the work ends in, to a state in which the model waits."""
+        event: Event | None = first
+        try:
+            while event:
+                before = self.snapshot.state
+                state = moves.move(before, event)
+                if isinstance(event, moves.Unload):
+                    self._unloads.append(event)
+                if isinstance(event, moves.Forget):  # in any state, and in turn with the model's own writes
+                    await self._journal.forget_ledger_rows()
+                if state is before:
+                    break
+                self._enter(state, event)
+                try:
+                    outcome = await self._work(state, event)
+                except Exception as error:
+                    outcome = await self._event_from_error(state, event, error)
+                event = outcome
+        finally:
+            self._reply(first)
+
+    def _enter(self, state: State, event: Event) -> None:
+        gave_up = event if isinstance(event, moves.GaveUp) else None
+        self._journal.update(
+            state=state,
+            since=time.monotonic(),
+            error=gave_up.reason if gave_up else None,
+            failed_on_demand=gave_up is not None and gave_up.on_demand,
+        )
+
+    def _reply(self, handled: Event) -> None:
+        state = self.snapshot.state
+        finished: list[Event] = []
+        if handled not in self._unloads and handled not in self._deferred:
+            finished.append(handled)
+        if state in (State.UNLOADED, State.FAILED, State.STOPPED):
+            finished += [*self._unloads, *self._deferred]
+            self._unloads, self._deferred = [], []
+        for event in finished:
+            if isinstance(event, Posted):
+                event.reply()
+
+    async def _work(self, state: State, event: Event) -> Event | None:
+        """Do the work of the state that was just entered. Returns the event that it ends in, if any."""
+        required_contexts = self.answers.required_contexts
+        match state, event:
+            case State.SIZING, moves.Size():
+                event.reply(await self._size())
+            case State.SIZING, moves.TryLimits(limits):
+                event.reply(await self._try_limits_unloaded(limits))
+                return moves.Released()
+            case State.LOADING, moves.Load(at_start):
+                self._crashes_in_a_row = 0
+                goal = LoadGoal(required_contexts=required_contexts, may_evict=not at_start)
+                await self._loader.load_unloaded(LoadProgress(), goal)
+                return moves.Loaded()
+            case State.LOADING, moves.RoomMade(progress):
+                goal = LoadGoal(required_contexts=required_contexts, may_evict=True)
+                await self._loader.load_unloaded(progress, goal)
+                return moves.Loaded()
+            case State.RECOVERING, moves.Crashed(crash):
+                await self._recover(crash)
+                return moves.Loaded()
+            case State.RECOVERING, moves.RefitFailed(failure):
+                self.answers.detach()
+                await self._loader.go_back(failure, LoadGoal(required_contexts=required_contexts))
+                return moves.Loaded(went_back=True)
+            case State.PLANNING, _:
+                return await self._plan(event)
+            case State.REFITTING, moves.PlanFound(refit):
+                await self._refit(refit)
+                return moves.Loaded()
+            case State.READY, moves.Loaded(went_back):
+                self._serve(went_back=went_back)
+            case State.UNLOADING, _:
+                await self._unload()
+                return moves.Released()
+            case State.UNLOADED, _:
+                await self._release()
+            case State.FAILED | State.STOPPED, _:
+                await self._give_up(event)
+        return None
+
+    async def _event_from_error(self, state: State, event: Event, error: Exception) -> Event | None:
+        if isinstance(error, NeedsRoomError):
+            self._arbiter.evict(error.victims, claimant=self.spec.id)
+            self._deferred.append(moves.RoomMade(error.progress) if isinstance(error, LoadPausedError) else event)
+            return moves.NeedsRoom()
+        if not isinstance(error, ServeError | WorkerFailedError):
+            logger.exception("%s: unexpected error while %s", self.spec.id, state.name.lower())
+
+        if state is State.PLANNING and self._crash and self._crash.failure.cause is not Cause.UNKNOWN:
+            return moves.NoBetterPlan()  # a step failed meanwhile, which is a crash like any other
+        if state in (State.PLANNING, State.REFITTING):
+            if isinstance(error, WorkerFailedError):
+                return moves.RefitFailed(error.failure)
+            return moves.RefitFailed(Failure(Cause.UNKNOWN, words=str(error)))
+
+        await self._worker.close()
+        if state is State.SIZING:
+            return None if isinstance(event, moves.Size) else moves.Released()  # at start, its load is still to come
+        at_start = isinstance(event, moves.Load) and event.at_start
+        return moves.GaveUp(str(error), on_demand=state is State.LOADING and not at_start)
+
+    # The work of each state
+
+    async def _size(self) -> Claim | None:
+        claim = None
+        with suppress(NoFitError, WorkerFailedError, CannotServeError):  # the load meets the same trouble, and says so
+            await self._worker.open()
+            claim = await self._worker.claim(self._arbiter.limits, LearnedLimits())
+        if self._worker.holds_cards:  # its GPU contexts would be missing from the next model's budget
+            await self._worker.close()
+        self._journal.update()
+        return claim
+
+    async def _try_limits_unloaded(self, limits: Limits) -> Verdict:
+        verdict = Verdict()
+        async with self._arbiter.load_lock:
+            with suppress(WorkerFailedError, CannotServeError):
+                await self._worker.open()
+                verdict = await self._verdict(limits, LearnedLimits())
+            await self._worker.close()
+        return verdict
+
+    async def _try_limits_serving(self, limits: Limits) -> Verdict:
+        if paths := await self._worker.changed_files():
+            return Verdict(refusal=f"{paths[0]} has changed or is gone, so it cannot be refitted; unload it first")
+        async with self._arbiter.load_lock:
+            await self._worker.look_at_unused_cards()
+            return await self._verdict(limits, self._journal.last_load.learned)
+
+    async def _verdict(self, limits: Limits, learned: LearnedLimits) -> Verdict:
+        try:
+            return Verdict(claim=await self._worker.claim(limits, learned))
+        except NoFitError as error:
+            refusal = str(error)
+        try:
+            await self._worker.claim(self._arbiter.limits, learned)
+        except NoFitError:  # so other programs are in the way, and the limits may still be set for later
+            return Verdict()
+        return Verdict(refusal=refusal)
+
+    async def _plan(self, event: Event) -> Event:
+        refit = None
+        match event:
+            case moves.LongerPrompt(prompt_tokens, answer_tokens):
+                refit = await self._refitter.for_longer_prompt(prompt_tokens, answer_tokens)
+            case moves.ReviewDue():
+                refit = await self._refitter.review()
+            case moves.Forget():
+                refit = await self._refitter.without_lessons()
+            case moves.TryLimits(limits):
+                event.reply(await self._try_limits_serving(limits))
+            case moves.LimitsChanged():
+                try:
+                    refit = await self._refitter.for_new_limits()
+                except ContextTooShortError as error:
+                    event.reply(error.context)
+                except NoFitError as error:
+                    return moves.Unload(f"unloaded, since under the new limits {error}")
+        return moves.PlanFound(refit) if refit else moves.NoBetterPlan()
+
+    async def _recover(self, crash: WorkerFailedError) -> None:
+        interrupted = self.answers.detach()
+        served_for = time.monotonic() - self._checks.loaded_at
+        if self.answers.progressed or served_for > CRASHES_ARE_UNRELATED_AFTER:
+            self._crashes_in_a_row = 0
+        self._crashes_in_a_row += 1
+
+        goal = LoadGoal(required_contexts=self.answers.required_contexts)
+        had_remedy = await self._loader.recover(crash, goal, crashes_in_a_row=self._crashes_in_a_row)
+        if crash.held_requests and not had_remedy and not crash.outside:
+            self._crashes_in_a_row -= 1  # what a request may have done does not count toward giving up
+            stamps = self.snapshot.worker.stamps
+            self.answers.suspect([answer for answer in interrupted if answer.request.stamps == stamps])
+
+    async def _refit(self, refit: Refit) -> None:
+        assert refit.progress.proposal, "a refit starts with a plan"
+        self.answers.detach()
+        self._journal.refitting(refit.progress.proposal.plan.settings, refit.reason, refit.why)
+        await self._loader.load(refit.progress, refit.goal)
+        if refit.reason == "comeback" and not self._journal.last_load.learned.is_restrictive:
+            await self._journal.drop_lessons()
+
+    def _serve(self, *, went_back: bool) -> None:
+        self._checks.note_load()
+        self._refitter.note_load(went_back=went_back)
+        worker, intake = self._worker.connection
+        self.answers.attach(worker, self.snapshot)
+        self.template.start(self.snapshot.worker, intake)
+
+    async def _unload(self) -> None:
+        self.answers.detach()
+        if self._unloads:
+            self._journal.unloading(self._unloads[0].why)
+        else:
+            self._journal.evicted(f"unloaded to make room for {self._arbiter.evicted_for(self.spec.id)}")
+        await self._release()
+
+    async def _release(self) -> None:
+        await self._worker.close()
+        await self._journal.close_attempt()
+        self._journal.update()
+
+    async def _give_up(self, event: Event) -> None:
+        if isinstance(event, moves.GaveUp):
+            self._journal.log.failed(event.reason)
+        else:
+            self._inbox.close()
+        self.leases.refuse_waiting(self.unavailable())
+        self.answers.fail_all(self.unavailable())
+        await self._release()

@@ -1,0 +1,408 @@
+"""The load loop: plan, load and prove, and after a failure learn from it and try again.
+
+It ends in one of three ways. The model is loaded, `CannotServeError` says why nothing can help, or `LoadPausedError`
+asks for other models to be evicted first.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
+
+from msgspec import structs
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt, stop_any, wait_exponential
+
+from fitserve.fit.attempt import Attempt, Fallback, regressions
+from fitserve.fit.budget import Limits
+from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.learned_limits import LearnedLimits
+from fitserve.fit.memory import Hardware, footprints
+from fitserve.fit.plan import NoFitError, Plan, Proposal, no_room
+from fitserve.fit.planner.reasons import in_words
+from fitserve.fit.recovery import retry
+from fitserve.fit.recovery.fallbacks import caused_by, in_force, inherited, named_losses, reference_settings
+from fitserve.fit.recovery.retry import Setback
+from fitserve.fit.settings import Settings
+from fitserve.planning.source import changed_files
+from fitserve.protocol.errors import CannotServeError
+from fitserve.supervisor.arbiter import Arbiter, NeedsRoomError
+from fitserve.supervisor.ledger import Scope
+from fitserve.supervisor.model.worker import ModelWorker
+from fitserve.supervisor.record.journal import Journal
+from fitserve.supervisor.record.snapshot import LastLoad
+from fitserve.worker.process import RefusedError, WorkerFailedError
+
+RequiredContexts = Callable[[], Sequence[int]]  # those that the running requests need, the largest first
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadGoal:
+    """What a load is for. It is the same for every attempt."""
+
+    required_contexts: RequiredContexts
+    may_evict: bool = False
+    # Only a refit by choice has this. It ends as soon as its next plan would gain nothing.
+    is_worth_loading: Callable[[Plan], bool] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadProgress:
+    """What the attempts so far have found out. Each step of the loop returns a new one."""
+
+    scope: Scope | None = None  # under which the ledger files the attempts; None until the ledger has been read
+    learned: LearnedLimits = field(default_factory=LearnedLimits)
+    learned_if_nothing_fits: LearnedLimits | None = None  # a wrong lesson must not refuse a model for ever
+    fallbacks: tuple[Fallback, ...] = ()  # in force
+    is_first_plan: bool = True
+    proposal: Proposal | None = None  # to load without planning again
+    to_learn_from: Attempt | None = None  # a failed attempt, until its remedies are applied
+    to_improve_on: Attempt | None = None  # the same attempt after that, until the next plan is made
+    found_remedy: bool = False
+
+    @classmethod
+    def after(cls, last: LastLoad, proposal: Proposal) -> "LoadProgress":
+        """Load this proposal next, with all that was known at the last load."""
+        return cls(
+            scope=last.scope, learned=last.learned, fallbacks=last.fallbacks, is_first_plan=False, proposal=proposal
+        )
+
+
+class LoadPausedError(NeedsRoomError):
+    def __init__(self, victims: Sequence[str], progress: LoadProgress) -> None:
+        super().__init__(victims)
+        self.progress = progress  # from which the load goes on
+
+
+class AttemptFailedError(Exception):
+    def __init__(self, setbacks: Sequence[Setback]) -> None:
+        super().__init__(in_words(setbacks[-1].failure))
+        self.setbacks = setbacks  # all of this load's, the latest last
+
+
+def retry_policy(most_attempts: int) -> AsyncRetrying:
+    """Which failures are tried again, when to stop and how long to wait. The rules are in `fit/recovery/retry.py`."""
+    back_off = wait_exponential(multiplier=retry.FIRST_PAUSE, max=retry.LONGEST_PAUSE)
+
+    def setbacks(state: RetryCallState) -> Sequence[Setback]:
+        error = state.outcome.exception() if state.outcome else None
+        assert isinstance(error, AttemptFailedError), "nothing else is retried"
+        return error.setbacks
+
+    def cannot_even_plan(state: RetryCallState) -> bool:
+        return retry.keeps_failing_to_plan(setbacks(state))
+
+    def pause(state: RetryCallState) -> float:
+        return 0 if retry.next_plan_is_smaller(setbacks(state)) else back_off(state)
+
+    def give_up(state: RetryCallState) -> NoReturn:
+        reason = in_words(setbacks(state)[-1].failure)
+        if not cannot_even_plan(state):
+            reason = f"gave up after {state.attempt_number} attempts: {reason}"
+        raise CannotServeError(reason)
+
+    return AsyncRetrying(
+        retry=retry_if_exception(lambda error: isinstance(error, AttemptFailedError) and error.setbacks[-1].may_pass),
+        stop=stop_any(stop_after_attempt(most_attempts), cannot_even_plan),  # type: ignore[arg-type]
+        wait=pause,
+        retry_error_callback=give_up,
+    )
+
+
+class Loader:
+    def __init__(self, worker: ModelWorker, journal: Journal, arbiter: Arbiter, configured_limits: Limits) -> None:
+        self._worker = worker
+        self._journal = journal
+        self._arbiter = arbiter
+        self._configured_limits = configured_limits
+        self._planned_files = worker.facts.stamps  # those that the latest plan was made for
+
+    async def load(self, progress: LoadProgress, goal: LoadGoal) -> LoadProgress:
+        """Every load comes here: the first, a recovery after a crash, and a refit."""
+        await self._worker.locate()  # this may download, so other models can load meanwhile
+        most_attempts = retry.MOST_ATTEMPTS_BY_CHOICE if goal.is_worth_loading else retry.MOST_ATTEMPTS
+        setbacks: list[Setback] = []
+        try:
+            async with self._arbiter.load_lock:
+                async for attempt in retry_policy(most_attempts):
+                    with attempt:
+                        try:
+                            progress = await self._open_worker(progress, goal)
+                            if not await self._can_load_unchanged(progress.proposal):
+                                progress = await self._learn(progress)
+                                progress = await self._plan(progress, goal)
+                            await self._load_and_prove(progress, goal)
+                        except WorkerFailedError as error:
+                            setbacks.append(await self._record_setback(error))
+                            progress = self._after_setback(progress, setbacks)
+                            raise AttemptFailedError(setbacks) from error
+        except AttemptFailedError as error:  # its cause has no remedy
+            raise CannotServeError(retry.why_hopeless(error.setbacks[-1])) from error
+        return progress
+
+    # The ways into the loop
+
+    async def load_unloaded(self, progress: LoadProgress, goal: LoadGoal) -> None:
+        self._journal.update(withheld_at_failure={})
+        await self._worker.also_without_projector(lambda: self.load(progress, goal))
+
+    async def recover(self, crash: WorkerFailedError, goal: LoadGoal, *, crashes_in_a_row: int) -> bool:
+        """Load again after a failure in service. Returns whether the crash had a remedy."""
+        await self._discard_worker()
+        crashed = await self._journal.crashed(crash.failure)
+        progress = self._as_last_loaded()
+        if crashes_in_a_row == 1:  # it had been serving, so each cause's single extra try is there to be had again
+            progress = replace(progress, learned=structs.replace(progress.learned, tried=()))
+
+        if not await self._worker.changed_files():  # that would explain any crash
+            if crashes_in_a_row > retry.MOST_CRASHES_IN_A_ROW:
+                raise CannotServeError(f"the worker keeps failing: {in_words(crash.failure)}")
+            if retry.crash_blames_settings(crash.failure, outside=crash.outside, held_requests=crash.held_requests):
+                progress = replace(progress, proposal=None, to_learn_from=crashed)
+            else:
+                self._journal.log.restart(crash.failure)
+            await asyncio.sleep(retry.pause_after_crash(crashes_in_a_row))
+        return (await self.load(progress, goal)).found_remedy
+
+    async def go_back(self, failure: Failure, goal: LoadGoal) -> None:
+        """After a refit has failed, load what worked before it. The worker is replaced, whatever state it is in."""
+        self._journal.log.went_back(failure)
+        await self._discard_worker()
+        await self.load(self._as_last_loaded(), goal)
+
+    def _as_last_loaded(self) -> LoadProgress:
+        last = self._journal.last_load
+        if last.limits != self._worker.limits:  # what worked may no longer be allowed
+            return LoadProgress(learned=last.learned, fallbacks=last.fallbacks)
+        same = Proposal(plan=last.plan, learned=last.learned, limits=last.limits, usual_context=last.usual_context)
+        return LoadProgress.after(last, same)
+
+    # The steps of an attempt
+
+    async def _open_worker(self, progress: LoadProgress, goal: LoadGoal) -> LoadProgress:
+        if goal.is_worth_loading and (paths := await self._worker.changed_files()):
+            raise CannotServeError(f"{paths[0]} has changed")
+        await self._worker.open(progress.proposal.plan.settings.devices if progress.proposal else None)
+        self._journal.update()
+
+        before, self._planned_files = self._planned_files, self._worker.facts.stamps
+        if before == self._planned_files:
+            return progress
+        if paths := await changed_files(before):  # none has, if only the projector was given up
+            self._journal.log.file_changed(paths[0], loading=True)
+        return LoadProgress()  # nothing that was learnt holds for other files
+
+    async def _can_load_unchanged(self, proposal: Proposal | None) -> bool:
+        if not proposal:
+            return False
+        await self._worker.survey()  # a new worker has yet to meet the nodes
+        return await self._worker.move_to_cards_of(proposal.plan.settings)
+
+    async def _learn(self, progress: LoadProgress) -> LoadProgress:
+        """Read what is free now, and tighten the learned limits by the remedies for the latest failure."""
+        worker = self._worker
+        await worker.free_context()
+        if progress.scope is None:
+            progress = await self.inherit(progress)
+        failed = progress.to_learn_from
+        if not failed or not failed.failure:
+            await worker.survey()
+            return progress
+
+        spilled = failed.failure.cause is Cause.SPILL  # then every trial allocation would succeed
+        hardware = await worker.survey(trial={} if spilled else footprints(failed.predicted))
+        learned = retry.learn(failed, worker.spec.requested, worker.shape, hardware, progress.learned)
+        if not progress.is_first_plan:
+            if learned is None and failed.outcome == "failed":
+                raise CannotServeError(f"cannot be loaded ({failed.failure.cause}): {in_words(failed.failure)}")
+            if failed.outcome == "crashed" and progress.learned.is_restrictive:
+                # Faults that have passed can pile up lessons until nothing fits.
+                alone = retry.learn(failed, worker.spec.requested, worker.shape, hardware, progress.learned.forgotten())
+                progress = replace(progress, learned_if_nothing_fits=alone)
+        if learned:
+            progress = replace(progress, learned=learned, found_remedy=True)
+        return replace(progress, to_learn_from=None, to_improve_on=failed)
+
+    async def _plan(self, progress: LoadProgress, goal: LoadGoal) -> LoadProgress:
+        """Find the best settings within the learned limits, and record what they give up."""
+        stale = progress.proposal
+        while True:
+            progress, proposal = await self._propose(progress, goal)
+            hardware = self._worker.hardware
+            if await self._worker.move_to_cards_of(proposal.plan.settings):
+                break
+            await self._worker.survey()  # a card that was only imitated can now be measured
+        await self._worker.speedometer(proposal.plan)
+
+        settings, failed = proposal.plan.settings, progress.to_improve_on
+        if failed:
+            before, failure = failed.settings, _with_device_at_fault(failed, hardware)
+        elif progress.is_first_plan:
+            before, failure = settings, None
+        else:
+            before = self._journal.snapshot.attempts[-1].settings
+            failure = _missing_device(stale.plan.settings if stale else before, hardware)
+
+        if progress.is_first_plan:
+            progress = await self._record_first_plan(progress, proposal, hardware)
+        elif goal.is_worth_loading and not goal.is_worth_loading(proposal.plan):
+            raise CannotServeError(in_words(failure) if failure else "the card has less room than it seemed")
+        if failure:
+            fallbacks = caused_by(failure.cause, before, settings, time.time())
+            self._journal.fell_back(failure, before, settings, fallbacks)
+            progress = replace(progress, fallbacks=progress.fallbacks + fallbacks)
+        return replace(progress, proposal=proposal, to_improve_on=None)
+
+    async def _propose(self, progress: LoadProgress, goal: LoadGoal) -> tuple[LoadProgress, Proposal]:
+        worker, learned = self._worker, progress.learned
+        self._journal.update(withheld_at_failure=learned.corrections.withheld)
+        candidates = self._arbiter.evictable_for(worker.spec.id) if goal.may_evict else []
+        if victims := await worker.choose_victims(candidates, worker.spec.requested, worker.hardware, learned):
+            raise LoadPausedError(victims, progress)
+        try:
+            return progress, await worker.propose(worker.hardware, learned, goal.required_contexts())
+        except NoFitError as error:
+            fewer = progress.learned_if_nothing_fits
+            if fewer is None or fewer == learned:
+                failure = progress.to_improve_on.failure if progress.to_improve_on else None
+                raise CannotServeError(f"{in_words(failure)}, and now {error}" if failure else str(error)) from error
+
+        self._journal.log.lessons_dropped()
+        progress = replace(progress, learned=fewer, learned_if_nothing_fits=None)
+        if progress.is_first_plan:
+            progress = replace(progress, fallbacks=(), to_improve_on=None)
+        return await self._propose(progress, goal)
+
+    async def _load_and_prove(self, progress: LoadProgress, goal: LoadGoal) -> None:
+        assert progress.proposal and progress.scope, "it has been planned"
+        proposal = structs.replace(progress.proposal, learned=progress.learned)
+        await self._worker.speedometer(proposal.plan)
+        # If this attempt kills the server, the next start goes on from these. A refit must not cost what worked.
+        safe = self._journal.last_load if goal.is_worth_loading else progress
+        await self._journal.begin_attempt(proposal.plan, progress.scope, safe.learned, safe.fallbacks)
+        actual = await self._worker.load(proposal.plan)
+        with suppress(WorkerFailedError):  # the life cycle notices a death once the worker is in service
+            await self._worker.survey()
+        await self._journal.loaded(proposal, progress.scope, actual, progress.fallbacks)
+
+    async def _record_setback(self, error: WorkerFailedError) -> Setback:
+        was_loading = self._journal.is_loading
+        if not was_loading:
+            await self._worker.close()
+        else:
+            await self._journal.load_failed(error.failure)
+            # A worker that only ran out of memory is sound, and keeps its weights for the next attempt.
+            if self._worker.failure or not error.failure.out_of_memory:
+                await self._discard_worker()
+        outside = error.outside or bool(await self._worker.changed_files())
+        return Setback(error.failure, outside=outside, loading=was_loading)
+
+    def _after_setback(self, progress: LoadProgress, setbacks: Sequence[Setback]) -> LoadProgress:
+        """The next attempt learns from the failure if the settings were at fault, and is the same otherwise."""
+        if failure := retry.failure_to_learn_from(setbacks):
+            failed = structs.replace(self._journal.snapshot.attempts[-1], failure=failure)
+            return replace(progress, proposal=None, to_learn_from=failed)
+        if setbacks[-1].loading:
+            self._journal.log.restart(setbacks[-1].failure)
+        return progress
+
+    async def _discard_worker(self) -> None:
+        if self._worker.facts.pid:
+            await self._worker.close()
+            self._journal.worker_restarted()
+
+    # The first plan, which starts from the ledger and becomes the reference for later ones
+
+    async def inherit(self, progress: LoadProgress) -> LoadProgress:
+        """Take over what earlier starts learnt about this model, on this machine and under these limits."""
+        worker = self._worker
+        hardware = await worker.survey()
+        spec, facts = worker.spec, worker.facts
+        scope = Scope.of(spec.id, facts.fingerprint, facts.engine, hardware, spec.requested, worker.limits)
+        found = await self._journal.inheritance(scope)
+        if not found:
+            return replace(progress, scope=scope)
+        return replace(
+            progress,
+            scope=scope,
+            learned=worker.clamp_unusable_memory(hardware, found.learned),
+            learned_if_nothing_fits=found.learned.forgotten(),
+            fallbacks=found.fallbacks,
+            to_learn_from=found.unremedied or progress.to_learn_from,
+        )
+
+    async def plan_as_if_nothing_failed(self, proposal: Proposal, hardware: Hardware) -> Plan:
+        if proposal.learned.is_restrictive or proposal.usual_context:
+            with suppress(NoFitError):
+                return (await self._worker.propose(hardware, LearnedLimits())).plan
+        return proposal.plan
+
+    async def _record_first_plan(self, progress: LoadProgress, proposal: Proposal, hardware: Hardware) -> LoadProgress:
+        assert progress.scope, "the ledger has been read"
+        settings, failed = proposal.plan.settings, progress.to_improve_on
+        unhindered = await self.plan_as_if_nothing_failed(proposal, hardware)
+        await self._look_for_regressions(unhindered, progress.scope)
+        losses = await self._losses_not_by_choice(unhindered, hardware)
+        await self._worker.speedometer(unhindered)
+
+        # What the latest failure costs is told as a fallback of its own, so only the lessons before it count here.
+        earlier: tuple[Fallback, ...] = ()
+        if failed and progress.fallbacks:
+            earlier = inherited(progress.fallbacks, unhindered.settings, failed.settings, time.time())
+        elif not failed and progress.learned.is_restrictive:
+            earlier = inherited(progress.fallbacks, unhindered.settings, settings, time.time())
+        reference = reference_settings(unhindered, self._worker.spec.requested)
+        fallbacks = in_force(earlier, reference, settings)
+        self._journal.first_planned(unhindered, reference, losses, fallbacks)
+        return replace(progress, is_first_plan=False, fallbacks=fallbacks)
+
+    async def _losses_not_by_choice(self, plan: Plan, hardware: Hardware) -> tuple[Fallback, ...]:
+        """The named settings that the plan lowers, less those lost only to a limit that an operator has set since."""
+        worker, requested = self._worker, self._worker.spec.requested
+        losses = named_losses(plan, requested, time.time())
+        if not losses or worker.limits == self._configured_limits:
+            return losses
+        machine = structs.replace(worker.machine(hardware, LearnedLimits()), limits=self._configured_limits)
+        try:
+            as_configured = await worker.plan(requested, machine.budget(), LearnedLimits())
+        except NoFitError:
+            return losses
+        lost_anyway = {loss.setting for loss in named_losses(as_configured, requested, 0)}
+        return tuple(loss for loss in losses if loss.setting in lost_anyway)
+
+    async def _look_for_regressions(self, plan: Plan, scope: Scope) -> None:
+        """Dry-run the ledger's baseline. It stays the baseline for as long as the engine needs more for it."""
+        self._journal.update(regressions=())
+        baseline = await self._journal.baseline(scope, plan.settings)
+        devices = plan.settings.devices + (baseline.settings.devices if baseline else ())
+        if self._worker.stand_ins(devices):
+            return
+        if baseline:
+            with suppress(RefusedError):
+                memory = await self._worker.dry_run(baseline.settings)
+                if grown := regressions(baseline.memory, memory, baseline.engine):
+                    self._journal.regressed(grown, baseline.settings, plan.settings)
+                    return
+        await self._journal.set_baseline(scope, plan)
+
+
+def _with_device_at_fault(failed: Attempt, hardware: Hardware) -> Failure | None:
+    """The attempt's failure, naming the device that lacked memory if only one can have."""
+    failure = failed.failure
+    if failure and failure.out_of_memory:
+        devices = retry.devices_at_fault(failure, failed, hardware)
+        if len(devices) == 1:
+            return structs.replace(failure, device=devices[0])
+    return failure
+
+
+def _missing_device(settings: Settings, hardware: Hardware) -> Failure | None:
+    """Why settings that nothing failed on could not be loaded. None if they were only sized on a stand-in."""
+    for name in settings.devices:
+        device = hardware.device(name)
+        if not device:
+            return Failure(Cause.RPC, words="a node is gone")
+        if device.untouched:
+            return Failure(Cause.ESTIMATE, name, words=no_room(device))
+    return None

@@ -1,0 +1,251 @@
+"""A model's answers in flight: which of them the worker has, their replay, and which a crash is held against."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from fitserve.fit.settings import Settings
+from fitserve.planning.speeds import Speeds
+from fitserve.protocol import messages as m
+from fitserve.protocol.errors import (
+    BadInputError,
+    ContextExceededError,
+    ModelChangedError,
+    PoisonousRequestError,
+    ServeError,
+    UnavailableError,
+)
+from fitserve.protocol.status import RequestStatus
+from fitserve.supervisor.record.snapshot import Snapshot
+from fitserve.supervisor.requests.answer import Answer, Ending
+from fitserve.supervisor.requests.turns import Turns
+from fitserve.worker.process import Worker
+
+CRASHES_THAT_MAKE_A_SUSPECT = 2
+MOST_CRASHES_ALONE = 2
+STALLED_READER_SECONDS = 5
+
+
+class _Attached(NamedTuple):
+    worker: Worker
+    snapshot: Snapshot
+    settings: Settings
+
+
+class InFlight:
+    def __init__(self, on_change: Callable[[], None], speeds: Speeds) -> None:
+        self.replays = 0
+        self.cells = 0  # of the KV cache, in use
+        self.progressed = False  # since the worker was attached
+        self.engine_call = asyncio.Lock()  # one embedding or picture at a time, so that a crash points at its cause
+        self.coming_context: int | None = None  # while a limit waits, new requests must fit what it will leave
+        self._on_change = on_change
+        self._speeds = speeds
+        self._answers: dict[Answer, None] = {}  # in order of arrival
+        self._unread: set[Answer] = set()  # ended, with tokens that their readers have yet to take
+        self._in_worker: dict[int, Answer] = {}
+        self._running: list[int] = []  # those of them that have a slot
+        self._numbers = count(1)
+        self._turns = Turns()
+        self._attached: _Attached | None = None
+        self._longest = 0
+        self._one_ended = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._answers)
+
+    @property
+    def queued(self) -> int:
+        return len(self._answers) + len(self._unread)
+
+    @property
+    def need_the_model(self) -> bool:
+        """An answer whose reader has stalled does not."""
+        return any(not answer.parked for answer in self._answers)
+
+    @property
+    def running(self) -> int:
+        return sum(number in self._in_worker for number in self._running)
+
+    def statuses(self) -> tuple[RequestStatus, ...]:
+        loaded = self._attached is not None
+        return tuple(answer.status(running=answer.number in self._running, loaded=loaded) for answer in self._answers)
+
+    # The context that they need
+
+    def required_contexts(self) -> list[int]:
+        """The contexts that would let answers finish, or at least go on, the largest first."""
+        return sorted({context for answer in self._answers for context in answer.required_contexts}, reverse=True)
+
+    @property
+    def needed_context(self) -> int:
+        return max((answer.needed_context for answer in self._answers), default=0)
+
+    async def until_all_fit(self, context: int) -> None:
+        self.coming_context = context
+        while self.needed_context > context:
+            self._one_ended.clear()
+            await self._one_ended.wait()
+
+    def keep_within(self, context: int) -> None:
+        """An open answer then ends with that context, as it would have ended with the longer one."""
+        for answer in self._answers:
+            answer.max_tokens = min(answer.max_tokens, context - len(answer.prompt.ids))
+
+    def note_length(self, tokens: int) -> None:
+        self._longest = max(self._longest, tokens)
+
+    def take_longest(self) -> int:
+        """The most tokens that any request has had since the last call."""
+        longest = max([self._longest, *(answer.length for answer in self._answers)])
+        self._longest = 0
+        return longest
+
+    # Coming and going
+
+    def add(self, choices: Sequence[Answer]) -> None:
+        for answer in choices:
+            self._turns.join(answer.request)
+            self._answers[answer] = None
+        self._submit()
+
+    def changed(self, answer: Answer) -> None:
+        if answer.ended:
+            self.note_length(answer.length)
+            self._answers.pop(answer, None)
+            self._one_ended.set()
+            self._withdraw(answer)
+            if answer.unread_since:
+                self._unread.add(answer)
+            else:
+                self._unread.discard(answer)
+        self._submit()
+        self._on_change()
+
+    def drop_stalled_reader(self) -> bool:
+        """Make room in the queue. Returns whether there was such a reader."""
+        unread = {answer: answer.unread_since for answer in (*self._answers, *self._unread) if answer.unread_since}
+        oldest = min(unread, key=unread.__getitem__, default=None)
+        if oldest is None or time.monotonic() - unread[oldest] < STALLED_READER_SECONDS:
+            return False
+        oldest.abandon(UnavailableError("This answer was not being read, and other requests needed its place."))
+        return True
+
+    def fail_all(self, error: ServeError) -> None:
+        self.detach()
+        for answer in list(self._answers):
+            answer.end(error)
+
+    # Replay
+
+    def attach(self, worker: Worker, snapshot: Snapshot) -> None:
+        """The model is loaded. Answers that were interrupted go on from the tokens that they have."""
+        assert snapshot.load, "it has been loaded"
+        for answer in list(self._answers):
+            if answer.request.stamps != snapshot.worker.stamps:
+                answer.end(ModelChangedError())
+        self._attached = _Attached(worker, snapshot, snapshot.load.plan.settings)
+        self.progressed = False
+        worker.on_step = self._on_step
+        self._submit()
+
+    def detach(self) -> list[Answer]:
+        """The worker is dead or about to reload. Returns what it had, which is sent again on the next `attach`."""
+        interrupted = list(self._in_worker.values())
+        for answer in interrupted:
+            answer.interrupted = True
+            self._withdraw(answer)
+        self._attached = None
+        self._running = []
+        self.cells = 0
+        return interrupted
+
+    def suspect(self, answers: Sequence[Answer]) -> None:
+        """These were in a worker whose crash nothing else explains."""
+        for answer in answers:
+            answer.crashes += 1
+            if len(answers) == 1:
+                answer.crashes_alone += 1
+            if answer.crashes_alone >= MOST_CRASHES_ALONE:
+                answer.end(PoisonousRequestError("The engine crashed twice on this request alone, so it is refused."))
+
+    # To and from the worker
+
+    def _submit(self) -> None:
+        """Send the worker as many waiting answers as it should have."""
+        if not (attached := self._attached):
+            return
+        self._end_outgrown(attached)
+        slots, context = attached.settings.parallel, attached.settings.context
+        unparked = [answer for answer in self._answers if not answer.parked]
+        # Suspects go one at a time, until each has made progress or has shown itself.
+        suspects = [answer for answer in unparked if answer.crashes >= CRASHES_THAT_MAKE_A_SUSPECT]
+        waiting = [answer for answer in suspects[:1] or unparked if answer.number is None]
+        while answer := self._turns.take_next(waiting, self._in_worker.values(), slots=slots, context=context):
+            waiting.remove(answer)
+            answer.number = next(self._numbers)
+            answer.prompt_read = 0
+            self._in_worker[answer.number] = answer
+            limit = min(answer.max_tokens, context - len(answer.prompt.ids))
+            attached.worker.send(
+                m.Generate(answer.number, answer.prompt, answer.ids, answer.sampling, limit, answer.mu)
+            )
+
+    def _end_outgrown(self, attached: _Attached) -> None:
+        """End the waiting answers that a fallback has left no room for."""
+        self._attached = None  # or each ending would submit again
+        for answer in list(self._answers):
+            if answer.number is None and not answer.parked and answer.length >= attached.settings.context:
+                answer.end(_outgrown(answer, attached.snapshot))
+        self._attached = attached
+
+    def _withdraw(self, answer: Answer) -> None:
+        if answer.number in self._in_worker and self._attached:
+            del self._in_worker[answer.number]
+            self._attached.worker.send(m.Cancel(answer.number))
+        answer.number = None
+
+    def _on_step(self, step: m.Step) -> None:
+        if not (attached := self._attached):
+            return
+        self._running = step.running
+        self.cells = step.cells
+        if step.tally:
+            self._speeds.note(step.tally, attached.settings, attached.snapshot.worker)
+        for progress in step.progress:
+            if answer := self._in_worker.get(progress.request):
+                self._advance(answer, progress, attached.snapshot)
+
+    def _advance(self, answer: Answer, progress: m.Progress, snapshot: Snapshot) -> None:
+        is_cleared = False
+        if answer.advance(progress):
+            self.progressed = True
+            is_cleared = answer.crashes > 0
+            answer.crashes = answer.crashes_alone = 0
+        if answer.interrupted and (progress.tokens or progress.finish in ("stop", "length")):
+            answer.interrupted = False
+            self.replays += 1  # only now has it been carried on
+
+        if progress.finish:
+            del self._in_worker[progress.request]
+            answer.end(_ending(answer, progress, snapshot))
+        elif answer.parked:
+            self._withdraw(answer)
+            self.changed(answer)
+        elif is_cleared:
+            self._submit()
+
+
+def _ending(answer: Answer, progress: m.Progress, snapshot: Snapshot) -> Ending:
+    if progress.finish == "error":
+        return BadInputError(progress.error)
+    if progress.finish == "stop":
+        return "stop"
+    return "length" if len(answer.ids) >= answer.max_tokens else _outgrown(answer, snapshot)
+
+
+def _outgrown(answer: Answer, snapshot: Snapshot) -> ContextExceededError:
+    why = snapshot.why_context_is_short
+    return ContextExceededError(snapshot.context, answer.length, why, reached="this request has reached")
