@@ -5,15 +5,18 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fitserve.fit.memory import Device
 from fitserve.fit.settings import Settings
 
 Verdict = Literal["ok", "failed", "skipped"]
 
-# From its start to a colon or the end, since paths hold spaces, and user names.
+# A path is taken to run to a colon or the end of the line, since it may hold spaces.
 PATH = re.compile(r"""(?<![\w.])(?:~|\.{1,2}|[A-Za-z]:)?[/\\][^:\n]*""")
 
 
 class Finding(Struct, frozen=True):
+    """The result of one check."""
+
     check: str
     verdict: Verdict
     detail: str
@@ -22,13 +25,21 @@ class Finding(Struct, frozen=True):
 
 
 class DeviceFacts(Struct, frozen=True):
+    """The part of a `Device` that says nothing about its owner's machine or network."""
+
     name: str
     description: str
     total: int
     unified: bool
 
+    @classmethod
+    def of(cls, device: Device) -> "DeviceFacts":
+        return cls(device.name, device.description, device.total, device.unified)
+
 
 class Report(Struct, kw_only=True):
+    """What `fitserve check --json` prints."""
+
     fitserve: str
     system: str
     nvml: bool
@@ -45,7 +56,7 @@ def verdict_on(passed: bool) -> Verdict:
 
 
 def without_paths(text: str, names: list[str]) -> str:
-    """`names` are the user's own words, such as a model's relative path."""
+    """Hide all paths in a text, and the `names` that the user chose, such as a model's."""
     for name in sorted(filter(None, names), key=len, reverse=True):
         text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", "<name>", text)
     return PATH.sub("<path>", text)

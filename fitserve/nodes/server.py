@@ -14,7 +14,7 @@ from functools import partial
 import msgspec
 
 from fitserve.fit.budget import Limits
-from fitserve.fit.memory import HOST
+from fitserve.fit.memory import HOST, Device
 from fitserve.fit.plan import no_room
 from fitserve.fit.settings import RequestedSettings
 from fitserve.hardware.host import read_host, usable_cores
@@ -33,31 +33,26 @@ ENGINE_START_SECONDS = 30
 
 
 class NodeServer:
+    """Offers this machine's devices to one fitserve at a time."""
+
     def __init__(self, requested: RequestedSettings, limits: Limits, *, verbose: bool, command: Sequence[str]) -> None:
-        self._wish, self._limits = requested, limits
+        self._requested = requested
+        self._limits = limits
         self._start = partial(Worker.start, verbose=verbose, hang_seconds=math.inf, command=command)
         self._cards = Cards(self._start, requested.devices)
         self._worker: Worker | None = None
-        self._sizes: dict[str, int] = {}
+        self._offered: dict[str, int] = {}  # the total bytes of each device
         self._engine_port = 0
         self._clients = 0
 
     async def serve(self, listener: socket.socket, address: str) -> None:
-        """Runs until cancelled, and restarts the engine whenever it aborts."""
+        """Serve until cancelled, and restart the engine whenever it aborts."""
         worker = await self._start_worker()
         relay = await asyncio.start_server(self._accept, sock=listener.dup(), limit=RELAY_BYTES)
-        logger.info("offering %s at %s", ", ".join(self._sizes), address)
+        logger.info("offering %s at %s", ", ".join(self._offered), address)
         try:
             while True:
-                with socket.create_server(("127.0.0.1", 0)) as probe:
-                    self._engine_port = probe.getsockname()[1]
-                offer = m.OfferDevices(
-                    f"127.0.0.1:{self._engine_port}", tuple(self._sizes), self._wish.threads or usable_cores()
-                )
-                try:
-                    await worker.call(offer, m.Done)
-                except WorkerFailedError as error:
-                    logger.warning("the engine failed (%s): %s; restarting it", error.failure.cause, error)
+                await self._run_engine(worker)
                 worker = await self._start_worker()
         finally:
             relay.close()
@@ -66,26 +61,44 @@ class NodeServer:
         if self._worker:
             await self._worker.stop()
 
+    async def _run_engine(self, worker: Worker) -> None:
+        """Run llama.cpp's RPC server on a free loopback port, until it fails."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._engine_port = probe.getsockname()[1]
+        threads = self._requested.threads or usable_cores()
+        try:
+            await worker.call(m.OfferDevices(f"127.0.0.1:{self._engine_port}", tuple(self._offered), threads), m.Done)
+        except WorkerFailedError as error:
+            logger.warning("the engine failed (%s): %s; restarting it", error.failure.cause, error)
+
     async def _start_worker(self) -> Worker:
         await self.stop()
         worker = await self._cards.open(self._replace_worker)
         if "RPC" not in self._cards.engine.backends:
             raise RefusedError(m.NO_RPC)
-        devices = self._cards.complete((await worker.call(m.Survey(), m.Surveyed)).devices)
-        sizes = {device.name: device.total for device in devices} | {HOST: read_host().total}
-        names = [device.name for device in devices] if self._wish.devices is None else self._wish.devices
-        if unknown := [name for name in names if name not in sizes]:
-            raise RefusedError(f"there is no device {unknown[0]!r}; --devices takes: {', '.join(sizes)}")
-        full = {device.name: no_room(device) for device in devices if device.name in names and device.untouched}
-        for warning in (
-            *full.values(),
-            *unused_gpu_advice(self._cards.engine.backends, self._cards.engine.failed, devices),
-        ):
-            logger.warning("%s", warning)
-        if names and len(full) == len(names):
-            raise RefusedError("no card has room to offer; free some memory, or offer the CPU with --devices none")
-        self._sizes = {name: sizes[name] for name in names or (HOST,) if name not in full}
+        survey = await worker.call(m.Survey(), m.Surveyed)
+        self._offered = self._choose_devices(self._cards.complete(survey.devices))
         return worker
+
+    def _choose_devices(self, gpus: Sequence[Device]) -> dict[str, int]:
+        """The named devices or else all GPUs, less the cards that are full. Without any, the CPU."""
+        totals = {gpu.name: gpu.total for gpu in gpus} | {HOST: read_host().total}
+        names = self._requested.devices
+        if names is None:
+            names = [gpu.name for gpu in gpus]
+        for name in names:
+            if name not in totals:
+                raise RefusedError(f"there is no device {name!r}; --devices takes: {', '.join(totals)}")
+
+        full = {gpu.name: gpu for gpu in gpus if gpu.name in names and gpu.untouched}
+        for gpu in full.values():
+            logger.warning("%s", no_room(gpu))
+        for advice in unused_gpu_advice(self._cards.engine.backends, self._cards.engine.failed, gpus):
+            logger.warning("%s", advice)
+        offered = {name: totals[name] for name in names or [HOST] if name not in full}
+        if not offered:
+            raise RefusedError("no card has room to offer; free some memory, or offer the CPU with --devices none")
+        return offered
 
     async def _replace_worker(self, view: CardView) -> Worker:
         await self.stop()
@@ -94,12 +107,14 @@ class NodeServer:
 
     def _info(self) -> NodeInfo:
         devices = []
-        for name, total in self._sizes.items():
-            most = self._limits.max_ram if name == HOST else self._limits.max_vram
-            devices.append(OfferedDevice(read_host().free if name == HOST else None, most.of(total) if most else total))
+        for name, total in self._offered.items():
+            limit = self._limits.max_ram if name == HOST else self._limits.max_vram
+            free = read_host().free if name == HOST else None
+            devices.append(OfferedDevice(free=free, limit=limit.of(total) if limit else total))
         return NodeInfo(self._cards.engine.engine_source, busy=self._clients > 0, devices=devices)
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Answer a greeting ourselves, and pass anything else on to the engine."""
         try:
             first = await asyncio.wait_for(reader.read(RELAY_BYTES), FIRST_BYTE_SECONDS)
             if first.startswith(GREETING[:1]):

@@ -23,8 +23,8 @@ SUBJECTS = {
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_no_generated_request_causes_a_server_error(subject, tmp_path):
     file, paths = SUBJECTS[subject]
-    env = gpu_environment("4096", tmp_path / "gpu", hollow=True)  # it computes nothing, so answers end at once
-    with serve(file(), "--context=128", ONE_THREAD, folder=tmp_path, env=env) as server:
+    env = gpu_environment("4096", tmp_path / "gpu", hollow=True)  # it computes nothing
+    with serve(file(), "--context=128", "--max-tokens=8", ONE_THREAD, folder=tmp_path, env=env) as server:
         command = [SCHEMATHESIS, "run", f"{server.url}/openapi.json", f"--include-path-regex={paths}", *OPTIONS]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=840)
         assert result.returncode == 0, result.stdout + result.stderr + server.log()[-4000:]
