@@ -1,5 +1,6 @@
 """Steps a real model's scheduler by hand, and checks its logits against a fresh cache."""
 
+import itertools
 import random
 import time
 from array import array
@@ -14,17 +15,19 @@ from fitserve.fit.sizes import MiB
 from fitserve.protocol.messages import Generate, ModelFiles
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.tokens import Mark, Place, Prompt
-from tests import rig
+from tests.engine.models import path_of
 
 # Unquantized caches and plain attention keep rounding far below the effect of one wrong cell.
 SETTINGS = Settings(
     context=1024, ubatch=64, batch=64, parallel=4, prompt_cache=256 * MiB, kv_type="f32", flash_attn="off"
 )
-ROUNDING = {"tiny-sliding": 2e-3, "tiny-recurrent": 2e-3, "smollm2-135m": 0.35}  # the last has 8-bit activations
+ROUNDING = 2e-3
+QUANTIZED_ROUNDING = 0.35  # the real model has 8-bit activations
+EACH_KIND_OF_CACHE = ("tiny-dense", "tiny-sliding", "tiny-recurrent")
 
 
 class Clock:
-    """Made-up times, so that what is guessed does not depend on this machine. By default a GPU's."""
+    """Made-up times, so that what is drafted does not depend on this machine. By default a GPU's."""
 
     now, step, token, head = 0.0, 1.0, 0.0, 0.1
 
@@ -46,9 +49,10 @@ class Clock:
 
 class Driver:
     def __init__(self, name, devices):
-        head = str(rig.model(f"mtp-{name}")) if name in ("tiny-sliding", "tiny-headless") else None
-        self.model = Model(ModelFiles(str(rig.model(name)), head=head), devices, threads=1)
-        self.name, self.numbers, self.rounding = name, iter(range(10**6)), ROUNDING.get(name, 2e-3)
+        head = str(path_of(f"mtp-{name}")) if name in ("tiny-sliding", "tiny-headless") else None
+        self.model = Model(ModelFiles(str(path_of(name)), head=head), devices, threads=1)
+        self.numbers = itertools.count()
+        self.rounding = ROUNDING if name.startswith("tiny-") else QUANTIZED_ROUNDING
 
     def load(self, **changes):
         settings = with_derived(replace(SETTINGS, **changes), RequestedSettings(), self.model.shape)

@@ -56,8 +56,8 @@ def test_the_version_that_other_builds_must_have_is_the_installed_one():
 @pytest.mark.parametrize("name", ["llama", "mtmd"])
 def test_the_binding_has_all_that_is_called(name):
     module = library.llama if name == "llama" else library.multimodal()[0]
-    used = {(path.name, each) for path, text in SOURCES.items() for each in re.findall(rf"\b{name}\.(\w+_\w+)", text)}
-    assert used and [f"{file}: {each}" for file, each in used if not hasattr(module, each)] == []
+    used = {(path.name, call) for path, text in SOURCES.items() for call in re.findall(rf"\b{name}\.(\w+_\w+)", text)}
+    assert used and [f"{file}: {call}" for file, call in used if not hasattr(module, call)] == []
 
 
 def test_the_cpp_functions_that_size_a_dry_run_are_there():
@@ -74,3 +74,8 @@ def test_offsets_and_numbers_are_those_of_the_headers(tmp_path):
     folders = (f"-I{rig.engine_source() / folder}" for folder in ("include", "ggml/include", "ggml/src"))
     run("c++", *folders, "probe.cpp", "-o", "probe", cwd=tmp_path)
     assert dict(zip(IN_THE_HEADERS, map(int, run(tmp_path / "probe").split()), strict=True)) == IN_THE_HEADERS
+
+
+def test_only_the_binding_package_calls_the_engine():
+    callers = {path.parent.name for path, text in SOURCES.items() if re.search(r"\b(llama|ggml|mtmd)\.\w+_\w+\(", text)}
+    assert callers == {"binding"}

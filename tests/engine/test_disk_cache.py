@@ -5,12 +5,14 @@ import random
 import resource
 import shutil
 import stat
+import struct
 
+import msgspec
 import pytest
 
 from fitserve.fit.sizes import GiB
 from fitserve.protocol.messages import DiskCache
-from tests.engine.driver import chat, text
+from tests.engine.driver import EACH_KIND_OF_CACHE, chat, text
 
 SYSTEM, TASK, NEXT = text(1, 150), text(2, 60), text(3, 40)
 
@@ -40,7 +42,7 @@ def session(request, drivers, tmp_path):
     return Session(drivers(getattr(request, "param", "tiny-recurrent")), tmp_path / "conversations")
 
 
-@pytest.mark.parametrize("session", ["tiny-sliding", "tiny-recurrent", "smollm2-135m"], indirect=True)
+@pytest.mark.parametrize("session", EACH_KIND_OF_CACHE, indirect=True)
 def test_a_conversation_goes_on_under_other_settings(session):
     session.start().say(SYSTEM, TASK)
     turn = session.start(context=512, parallel=2, ubatch=32).say(SYSTEM, TASK, NEXT)
@@ -53,7 +55,7 @@ def test_a_conversation_goes_on_under_other_settings(session):
 def test_only_the_owner_can_read_it(session):
     session.folder.mkdir(0o755)
     session.start().say(SYSTEM, TASK)
-    assert [stat.S_IMODE(each.stat().st_mode) for each in (session.folder, *session.files)] == [0o700, 0o600]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (session.folder, *session.files)] == [0o700, 0o600]
 
 
 def test_it_needs_no_prompt_cache(session):
@@ -75,14 +77,13 @@ def test_a_damaged_entry_is_dropped(session, harm):
     session.start().say(SYSTEM, TASK)
     (path,) = session.files
     data = bytearray(path.read_bytes())
-    if flipped := {"magic": 1, "format": 8, "header": 200, "state": random.Random(0).randrange(2000, len(data))}.get(
-        harm
-    ):
+    offsets = {"magic": 1, "format": 8, "header": 200, "state": random.Random(0).randrange(2000, len(data))}
+    if flipped := offsets.get(harm):
         data[flipped] ^= 4
     path.write_bytes({"empty": b"", "cut": data[:-1], "longer": data + b"\0"}.get(harm, data))
     turn = session.start().say(SYSTEM, TASK, NEXT)
     assert not turn.cached and not path.exists()
-    assert [each.partition(":")[0] for each in session.warnings] == ["dropped an entry of the disk cache"]
+    assert [warning.partition(":")[0] for warning in session.warnings] == ["dropped an entry of the disk cache"]
     session.driver.check(turn)
 
 
@@ -104,7 +105,7 @@ def test_a_folder_that_vanishes_or_cannot_be_made_costs_no_answer(session):
     shutil.rmtree(session.folder)
     session.folder.touch()
     assert session.say(SYSTEM, TASK, NEXT).finish == session.start().say(SYSTEM, TASK).finish == "length"
-    assert any("cannot be used" in each for each in session.warnings)
+    assert any("cannot be used" in warning for warning in session.warnings)
 
 
 def test_it_keeps_its_size_and_drops_what_a_dead_writer_left(session):
@@ -115,7 +116,17 @@ def test_it_keeps_its_size_and_drops_what_a_dead_writer_left(session):
     for seed in range(10, 14):
         session.say(text(seed, 150), TASK)
         assert sum(map(os.path.getsize, session.files)) <= capacity
-    assert [each.suffix for each in session.files] == [".conversation"] * 2
+    assert [path.suffix for path in session.files] == [".conversation"] * 2
     assert session.start(capacity).say(text(13, 150), TASK, NEXT).cached == 210
     session.start(1000).say(SYSTEM, TASK)
     assert not session.files and "larger than --disk-cache" in session.warnings[0]
+
+
+def test_a_files_header_has_the_fields_of_format_1(session):
+    session.start().say(SYSTEM, TASK)
+    data = session.files[0].read_bytes()
+    magic, version, length, _ = struct.unpack_from("<8sIII", data)
+    header = msgspec.msgpack.decode(data[20 : 20 + length])
+    assert (magic, version) == (b"fitserve", 1)
+    assert list(header) == ["key", "tokens", "story", "checkpoints", "sizes", "checksum", "weights"]
+    assert list(header["story"]) == ["marks", "is_chat", "was_continued", "scope"]

@@ -15,8 +15,8 @@ from fitserve.engine.decode.sampling import log_normalizer
 from fitserve.engine.model import Model
 from fitserve.fit.sizes import GiB, MiB
 from fitserve.protocol.messages import Adapter, DiskCache, ModelFiles
-from tests import rig
 from tests.engine.driver import Driver, chat, text
+from tests.engine.models import path_of
 from tests.rig.small_models import write_adapter
 
 SEEDS = range(int(os.environ.get("ISOLATION_SEEDS", 3)))
@@ -30,9 +30,9 @@ SECRET = text(1, 200)
 def driver(request, devices, tmp_path_factory):
     """With two adapters, and with a head or a draft where the architecture can have one."""
     name, folder = request.param, tmp_path_factory.mktemp("adapters")
-    path = rig.model(name)
+    path = path_of(name)
     adapters = tuple(Adapter(str(write_adapter(folder / f"{n}.gguf", path, n)), 1.0 - n) for n in (0, 1))
-    head = str(rig.model(HEADS[name])) if name in HEADS else None
+    head = str(path_of(HEADS[name])) if name in HEADS else None
     draft = str(path) if name in ("tiny-sliding", "tiny-dense") else None
     driver = Driver(name, devices)
     driver.model = Model(ModelFiles(str(path), draft=draft, head=head, adapters=adapters), devices, threads=1)
@@ -57,7 +57,7 @@ def random_settings(rng, shape):
         "parallel": rng.choice([2, 4, 4]),
         "ubatch": ubatch,
         "batch": rng.choice([ubatch, 512, 512, 512]),
-        "prompt_cache": rng.choice([0, 2 * MiB, 256 * MiB]),
+        "prompt_cache": rng.choice([0, MiB // 4, 256 * MiB]),
         "speculation": 3 if shape.recurrent else 15,
         "mtp": source == "mtp" and shape.has_head,
         "draft": source == "draft" and shape.has_draft,

@@ -9,16 +9,14 @@ import pytest
 from fitserve.engine.prefix_cache.prefixes import Checkpoint, PrefixMetadata, Saved, Slot, best_checkpoints
 from fitserve.engine.prefix_cache.store import PrefixStore
 from fitserve.protocol.tokens import Mark, Place
-from tests.engine.driver import Driver, chat, text
+from tests.engine.driver import chat, text
 
 SYSTEM = text("system", 150)
 
 
-@pytest.fixture(scope="module", params=["tiny-sliding", "tiny-recurrent"])
-def driver(request, devices):
-    driver = Driver(request.param, devices)
-    yield driver
-    driver.model.unload()
+@pytest.fixture(params=["tiny-sliding", "tiny-recurrent"])
+def driver(request, drivers):
+    return drivers(request.param)
 
 
 def converse(driver, turns, system=SYSTEM):
@@ -78,7 +76,7 @@ def test_the_store_keeps_its_bound_and_a_refusal_changes_nothing(seed):
     store = PrefixStore(1000, slots)
 
     def held():
-        return [(each, list(each.checkpoints)) for each in (*slots, *store.saved)]
+        return [(holder, list(holder.checkpoints)) for holder in (*slots, *store.saved)]
 
     for store.now in range(60):
         before, state, length = held(), np.empty(rng.randrange(1, 700), np.uint8), rng.randrange(32, 500)

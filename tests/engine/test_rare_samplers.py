@@ -3,15 +3,15 @@ import pytest
 
 from fitserve.engine.decode.sampling import RareSamplers
 from fitserve.protocol.sampling import Sampling
-from tests.engine.driver import Driver, text
+from tests.engine.driver import text
 
 ALL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0}
 LOGITS = np.log(np.array([0.4, 0.3, 0.2, 0.06, 0.04], np.float32))
 
 
-@pytest.fixture(scope="module")
-def driver(devices):
-    driver = Driver("tiny-sliding", devices)
+@pytest.fixture
+def driver(drivers):
+    driver = drivers("tiny-sliding")
     driver.load()
     return driver
 

@@ -4,7 +4,6 @@ import pytest
 
 from fitserve.engine.decode.reasoning_budget import ReasoningLimiter
 from fitserve.protocol.tokens import ReasoningBudget, Text
-from tests.engine.driver import Driver
 
 THINK = {"opener": "<think>", "closer": "</think>"}
 HARMONY = {"opener": "<|channel|>analysis<|message|>", "closer": "<|end|>", "next_message": "<|start|>assistant"}
@@ -55,8 +54,8 @@ def test_the_closer_is_forced_only_inside_reasoning(wanted, tokens, more, expect
     assert written(wanted, ReasoningBudget(tokens, **{"message": ""} | THINK | more)) == expected
 
 
-def test_the_real_model_goes_on_to_an_answer_under_its_grammar(devices):
-    driver = Driver("smollm2-135m", devices)
+def test_the_real_model_goes_on_to_an_answer_under_its_grammar(drivers):
+    driver = drivers("smollm2-135m")
     driver.load()
     vocabulary = driver.model.file.vocabulary
     prompt = vocabulary.tokenize([Text("<think>Let me count: one, two,", True)])
@@ -64,6 +63,5 @@ def test_the_real_model_goes_on_to_an_answer_under_its_grammar(devices):
     grammar = 'start: /[a-z, ]*/ "</think>" /[0-9]{40}/'
     sequence = driver.ask(prompt, 10, temperature=0, reasoning_budget=budget, grammar=grammar)
     pieces = [vocabulary.piece(token) for token in sequence.tokens[len(prompt) :]]
-    driver.model.unload()
     assert b"".join(pieces[:4]) == b" three, four,"
     assert b"".join(pieces[4:]).removeprefix(b"</think>").isdigit()

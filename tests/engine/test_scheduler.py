@@ -6,14 +6,12 @@ import pytest
 
 from fitserve.engine.prefix_cache import slots
 from fitserve.fit.sizes import MiB
-from tests.engine.driver import ROUNDING, Driver, text
+from tests.engine.driver import EACH_KIND_OF_CACHE, text
 
 
-@pytest.fixture(scope="module", params=ROUNDING)
-def driver(request, devices):
-    driver = Driver(request.param, devices)
-    yield driver
-    driver.model.unload()
+@pytest.fixture(params=EACH_KIND_OF_CACHE)
+def driver(request, drivers):
+    return drivers(request.param)
 
 
 def test_the_comparison_notices_a_wrong_cache(driver):
@@ -35,9 +33,9 @@ def test_a_next_turn_resumes_after_another_conversation(driver):
     driver.check(turn)
 
 
-def test_what_is_quicker_to_compute_than_to_copy_stays_in_its_slot(devices, monkeypatch):
+def test_what_is_quicker_to_compute_than_to_copy_stays_in_its_slot(drivers, monkeypatch):
     monkeypatch.setattr(slots, "SAVED_BYTES_A_SECOND", 1e-3)
-    driver = Driver("tiny-sliding", devices)
+    driver = drivers("tiny-sliding")
     driver.load()
     driver.ask(text(1, 120), 2)
     driver.ask(text(2, 70), 2)
@@ -47,6 +45,7 @@ def test_what_is_quicker_to_compute_than_to_copy_stays_in_its_slot(devices, monk
     driver.check(turn)
 
 
+@pytest.mark.parametrize("driver", [*EACH_KIND_OF_CACHE, "smollm2-135m"], indirect=True)
 def test_requests_that_arrive_together_compute_their_prefix_once(driver):
     driver.load()
     together = [driver.add(text(1, 130) + text(seed, 6), 3) for seed in range(2, 6)]
@@ -64,21 +63,21 @@ def test_an_edit_far_back_is_never_served_from_a_stale_window(driver):
 
 @pytest.mark.parametrize("prompt_cache", [0, 256 * MiB])
 def test_when_the_cache_fills_nobody_fails_or_is_cut_short(driver, prompt_cache):
-    if driver.name == "smollm2-135m" and prompt_cache:
-        pytest.skip("slow, and the tiny models cover it")
     driver.load(context=256, prompt_cache=prompt_cache)
     crowd = [driver.add(text(seed, 20), 125, seed=seed) for seed in range(3)]
     driver.run()
-    assert [len(each.tokens) for each in crowd] == [145] * 3
+    assert [len(sequence.tokens) for sequence in crowd] == [145] * 3
     driver.check(crowd[1])
 
 
 @pytest.mark.parametrize("name", ["tiny-sliding", "tiny-guessable"])
 @pytest.mark.parametrize("seed", range(4))
-def test_random_traffic(devices, name, seed):
-    rng, driver = random.Random(seed), Driver(name, devices)
-    guessing = {"speculation": 8 if name == "tiny-sliding" else 3 * (seed > 0), "mtp": seed > 1}
-    driver.load(context=512, prompt_cache=[256, 1, 24, 256][seed] * MiB, swa_full=seed == 3, **guessing)
+def test_random_traffic(drivers, name, seed):
+    rng, driver = random.Random(seed), drivers(name)
+    speculation = {"speculation": 8 if name == "tiny-sliding" else 3 * (seed > 0), "mtp": seed > 1}
+    driver.load(
+        context=512, prompt_cache=[256 * MiB, MiB // 8, 3 * MiB, 256 * MiB][seed], swa_full=seed == 3, **speculation
+    )
     known, asked = [text(0, 80)], []
     for _ in range(16):
         base = rng.choice(known)[: rng.choice([50, 80, 200])]
@@ -89,17 +88,17 @@ def test_random_traffic(devices, name, seed):
         if rng.random() < 0.15:
             driver.scheduler.requests.cancel(asked.pop().request)
     driver.run()
-    assert seed == 1 or any(each.cached for each in asked)  # one MiB holds no checkpoint
+    assert seed == 1 or any(sequence.cached for sequence in asked)  # that holds no checkpoint
     driver.check(*asked)
 
 
-def test_answers_go_on_while_a_long_prompt_is_read(devices):
-    driver = Driver("tiny-sliding", devices)
+def test_answers_go_on_while_a_long_prompt_is_prefilled(drivers):
+    driver = drivers("tiny-sliding")
     driver.load()
-    writer = driver.add(text(1, 5), 100)
+    decoding = driver.add(text(1, 5), 100)
     driver.scheduler.step()
-    reader = driver.add(text(2, 600), 1)
-    while not reader.finish:
-        before = len(writer.tokens)
+    prefilling = driver.add(text(2, 600), 1)
+    while not prefilling.finish:
+        before = len(decoding.tokens)
         driver.scheduler.step()
-        assert len(writer.tokens) == before + 1
+        assert len(decoding.tokens) == before + 1

@@ -1,4 +1,4 @@
-"""Guesses change no answer, and are made only where the clock says that they pay."""
+"""Speculative decoding changes no answer, and is used only where the clock says that it pays."""
 
 import pytest
 
@@ -29,11 +29,11 @@ def test_ngrams_and_replay_give_the_very_same_answer(drivers, name, sampling):
     driver.load()
     plain = driver.ask(text(1, 50), 120, **sampling)
     driver.load(speculation=8)
-    guessed = driver.ask(text(1, 50), 120, **sampling)
+    drafted = driver.ask(text(1, 50), 120, **sampling)
     assert sampling.get("temperature") == 0 or share_accepted(driver, "ngram") > 0
     replayed = driver.ask(text(1, 50), 120, answer=plain.tokens[50:90], **sampling)
-    assert plain.tokens == guessed.tokens == replayed.tokens
-    assert driver.scheduler.speculator.enabled, "every wrong guess could be taken back"
+    assert plain.tokens == drafted.tokens == replayed.tokens
+    assert driver.scheduler.speculator.enabled, "every rejected draft could be taken back"
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def test_a_head_in_the_model_or_beside_it_gives_the_very_same_answers(drivers, n
         first = driver.ask(chat(text(1, 100), text(2, 40)), 40, **GREEDY)
         crowd = [driver.add(chat(text(1, 100), text(seed, 10 * seed)), 30, **GREEDY) for seed in (3, 4, 5)]
         replayed = driver.ask(chat(text(1, 100), text(2, 40)), 40, answer=first.tokens[-40:-20], **GREEDY)
-        assert all(each.cached >= 100 for each in crowd) and replayed.tokens == first.tokens
-        return [each.tokens for each in (first, *crowd)]
+        assert all(sequence.cached >= 100 for sequence in crowd) and replayed.tokens == first.tokens
+        return [sequence.tokens for sequence in (first, *crowd)]
 
     driver.load()
     plain = answers()
@@ -56,8 +56,8 @@ def test_a_head_in_the_model_or_beside_it_gives_the_very_same_answers(drivers, n
     assert least_accepted <= share_accepted(driver, "mtp") < 1 and driver.scheduler.speculator.enabled
 
 
-def test_the_head_guesses_what_it_would_had_it_read_every_token_at_once(drivers):
-    """So its cache follows wrong guesses, backlogs and a next turn in the same slot."""
+def test_the_head_drafts_what_it_would_had_it_prefilled_every_token_at_once(drivers):
+    """So its cache follows rejected drafts, backlogs and a next turn in the same slot."""
     driver = drivers("tiny-guessable")
 
     def heads_logits_after(prompt, count):
@@ -70,15 +70,15 @@ def test_the_head_guesses_what_it_would_had_it_read_every_token_at_once(drivers)
         return sequence.tokens.tolist(), head.context.logits(0).copy()
 
     driver.load(speculation=3, mtp=True)
-    driver.ask(text(9, 5), 20, **GREEDY)  # on a CPU it reads prompts only once it has been seen to pay
+    driver.ask(text(9, 5), 20, **GREEDY)  # on a CPU it prefills prompts only once it has been seen to pay
     first = driver.ask(text(1, 100), 30, **GREEDY)
     tokens, followed = heads_logits_after(first.tokens.tolist() + text(2, 50), 60)
     driver.load(speculation=3, mtp=True)
-    driver.ask(text(9, 5), 20, **GREEDY)  # on a CPU it reads prompts only once it has been seen to pay
+    driver.ask(text(9, 5), 20, **GREEDY)  # on a CPU it prefills prompts only once it has been seen to pay
     assert abs(heads_logits_after(tokens[:-1], 21)[1] - followed).max() < 1e-2
 
 
-def test_several_answers_guess_together_in_fewer_steps(drivers):
+def test_several_answers_draft_together_in_fewer_steps(drivers):
     driver = drivers("tiny-guessable")
     driver.load(speculation=3, mtp=True)
     crowd = [driver.add(text(seed, 10), 100, **GREEDY) for seed in range(4)]
@@ -105,7 +105,7 @@ def test_a_head_that_does_not_pay_rests_from_prompts_too_and_returns_when_it_doe
     assert heads_work(3, 600) > 150
 
 
-def test_guesses_that_are_right_and_still_do_not_pay_cost_next_to_nothing(drivers, cpu, monkeypatch):
+def test_drafts_that_are_right_and_still_do_not_pay_cost_next_to_nothing(drivers, cpu, monkeypatch):
     monkeypatch.setattr(Clock, "head", 1.0)
     driver, started = drivers("tiny-guessable"), Clock.now
     driver.load(speculation=3, mtp=True)
