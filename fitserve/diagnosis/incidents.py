@@ -220,6 +220,7 @@ class _IncidentReader:
         self.stopping = False
 
     def on_failed_allocation(self, message: Message) -> None:
+        """One of another size starts a new incident. One without a size only adds to what is known."""
         size = _size(message)
         if size is None and self.warned:
             return
@@ -241,6 +242,7 @@ class _IncidentReader:
         incident.note(message, self.backend)
 
     def on_named_cause(self, message: Message) -> None:
+        """Another cause starts a new incident, unless it follows from the first."""
         cause = message.rule.cause
         earlier = self.incident.named_cause
         if earlier and earlier is not cause:
@@ -251,6 +253,7 @@ class _IncidentReader:
         self.incident.note(message, self.backend)
 
     def on_failed_request(self, message: Message) -> None:
+        """This is an incident that the server survives, unless it only echoes a failure just before."""
         is_echo = self.incident.fatal or self.incident.allocation_failed
         if message.rule.cause is Cause.UNKNOWN:
             self.on_failed_run(message)
@@ -268,8 +271,10 @@ class _IncidentReader:
         is_explained = self.stopping or incident.named_cause or incident.allocation_failed
         if rule.cause is Cause.OOM_KILLED and is_explained:
             return
-        if rule.stage is Cause.COMPUTE:  # creating a context allocates the cache too
-            incident.stage = incident.stage or (self.stage if self.stage is Cause.KV_CACHE else rule.stage)
+        if rule.stage is Cause.COMPUTE:
+            # Creating a context allocates the KV cache too, and the run may have got no further.
+            stage = Cause.KV_CACHE if self.stage is Cause.KV_CACHE else Cause.COMPUTE
+            incident.stage = incident.stage or stage
         elif rule.stage and not incident.fatal:
             incident.stage = rule.stage
         if incident.fallback_cause in (None, Cause.UNKNOWN):
@@ -278,6 +283,7 @@ class _IncidentReader:
             incident.note(message, self.backend)
 
     def on_error(self, message: Message) -> None:
+        """Keep the last few errors before a failure, and those after one that nothing explains."""
         incident = self.incident
         if self.stopping:
             return

@@ -41,7 +41,9 @@ def clean(chunks: Iterable[str]) -> Iterator[str]:
 
 def one_line(text: str) -> str:
     """The text in one line, with nothing that a terminal would obey."""
-    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else " " for char in text)
+    return " ".join(text.split())
 
 
 def _whole_lines(chunks: Iterable[str]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Real templates of each family, and the answers that they write."""
 
 import json
+from functools import cache
 from typing import NamedTuple
 
 from fitserve.chat import Conversation, Message, Tool, ToolCall
@@ -82,12 +83,19 @@ def written(model: Model, family: Family, calls: list[tuple[str, dict]]) -> str:
     made = [ToolCall(f"call_{index}", name, json.dumps(arguments)) for index, (name, arguments) in enumerate(calls)]
     results = [Message("tool", "done", tool_call_id=call.id) for call in made]
     history = [QUESTION, Message("assistant", reasoning=THOUGHT, tool_calls=made), *results]
-
-    def turn(conversation: Conversation) -> str:
-        return prompt_of(model.prepare(conversation)).split(QUESTION.content)[1].split(family.header, 1)[1]
-
-    begun, answer = turn(ask()), turn(ask(messages=history)).split(family.end)[0]
+    begun = _generation_prompt(model, family)
+    answer = _after_header(model, family, ask(messages=history)).split(family.end)[0]
     if begun and not family.keeps_reasoning:
         return "</think>" + answer.removeprefix("<think></think>")
     assert answer.startswith(begun)
     return answer.removeprefix(begun)
+
+
+@cache
+def _generation_prompt(model: Model, family: Family) -> str:
+    return _after_header(model, family, ask())
+
+
+def _after_header(model: Model, family: Family, conversation: Conversation) -> str:
+    prompt = prompt_of(model.prepare(conversation))
+    return prompt.split(QUESTION.content)[1].split(family.header, 1)[1]

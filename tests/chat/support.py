@@ -22,6 +22,7 @@ TOKEN = re.compile(
     rf"<\|[\w\"]+\|?>|<\w+\|>|<{BAR}[\w▁]+{BAR}>|{DSML}|\[/?[A-Z_]{{4,}}\]|</?(?:s|think|tool_call|arg_key|arg_value)>"
 )
 END = 256
+# These need input of their own kind: speech, translation between named languages, a `functions` variable.
 NOT_FOR_CHAT = ("-tts", "translategemma", "firefunction")
 
 
@@ -62,14 +63,17 @@ class Model:
         self.tokens = [bytes([byte]) for byte in range(256)] + [b"\xff<end of text>"]
         self.tokens += [b"\xff" + token.encode() for token in self.info.control_tokens]
         self.tokenizer = LLTokenizer(TokenizerWrapper(self), slices=[])
+        self._matchers: dict[str, LLMatcher] = {}
 
     def __call__(self, text: bytes) -> list[int]:
         return list(text)
 
     def matcher(self, grammar: str) -> LLMatcher:
-        error = LLMatcher.validate_grammar(grammar, self.tokenizer)
-        assert not error, error
-        return LLMatcher(self.tokenizer, grammar, log_level=0)
+        if grammar not in self._matchers:
+            matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
+            assert not matcher.is_error(), matcher.get_error()
+            self._matchers[grammar] = matcher
+        return self._matchers[grammar].deep_copy()
 
     def accepts(self, grammar: str, text: str) -> bool:
         ids, control = [], self.info.control_tokens

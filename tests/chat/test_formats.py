@@ -58,8 +58,9 @@ def test_a_long_string_streams_before_it_ends(family):
 def test_a_call_that_is_cut_short_keeps_its_text(family):
     model = model_of(family.template)
     text = written(model, family, [("plan_trip", {"city": "Paris", "days": 12})])
+    turn = model.prepare(ask())
     for cut in range(len(text)):
-        answer = parse(model.prepare(ask()), [text[:cut]])
+        answer = parse(turn, [text[:cut]])
         for word in ("plan_trip", "Paris", "12"):
             assert word not in text[:cut] or word in repr(answer), text[:cut]
 

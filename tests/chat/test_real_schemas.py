@@ -51,19 +51,19 @@ ODD = {
 def test_what_can_be_enforced_still_is(name):
     (schema, good, bad), model = ODD[name], Model(None)
     grammar = model.prepare(Conversation([QUESTION], schema=an_object(["x"], x=schema))).grammar
-    assert [model.accepts(grammar, json.dumps({"x": each})) for each in (good, bad)] == [True, False]
+    assert [model.accepts(grammar, json.dumps({"x": case})) for case in (good, bad)] == [True, False]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4", "gpt-oss", "deepseek-v4", "glm4.7", "generic"])
 def test_odd_tools_can_be_called_and_fail_no_request(name):
     family = FAMILIES[name]
-    model, names = model_of(family.template), {each: f"t{index}" for index, each in enumerate(ODD)}
-    tools = [Tool(names[each], "", an_object(["x"], x=schema)) for each, (schema, _, _) in ODD.items()]
+    model, names = model_of(family.template), {case: f"t{index}" for index, case in enumerate(ODD)}
+    tools = [Tool(names[case], "", an_object(["x"], x=schema)) for case, (schema, _, _) in ODD.items()]
     tools += [Tool("unmatchable", "", an_object(["x"], x={"type": "integer", "minimum": 2, "maximum": 1}, y=False))]
     tools += [Tool("either", "", an_object(h=WHOLE, m=WHOLE) | {"anyOf": [{"required": ["h"]}, {"required": ["m"]}]})]
     tools += [Tool("union", "", {"anyOf": [an_object(["a"], a=WHOLE), an_object(["b"], b=TEXT)]})]
     turn = model.prepare(ask(tools=tools, tool_choice="required"))
-    calls = [(names[each], {"x": ODD[each][1]}) for each in ("unique", "not", "conditional")]
+    calls = [(names[case], {"x": ODD[case][1]}) for case in ("unique", "not", "conditional")]
     for call in (*calls, ("either", {"m": 1}), ("union", {"b": "7"})):
         text = written(model, family, [call])
         assert model.accepts(turn.grammar, text) and parse(turn, [text]).decoded_calls() == [call]
@@ -82,7 +82,7 @@ def test_a_strict_refusal_names_the_tool_and_the_property(name, choice):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_any_mix_of_keywords_relaxes_to_a_grammar(seed):
+def test_any_mix_of_keywords_has_a_subset_that_compiles(seed):
     rng = random.Random(seed)
     values = [None, [], {}, True, 0, "x", "#", ["a"], *(schema for schema, _, _ in ODD.values())]
     keywords = [

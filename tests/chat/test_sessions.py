@@ -32,8 +32,8 @@ every_family = pytest.mark.parametrize("name", FAMILIES)
 def test_a_late_system_turn_is_shown_and_rewrites_nothing_before_it(name, history):
     model, messages = model_of(FAMILIES[name].template), [RULES, TASK, *history]
     before, after = (
-        prompt_of(model.prepare(ask(messages=each, tools=[TRIP, NULLABLE])))
-        for each in (messages, [*messages, Message("system", "Hurry.")])
+        prompt_of(model.prepare(ask(messages=sent, tools=[TRIP, NULLABLE])))
+        for sent in (messages, [*messages, Message("system", "Hurry.")])
     )
     assert after.startswith(before[: before.index("sunny")])
     assert "Hurry." in after
@@ -81,7 +81,7 @@ def test_marks_fall_where_the_messages_begin_and_end(name):
     messages = [RULES, Message("user", " Über my project.\n"), TASK, CALL, RESULT]
     prompt = Render(ask(messages=messages), 10**6, most_pixels=1).run(Tools(info, words, None)).prompt
     pieces = [words.piece(token).decode().strip(' "') for token in prompt.runs[0]]
-    assert [(each.place, pieces[each.length - (each.place is not Place.OPENING)]) for each in prompt.marks][:4] == [
+    assert [(mark.place, pieces[mark.length - (mark.place is not Place.OPENING)]) for mark in prompt.marks][:4] == [
         (Place.OPENING, "Über"),
         (Place.TURN, "project."),
         (Place.OPENING, "Plan"),

@@ -7,7 +7,6 @@ from fitserve.protocol.tokens import Picture, Text
 from tests.chat.families import ARGUMENTS, CLOCK, FAMILIES, QUESTION, TRIP, ask
 from tests.chat.support import NOT_FOR_CHAT, TOKEN, Model, info_for, model_of, prompt_of, source_of, template_folder
 
-# These need input of their own kind: speech, translation between named languages, a `functions` variable.
 CHAT = [
     Message("developer", "Be brief."),
     Message("user", ["First", "question"]),

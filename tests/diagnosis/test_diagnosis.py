@@ -36,7 +36,7 @@ def test_cause_device_and_size_survive_any_wrapping(log, expected):
 
 def test_a_workers_log_needs_none_of_the_rules_for_servers():
     for cause, logs in failure_logs.LOGS.items():
-        assert [summary(diagnose_worker([log])) for log, _, _ in logs] == [(cause, *each[1:]) for each in logs]
+        assert [summary(diagnose_worker([log])) for log, _, _ in logs] == [(cause, *case[1:]) for case in logs]
 
 
 def test_every_cause_that_a_log_can_show_is_covered():

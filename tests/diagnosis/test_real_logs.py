@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from fitserve.diagnosis.explanation import explain
 from fitserve.fit.causes import Cause
 from fitserve.fit.sizes import MiB
@@ -40,6 +42,7 @@ def test_a_verbose_log_shows_no_failure_until_memory_is_taken(tmp_path):
     assert "recovered by itself" in advice
 
 
+@pytest.mark.slow
 def test_a_json_log_tells_a_killed_worker_from_a_lack_of_memory(tmp_path):
     with hollow(tmp_path, "--verbose", "--log-format=json") as server:
         assert explained(server.log()).failure.cause is Cause.NONE
@@ -51,6 +54,7 @@ def test_a_json_log_tells_a_killed_worker_from_a_lack_of_memory(tmp_path):
     assert "SIGKILL" in advice
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_it_names_what_is_missing_and_not_the_pinned_context(tmp_path):
     why = tmp_path / "why"
     with hollow(

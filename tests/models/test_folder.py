@@ -20,4 +20,4 @@ def test_a_broken_file_and_a_part_without_the_rest_are_passed_over_with_one_warn
     (tmp_path / "b-00001-of-00002.gguf").write_bytes(rig.model("tiny-sliding").read_bytes())
     folder = ModelFolder(tmp_path)
     assert folder.models() == folder.models() == []
-    assert ["is missing" in each or "is empty" in each for each in caplog.messages] == [True, True]
+    assert ["is missing" in message or "is empty" in message for message in caplog.messages] == [True, True]

@@ -91,8 +91,9 @@ class Reader:
 
     def until(self, sink: Sink, *markers: str) -> Reading[str]:
         """Pass text on up to the first marker, and return that marker, or "" at the end."""
+        wanted = _markers(markers)
         while True:
-            start, marker = _markers(markers).find(self._text, self._position, final=self.ended)
+            start, marker = wanted.find(self._text, self._position, final=self.ended)
             if start > self._position:
                 sink(self._take(start - self._position))
             if marker or self.ended:

@@ -88,7 +88,10 @@ def _replace(text: Any, old: Any, new: Any, count: int | None = None) -> str:
 
 
 HELPERS = {"raise_exception": _raise_exception, "strftime_now": lambda layout: datetime.now().strftime(layout)}
-SANDBOX = TrackingSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag])
+# The optimizer only slows compiling: it folds constants, and the strings have all become variables.
+SANDBOX = TrackingSandbox(
+    trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, GenerationTag]
+)
 SANDBOX.globals.update(HELPERS)
 # jinja2's `safe` would make later concatenations escape HTML.
 SANDBOX.filters.update(

@@ -70,7 +70,7 @@ def test_headers_are_read_side_by_side_and_a_bad_one_spoils_only_its_row(hub, tm
     (folder / "m-Q8_0.gguf").write_text("<html>")
     hub.requests_in_step = threading.Barrier(3)
     found = quantizations_of(HubName("org/m"), revision=None, projector=None, with_head=True, stand_ins=tmp_path / "a")
-    assert [(each.name, each.usual, "web page" in str(each.model)) for each in found] == [
+    assert [(row.name, row.usual, "web page" in str(row.model)) for row in found] == [
         ("Q4_K_M", True, False),
         ("Q8_0", False, True),
         ("UD-Q4_K_XL", False, False),
