@@ -70,7 +70,7 @@ def test_what_a_probe_can_test_needs_no_retrial():
     learned = LearnedLimits().with_withheld({"GPU0": 4 * GiB})
     assert not retrial_is_due(learned, 30, 1e9, idle=True)
     options = lessons_to_try(learned, retrial=False)
-    assert [each.corrections.withheld for each in options] == [{}, {"GPU0": 2 * GiB}, {"GPU0": 4 * GiB}]
+    assert [option.corrections.withheld for option in options] == [{}, {"GPU0": 2 * GiB}, {"GPU0": 4 * GiB}]
 
 
 @pytest.mark.parametrize("withheld_mib", [600, 1000, 4096])

@@ -8,7 +8,7 @@ from fitserve.fit.sharing import Machine, Neighbour, choose_victims, eviction_or
 from fitserve.fit.sizes import GiB
 from tests.fit.toy import DENSE
 
-WISH = RequestedSettings(context=32768)
+REQUESTED = RequestedSettings(context=32768)
 
 
 def machine_with(held, free, withheld=0):
@@ -24,16 +24,16 @@ def machine_with(held, free, withheld=0):
 @given(st.lists(st.integers(0, 8), max_size=4), st.integers(0, 10))
 def test_the_victims_are_enough_and_each_is_needed(held, free):
     def plan(budget):
-        return DENSE.plan(budget, context=WISH.context)
+        return DENSE.plan(budget, context=REQUESTED.context)
 
     def losses(gone):
-        return sacrifices(plan(machine.budget(gone)), WISH)
+        return sacrifices(plan(machine.budget(gone)), REQUESTED)
 
     machine = machine_with(held, free)
     order = eviction_order(machine.neighbours)
-    victims = choose_victims(machine, order, WISH, plan)
+    victims = choose_victims(machine, order, REQUESTED, plan)
     assert losses(victims) <= losses(order)
-    assert not any(losses(set(victims) - {each}) <= losses(order) for each in victims)
+    assert not any(losses(set(victims) - {victim}) <= losses(order) for victim in victims)
 
 
 def test_the_idle_and_least_recently_used_come_first():

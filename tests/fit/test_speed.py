@@ -74,11 +74,11 @@ def test_a_bad_bandwidth_shows_a_good_one(text):
 
 def test_a_head_outlasts_the_cache_type_and_slots_but_not_a_named_context_or_a_layer():
     plans = [HEADED.plan(machine(tenths / 10), context=32768).settings for tenths in range(30, 80)]
-    with_head = [each for each in plans if each.mtp]
+    with_head = [plan for plan in plans if plan.mtp]
     assert plans[-1].rollback == plans[-1].speculation == 3
-    assert {(each.context, each.gpu_layers) for each in with_head} == {(32768, 33)}
-    assert any(each.kv_type == "q8_0" for each in with_head)
-    assert any(each.gpu_layers == 33 and not each.mtp for each in plans)
+    assert {(plan.context, plan.gpu_layers) for plan in with_head} == {(32768, 33)}
+    assert any(plan.kv_type == "q8_0" for plan in with_head)
+    assert any(plan.gpu_layers == 33 and not plan.mtp for plan in plans)
 
 
 def test_a_pinned_head_moves_layers_instead():
@@ -105,7 +105,9 @@ def test_a_head_that_cannot_be_had_is_reported_unless_it_is_pinned():
 def test_a_preference_never_gives_less_of_what_it_asks_for_and_sometimes_more(toy):
     gains = set()
     for size in range(2 * GiB, 20 * GiB, 700 * MiB):
-        usual, fast, long = (toy.plan(machine(size / GiB), prefer=each).settings for each in (None, "speed", "context"))
+        usual, fast, long = (
+            toy.plan(machine(size / GiB), prefer=prefer).settings for prefer in (None, "speed", "context")
+        )
         assert speed(toy, fast).generation >= speed(toy, usual).generation
         assert long.context >= usual.context
         gains |= {"speed"} if speed(toy, fast).generation > speed(toy, usual).generation else set()

@@ -35,7 +35,7 @@ def test_requests_finish_when_a_neighbour_takes_the_margin(tmp_path, card):
         answer(server, 16000, 64)
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda seed: answer(server, 70 * seed, 50 * seed, seed), range(1, 5)))
-        assert {each["cause"] for each in status_of(server)["fallbacks"]} <= {"runtime_oom", "guesses"}
+        assert {fallback["cause"] for fallback in status_of(server)["fallbacks"]} <= {"runtime_oom", "guesses"}
 
 
 def test_a_plan_with_no_margin_falls_back_and_serves(tmp_path, card):

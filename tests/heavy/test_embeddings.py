@@ -48,8 +48,8 @@ def server(request, tmp_path_factory):
 
 def embed(server, inputs):
     answer = server.client.embeddings.create(model="minilm", input=inputs, encoding_format="float")
-    assert [each.index for each in answer.data] == list(range(len(answer.data)))
-    return np.array([each.embedding for each in answer.data])
+    assert [item.index for item in answer.data] == list(range(len(answer.data)))
+    return np.array([item.embedding for item in answer.data])
 
 
 def assert_match(vectors, reference):
@@ -71,7 +71,7 @@ def test_base64_holds_the_same_vectors(server, reference):
     # The client asks for base64 by default, but its strict mode would reject that before decoding it.
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
     by_default = client.embeddings.create(model="minilm", input=TEXTS)
-    assert_match(np.array([each.embedding for each in by_default.data]), reference)
+    assert_match(np.array([item.embedding for item in by_default.data]), reference)
     raw = server.http.post("/v1/embeddings", json={"model": "minilm", "input": TEXTS[0], "encoding_format": "base64"})
     vector = np.frombuffer(base64.b64decode(raw.json()["data"][0]["embedding"]), "<f4")
     assert_match(vector[None], reference[:1])

@@ -17,7 +17,7 @@ def test_each_devices_total_is_within_one_percent(tmp_path, name, mib):
         (attempt,) = server.status()["models"][0]["attempts"]
         held = [int(path.read_text()) for path in sorted(tmp_path.glob("SIM*.pid.*"))]
     predicted, actual = (
-        {each["device"]: each["weights"] + each["cache"] + each["compute"] for each in attempt[stage]}
+        {usage["device"]: usage["weights"] + usage["cache"] + usage["compute"] for usage in attempt[stage]}
         for stage in ("predicted", "actual")
     )
     assert predicted == pytest.approx(actual, rel=0.01)
@@ -43,7 +43,7 @@ def test_the_expert_cache_takes_what_was_predicted(tmp_path):
     ) as server:
         assert server.status()["models"][0]["effective"]["moe_cache"] > 2**30
         predicted, actual = (
-            server.metric("memory_bytes", device="SIM0", stage=each) for each in ("predicted", "actual")
+            server.metric("memory_bytes", device="SIM0", stage=stage) for stage in ("predicted", "actual")
         )
         assert predicted == pytest.approx(actual, rel=0.01)
         assert actual > 11500 * 2**20

@@ -66,12 +66,18 @@ def _compile_backend(target: Path) -> None:
     pairs = _write_attention_pairs(ggml, target / "pairs.h")
     (target / "no-kernels.h").touch()
     includes = (target, ggml / "include", ggml / "src", toolkit / "include", toolkit / "include/cccl")
-    flags = ["-std=c++17", "-w", "-fPIC", f"-D__CUDA_ARCH_LIST__={ARCHITECTURE}", *(f"-I{each}" for each in includes)]
+    flags = [
+        "-std=c++17",
+        "-w",
+        "-fPIC",
+        f"-D__CUDA_ARCH_LIST__={ARCHITECTURE}",
+        *(f"-I{folder}" for folder in includes),
+    ]
 
     def compile_one(source: Path) -> None:
         expanded, host, module = (target / f"{source.stem}.{suffix}" for suffix in ("ii", "cpp", "id"))
         first = "-include", "cuda_runtime.h", "-include", "pairs.h"
-        run("gcc", *flags, "-E", "-x", "c++", *(f"-D{each}" for each in DEFINES), *first, source, "-o", expanded)
+        run("gcc", *flags, "-E", "-x", "c++", *(f"-D{name}" for name in DEFINES), *first, source, "-o", expanded)
         options = "--c++17 --gnu_version=120200 -w --allow_managed --extended-lambda --m64 --parse_templates"
         names = "--orig_src_file_name", source, "--gen_c_file_name", host, "--stub_file_name", "no-kernels.h"
         run(
@@ -89,9 +95,9 @@ def _compile_backend(target: Path) -> None:
 
     instances = [f"{kind}*" for kind in ("fattn-tile", "fattn-mma", "mmq", "mmf")]
     instances += [f"fattn-vec-instance-{pair}" for pair in pairs]
-    patterns = ["*.cu", *(f"template-instances/{each}.cu" for each in instances)]
+    patterns = ["*.cu", *(f"template-instances/{instance}.cu" for instance in instances)]
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        list(pool.map(compile_one, (path for each in patterns for path in (ggml / "src/ggml-cuda").glob(each))))
+        list(pool.map(compile_one, (path for pattern in patterns for path in (ggml / "src/ggml-cuda").glob(pattern))))
 
 
 def _write_attention_pairs(ggml: Path, header: Path) -> list[str]:

@@ -19,7 +19,7 @@ def write_adapter(path: Path, model: Path, seed: int = 0, merged: Path | None = 
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", RANK)
-    for tensor in (each for each in reader.tensors if each.name.endswith(("attn_q.weight", "ffn_down.weight"))):
+    for tensor in (tensor for tensor in reader.tensors if tensor.name.endswith(("attn_q.weight", "ffn_down.weight"))):
         columns, rows = map(int, tensor.shape)
         first = rng.normal(0, columns**-0.5, (RANK, columns)).astype(np.float32)
         second = rng.normal(0, 0.3, (rows, RANK)).astype(np.float32)

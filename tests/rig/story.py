@@ -62,8 +62,8 @@ class _Story:
                 yield from ((f"{model.id}: {what}", one, other) for what, one, other in check(model))
 
     def _metric(self, name: str, **labels: str) -> float:
-        wanted = (each for each in self.samples if each.name == f"fitserve_{name}")
-        return sum(each.value for each in wanted if labels.items() <= each.labels.items())
+        wanted = (sample for sample in self.samples if sample.name == f"fitserve_{name}")
+        return sum(sample.value for sample in wanted if labels.items() <= sample.labels.items())
 
     def _requests(self) -> Iterator[Claim]:
         """On a server without keys, since a refused GET is counted and not logged."""
@@ -83,39 +83,41 @@ class _Story:
         yield "state", metric("model_state", state=model.state), 1
         yield "degraded", metric("degraded"), model.degraded
         yield "loads", metric("load_attempts_total"), sum(model.load_attempts.values())
-        yield "fallbacks", metric("fallbacks_total"), sum(each.count for each in model.fallbacks)
+        yield "fallbacks", metric("fallbacks_total"), sum(fallback.count for fallback in model.fallbacks)
         if model.effective:
             yield "context", metric("context_tokens", stage="effective"), model.effective.context
 
     def _log(self, model: ModelStatus) -> Iterator[Claim]:
         yield "loads in the log", self.log.count(f" {model.id}: loaded in "), model.load_attempts["loaded"]
         if len(model.happenings) < KEPT:
-            kinds = Counter(each.kind for each in model.happenings)
+            kinds = Counter(happening.kind for happening in model.happenings)
             for kind, count in (model.refits | {"evicted": model.evictions}).items():
                 yield f"{kind} in the timeline", kinds[kind], count
-            for why, count in Counter(each.why for each in model.happenings).items():
+            for why, count in Counter(happening.why for happening in model.happenings).items():
                 yield f"{why!r} in the log", f"{self.log}\n".count(f" {model.id}: {why}\n"), count
         if model.requested and model.effective:
             changed = {name for name, *_ in differences(model.requested, model.effective)}
-            yield "changes without a reason", changed - {each.setting for each in model.changes if each.reason}, set()
+            explained = {change.setting for change in model.changes if change.reason}
+            yield "changes without a reason", changed - explained, set()
 
     def _fallbacks(self, model: ModelStatus) -> Iterator[Claim]:
         """Each is told by one attempt, or else was inherited, which counts once."""
         lines = [line for line in self.log.splitlines() if f" {model.id}: " in line]
         made = [fallback for attempt in model.attempts for fallback in attempt.fallbacks]
-        for each in made:
-            words = f"fallback ({each.cause})", transition(each.setting, each.before, each.after)
+        for fallback in made:
+            words = f"fallback ({fallback.cause})", transition(fallback.setting, fallback.before, fallback.after)
             yield f"{words} in the log", any(all(part in line for part in words) for line in lines), True
         inherited = "".join(line for line in lines if "keeping what earlier failures taught" in line)
-        for each in model.fallbacks if len(model.attempts) < KEPT else ():
-            told = sum((one.cause, one.setting) == (each.cause, each.setting) for one in made)
-            once_more = bool(re.search(rf"{each.setting} \S+( MiB)? -> \S+( MiB)? \({each.cause}\)", inherited))
-            yield f"{each} was told {told} times", told <= each.count <= told + once_more, True
+        for fallback in model.fallbacks if len(model.attempts) < KEPT else ():
+            told = sum((one.cause, one.setting) == (fallback.cause, fallback.setting) for one in made)
+            as_inherited = rf"{fallback.setting} \S+( MiB)? -> \S+( MiB)? \({fallback.cause}\)"
+            once_more = bool(re.search(as_inherited, inherited))
+            yield f"{fallback} was told {told} times", told <= fallback.count <= told + once_more, True
 
     def _history(self, model: ModelStatus) -> Iterator[Claim]:
         entries = Ledger(Path(self.environment["FITSERVE_STATE_DIR"])).history() or []
-        rows = {each.attempt.started: each.attempt for each in entries if each.model == model.id}
-        kept = [each for each in model.attempts if each.started in rows]  # a crash takes over its load's row
+        rows = {entry.attempt.started: entry.attempt for entry in entries if entry.model == model.id}
+        kept = [attempt for attempt in model.attempts if attempt.started in rows]  # a crash takes over its load's row
         for attempt in kept:
             yield "an attempt in the ledger", rows[attempt.started], attempt
         if kept:
@@ -132,7 +134,7 @@ class _Story:
             if (folder := self.environment.get("SIMGPU_DIR")) and (card := re.fullmatch(r"(?:SIM|CUDA)(\d+)", name)):
                 visible = self.environment.get("CUDA_VISIBLE_DEVICES")
                 index = int(visible.split(",")[int(card[1])] if visible else card[1])
-                held, tenant = (each(Path(folder), index) * MiB for each in (held_mib, tenant_mib))
+                held, tenant = (mib_of(Path(folder), index) * MiB for mib_of in (held_mib, tenant_mib))
                 if device.reading_age < FRESH_SECONDS and (ours or not device.reading_age):
                     off = abs(empty - max(0, device.total - held - tenant))
                     yield f"free memory on {name} is off by {off / MiB:.0f} MiB", off <= SLACK, True

@@ -48,5 +48,5 @@ def test_a_request_that_crashes_the_engine_cannot_take_the_others_down(tmp_path)
         others = [pool.submit(read, stream(server, tokens=104)) for _ in range(2)]
         with pytest.raises(openai.BadRequestError, match="crashed twice"):
             complete(server, [13] * 8)
-        assert [each.result(120) for each in others] == [ALPHABET * 4] * 2
+        assert [other.result(120) for other in others] == [ALPHABET * 4] * 2
         assert (server.metric("fallbacks_total"), server.metric("degraded")) == (0, 0)

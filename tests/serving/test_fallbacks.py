@@ -37,7 +37,7 @@ def test_a_cache_that_fails_is_one_log_line_one_retry_and_a_metric(tmp_path):
             == server.metric("fallbacks_total")
             == 1
         )
-        assert [server.metric("load_attempts_total", outcome=each) for each in ("failed", "loaded")] == [1, 1]
+        assert [server.metric("load_attempts_total", outcome=outcome) for outcome in ("failed", "loaded")] == [1, 1]
         assert server.metric("degraded") == 1
         (line,) = (line for line in server.log().splitlines() if "fallback" in line)
         assert re.search(

@@ -64,7 +64,7 @@ def test_a_huge_prompt_is_refused_within_the_containers_limit(server):
 
 def test_a_slow_template_holds_up_nobody_and_stops_when_its_client_leaves(server):
     def rendering():
-        return [each for each in server.workers()[0].children(recursive=True) if each.nice()]
+        return [child for child in server.workers()[0].children(recursive=True) if child.nice()]
 
     with hostile.raw_request(server.port, "/v1/chat/completions", {"messages": hostile.many_turns(20_001)}):
         (process,) = wait_until(rendering)

@@ -34,7 +34,7 @@ def history(folder, *flags):
 
 
 @pytest.mark.slow
-def test_a_second_start_is_ready_in_one_attempt_until_the_wish_changes_or_it_is_forgotten(tmp_path):
+def test_a_second_start_is_ready_in_one_attempt_until_the_settings_change_or_it_is_forgotten(tmp_path):
     def start(*flags):
         with hollow(tmp_path, "llama3-8b", *flags) as server:
             assert server.metric("fallbacks_total", cause="kv_cache") == server.metric("degraded") == 1
@@ -84,7 +84,7 @@ def test_a_worker_killed_in_a_full_container_steps_down(tmp_path):
     for name, text in {"memory.max": 2**31, "memory.current": 0, "memory.events": "oom_kill 0"}.items():
         (cgroup / name).write_text(f"{text}\n")
     with serve_truthfully(
-        rig.model("smollm2-135m"), folder=tmp_path, env={"FITSERVE_CGROUP_DIR": str(cgroup)}
+        rig.model("smollm2-135m"), "--threads=1", folder=tmp_path, env={"FITSERVE_CGROUP_DIR": str(cgroup)}
     ) as server:
         (cgroup / "memory.events").write_text("oom_kill 1\n")
         kill_worker(server)
@@ -101,7 +101,7 @@ def test_an_unusable_state_directory_is_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize("squeeze", [rig.set_hidden, slow(rig.set_tenant)])
-def test_a_degraded_model_returns_to_its_wish(tmp_path, squeeze):
+def test_a_degraded_model_returns_to_its_requested_settings(tmp_path, squeeze):
     squeeze(tmp_path, 8000)
     with hollow(tmp_path, "llama3-8b", "-c=81920", "--comeback-seconds=0.2") as server:
         assert server.metric("degraded") == 1

@@ -55,7 +55,7 @@ def test_a_kill_while_serving_counts_only_with_evidence(tmp_path):
         assert (Ledger(tmp_path).inherit(SCOPE).unremedied is not None) == counts
 
 
-def test_lessons_expire_with_the_model_engine_hardware_or_wish_but_not_with_free_memory():
+def test_lessons_expire_with_the_model_engine_hardware_or_settings_but_not_with_free_memory():
     changes = [
         {"fingerprint": "g"},
         {"engine": "f"},
@@ -103,7 +103,7 @@ def test_a_ledger_of_format_1_opens_whole(tmp_path, caplog):
     ]
     inherited = ledger.inherit(scope)
     assert inherited.learned.corrections.withheld["SIM0"] // GiB == 4
-    assert [(each.cause, each.setting) for each in inherited.fallbacks] == [("kv_cache", "context")]
+    assert [(fallback.cause, fallback.setting) for fallback in inherited.fallbacks] == [("kv_cache", "context")]
     assert ledger.baseline(scope, LOADING.settings).settings.context == 92416
     assert not caplog.records
 

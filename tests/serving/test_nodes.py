@@ -60,7 +60,7 @@ def test_a_node_is_left_free_while_the_model_fits_here(tmp_path):
         assert complete(server).choices[0].text == ALPHABET[:8]
         assert devices(server) == []
         seen = json.loads(fitserve("devices", f"--rpc={spare.endpoint}", "--json").stdout)["devices"]
-        assert [each["name"] for each in seen] == [f"{spare.endpoint}/0"]
+        assert [device["name"] for device in seen] == [f"{spare.endpoint}/0"]
 
 
 @pytest.mark.parametrize(

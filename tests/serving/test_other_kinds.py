@@ -24,7 +24,7 @@ def post(server, path, **body):
 
 def logprobs(server, **fields):
     done = post(server, "/completion", prompt=PROMPT, n_predict=3, n_probs=3, temperature=0, **fields)
-    found = [other["logprob"] for each in done["completion_probabilities"] for other in each["top_logprobs"]]
+    found = [other["logprob"] for token in done["completion_probabilities"] for other in token["top_logprobs"]]
     return pytest.approx(found, abs=2e-3), done["timings"]["cache_n"]
 
 
@@ -74,12 +74,12 @@ def test_reranking_scores_each_pair_by_itself(tmp_path):
     documents = ["a small cat", "the weather in spring [SEP] is mild", "", "dogs"]
     with serve_truthfully(write_reranker(tmp_path / "r.gguf"), "-t=1", folder=tmp_path) as server:
         ranked = post(server, "/v1/rerank", query="pets", documents=documents, return_documents=True)["results"]
-        scores = [each["relevance_score"] for each in ranked]
+        scores = [result["relevance_score"] for result in ranked]
         assert scores == sorted(set(scores), reverse=True) and len(scores) == 4
-        for each in ranked:
-            alone = post(server, "/rerank", query="pets", texts=[each["document"]["text"]])
-            assert alone == [{"index": 0, "score": pytest.approx(each["relevance_score"], abs=1e-3)}]
-            assert documents[each["index"]] == each["document"]["text"]
+        for result in ranked:
+            alone = post(server, "/rerank", query="pets", texts=[result["document"]["text"]])
+            assert alone == [{"index": 0, "score": pytest.approx(result["relevance_score"], abs=1e-3)}]
+            assert documents[result["index"]] == result["document"]["text"]
         best = post(server, "/v1/rerank", query="pets", documents=["dogs", "cats"], top_n=1)
         assert (len(best["results"]), best["usage"]["prompt_tokens"]) == (
             1,

@@ -36,7 +36,7 @@ def test_a_killed_or_frozen_worker_is_replaced_with_the_same_settings(server, ha
 def test_stop_strings_and_usage_survive(server):
     chunks = []
     answer = stream(server, stop=["x y"], stream_options={"include_usage": True})
-    assert read((chunks.append(each) or each for each in answer), lambda: kill_worker(server)) == ALPHABET[:47]
+    assert read((chunks.append(chunk) or chunk for chunk in answer), lambda: kill_worker(server)) == ALPHABET[:47]
     assert (chunks[-1].usage.prompt_tokens, chunks[-1].usage.completion_tokens) == (52, 25)
 
 
@@ -137,7 +137,7 @@ def test_a_reader_that_stalls_gives_up_its_slot_and_misses_nothing(tmp_path):
         assert 0 < waiting["answer_tokens"] < tokens
         *chunks, last = data_events(stalled.read().decode())
         logprobs = (chunk["choices"][0]["logprobs"] for chunk in chunks)
-        assert sum(len(each["tokens"]) for each in logprobs if each) == last["usage"]["completion_tokens"] == tokens
+        assert sum(len(part["tokens"]) for part in logprobs if part) == last["usage"]["completion_tokens"] == tokens
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, slow(signal.SIGHUP)])

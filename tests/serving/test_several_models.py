@@ -34,7 +34,9 @@ def test_three_models_take_turns_on_one_card_and_none_is_degraded(tmp_path):
         answers = pool.map(
             lambda name: complete(server, model=name, tokens=30, extra_body={"ignore_eos": True}), names * 2
         )
-        assert [(each.model, each.usage.completion_tokens) for each in answers] == [(name, 30) for name in names * 2]
+        assert [(answer.model, answer.usage.completion_tokens) for answer in answers] == [
+            (name, 30) for name in names * 2
+        ]
         assert server.metric("evictions_total") >= 1
         assert (server.metric("fallbacks_total"), server.metric("replays_total")) == (0, 0)
 
@@ -70,7 +72,7 @@ def test_a_wrong_estimate_evicts_an_idle_model_before_it_degrades_the_newcomer(t
     with configured(tmp_path, *entries) as server:
         for name in "abab":  # the last two start from the ledger
             complete(server, model=name)
-            assert [each for each, state in states(server).items() if state == "ready"] == [name], server.log()
+            assert [model for model, state in states(server).items() if state == "ready"] == [name], server.log()
             assert server.metric("degraded", model=name) == 0
         assert server.metric("load_attempts_total", outcome="failed") <= 2
 

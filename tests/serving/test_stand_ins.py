@@ -37,7 +37,7 @@ def test_an_early_llama_3_file_gets_its_own_template_and_its_own_splitting(tmp_p
         prompt = server.http.post("/apply-template", json=HELLO).json()["prompt"]
         assert prompt.endswith("user<|end_header_id|>\n\nHi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n")
         pieces = server.http.post("/tokenize", json={"content": "1234567 a.b", "with_pieces": True}).json()["tokens"]
-        assert [each["piece"] for each in pieces] == ["123", "456", "7", " a", ".b"]
+        assert [token["piece"] for token in pieces] == ["123", "456", "7", " a", ".b"]
 
         properties = server.http.get("/props").json()
         assert properties["chat_template_caps"]["supports_tools"]

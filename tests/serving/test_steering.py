@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def listed(server):
-    return [each.id for each in server.client.models.list()]
+    return [model.id for model in server.client.models.list()]
 
 
 def test_an_answer_goes_on_through_a_limit_and_an_unload_waits_for_it(tmp_path):
@@ -92,6 +92,6 @@ def test_the_folder_of_models_is_read_again(tmp_path):
         (folder / "first.gguf").unlink()
         with pytest.raises(openai.NotFoundError):  # and not an answer from the only model that is left
             complete(server, [1, 2], model="first")
-        assert [each["id"] for each in server.status()["models"]] == ["second"]
+        assert [model["id"] for model in server.status()["models"]] == ["second"]
         (tmp_path / "third.gguf").rename(folder / "third.gguf")
         assert steer(server, "/models/load", model="third")["model"] == "third"

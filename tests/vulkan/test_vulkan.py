@@ -18,7 +18,7 @@ def test_the_real_model_answers_whether_or_not_a_buffer_is_over_the_limit(tmp_pa
         server.wait_ready(800)
         assert complete(server, ALPHABET[:16], tokens=3).choices[0].text == " i j k"
         status = server.status()["models"][0]
-        causes = {each["failure"]["cause"] for each in status["attempts"] if each["failure"]}
+        causes = {attempt["failure"]["cause"] for attempt in status["attempts"] if attempt["failure"]}
         assert causes == ({"buffer_limit"} if largest_buffer else set())
         assert status["effective"]["gpu_layers"] in (range(5, 20) if largest_buffer else [31])
 

@@ -51,7 +51,7 @@ def test_a_card_that_is_not_named_is_never_touched_and_failures_name_the_right_o
         assert failure["device"] == "CUDA1"
         assert set(re.findall(r"(?:CUDA|device:? )(\d)", failure["words"])) == {"1"}
         assert [rig.was_touched(tmp_path, card) for card in range(3)] == [True, False, False]
-        assert [each["name"] for each in status["devices"]] == ["CUDA0"] * nvml + ["CUDA1", "CPU"]
+        assert [device["name"] for device in status["devices"]] == ["CUDA0"] * nvml + ["CUDA1", "CPU"]
 
 
 @with_and_without_nvml
@@ -78,7 +78,7 @@ def test_devices_survives_a_full_card(tmp_path):
     env = cuda_environment("8192,8192", tmp_path, context_mib=400)
     rig.set_tenant(tmp_path, 8000, 1)
     seen = json.loads(fitserve("devices", "--json", folder=tmp_path, env=env).stdout)["devices"]
-    assert [(each["name"], each["total"] // MIB, each["free"] // MIB) for each in seen] == [
+    assert [(device["name"], device["total"] // MIB, device["free"] // MIB) for device in seen] == [
         ("CUDA0", 8192, 7792),
         ("CUDA1", 8192, 0),
     ]

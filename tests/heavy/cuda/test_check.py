@@ -5,21 +5,21 @@ import json
 import pytest
 
 from tests import rig
-from tests.heavy.support import MIB, fitserve
+from tests.heavy.support import MIB, ONE_THREAD, fitserve
 from tests.rig.cuda import cuda_environment
 
 
 def check(folder, *flags, env, status=0, model=None):
-    result = fitserve("check", model or rig.model("smollm2-135m"), "--json", *flags, folder=folder, env=env)
+    result = fitserve("check", model or rig.model("smollm2-135m"), "--json", ONE_THREAD, *flags, folder=folder, env=env)
     assert result.returncode == status, result.stderr
     assert result.stderr.startswith("This "), "it says first what it will do"
     assert not (folder / "state").exists()
     assert "/" not in result.stdout and "smollm" not in result.stdout.lower()
-    return {each["check"]: each for each in json.loads(result.stdout)["findings"]}
+    return {finding["check"]: finding for finding in json.loads(result.stdout)["findings"]}
 
 
 def verdicts(findings):
-    return {name: each["verdict"] for name, each in findings.items() if each["verdict"] != "ok"}
+    return {name: finding["verdict"] for name, finding in findings.items() if finding["verdict"] != "ok"}
 
 
 @pytest.mark.parametrize(("overcommit", "cause"), [(False, ("kv_cache", "compute")), (True, "spill")])

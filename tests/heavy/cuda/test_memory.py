@@ -31,7 +31,10 @@ def test_an_old_card_pays_for_guesses_by_guessing_less(tmp_path, capability, ove
         answer(server, tokens=300)
         assert status_of(server)["attempts"] == ready["attempts"]
         assert ready["effective"]["context"] >= ready["attempts"][0]["settings"]["context"]
-        assert (ready["effective"]["ubatch"], {each["cause"] for each in ready["fallbacks"]}) == (512, {"guesses"})
+        assert (ready["effective"]["ubatch"], {fallback["cause"] for fallback in ready["fallbacks"]}) == (
+            512,
+            {"guesses"},
+        )
 
 
 def test_a_spill_costs_context_until_it_ends(tmp_path):

@@ -38,7 +38,7 @@ def test_two_streams_outlive_a_limit_and_its_lifting_and_an_unload_leaves_nothin
                 assert status_of(server)["effective"] == first and rig.held_mib(tmp_path) == pytest.approx(held, abs=64)
             finally:
                 steered.set()
-            assert [each.result() for each in streams] == [TOKENS, TOKENS]
+            assert [future.result() for future in streams] == [TOKENS, TOKENS]
         assert server.metric("replays_total") >= 2 and not server.metric("fallbacks_total")
         assert_one_story(server)
         steer(server, "/models/unload", model="llama3-8b")

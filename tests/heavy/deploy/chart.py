@@ -40,7 +40,7 @@ def render(values: dict) -> dict[str, dict]:
     """A release named fitserve, by "Kind/name"."""
     result = helm("template", "fitserve", CHART, "--namespace=serving", values=values)
     assert result.returncode == 0, result.stderr
-    return {f"{each['kind']}/{each['metadata']['name']}": each for each in yaml.safe_load_all(result.stdout) if each}
+    return {f"{item['kind']}/{item['metadata']['name']}": item for item in yaml.safe_load_all(result.stdout) if item}
 
 
 def pod_of(workload: dict) -> dict:

@@ -93,7 +93,7 @@ def test_one_switch_gives_a_gpu():
     pod = pod_of(deployment)["spec"]
     assert pod["containers"][0]["resources"]["limits"] == {"memory": "4Gi", "nvidia.com/gpu": 1}
     assert pod["containers"][0]["image"].endswith("-cuda")
-    assert [each["key"] for each in pod["tolerations"]] == ["nvidia.com/gpu"]
+    assert [toleration["key"] for toleration in pod["tolerations"]] == ["nvidia.com/gpu"]
     assert deployment["spec"]["strategy"] == {"type": "Recreate"}
 
 
