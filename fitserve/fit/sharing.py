@@ -44,25 +44,26 @@ def sacrifices(plan: Plan, requested: RequestedSettings) -> set[tuple[str, Value
 
 def share_out(claims: Sequence[Claim], budget: Bytes) -> dict[str, dict[str, int]]:
     """The models that stay loaded together, each with its bytes. What is left over goes by what each wants."""
+
+    def fit_together(models: Sequence[Claim]) -> bool:
+        return all(sum(model.need.get(device, 0) for model in models) <= room for device, room in budget.items())
+
     group = [claim for claim in claims if claim.must_stay] or list(claims[:1])
     for claim in claims:
-        if claim not in group and all(_sum([*group, claim], "need", name) <= room for name, room in budget.items()):
+        if claim not in group and fit_together([*group, claim]):
             group.append(claim)
 
-    def share(claim: Claim, name: str) -> int:
-        needed, wanted = _sum(group, "need", name), _sum(group, "want", name)
-        need, want = claim.need.get(name, 0), claim.want.get(name, 0)
-        if needed > budget[name]:
-            return need * budget[name] // needed
-        if wanted <= budget[name]:
+    def share(claim: Claim, device: str) -> int:
+        room, need, want = budget[device], claim.need.get(device, 0), claim.want.get(device, 0)
+        all_need = sum(model.need.get(device, 0) for model in group)
+        all_want = sum(model.want.get(device, 0) for model in group)
+        if all_need > room:
+            return need * room // all_need
+        if all_want <= room:
             return max(need, want)
-        return need + (want - need) * (budget[name] - needed) // (wanted - needed)
+        return need + (want - need) * (room - all_need) // (all_want - all_need)
 
-    return {claim.model: {name: share(claim, name) for name in budget} for claim in claims if claim in group}
-
-
-def _sum(claims: Sequence[Claim], amount: str, device: str) -> int:
-    return sum(getattr(claim, amount).get(device, 0) for claim in claims)
+    return {claim.model: {device: share(claim, device) for device in budget} for claim in claims if claim in group}
 
 
 class Neighbour(Struct, frozen=True, kw_only=True):
@@ -86,18 +87,24 @@ class Machine(Struct, frozen=True):
     traffic: Traffic | None = None
 
     def credible_withheld(self) -> dict[str, int]:
-        """A device cannot be withholding what it has given to a neighbour, so at most what is left."""
-        shared = {name for each in self.neighbours for name, size in each.held.items() if size}
-        left = {each.name: each.free for each in self.hardware.devices if each.name in shared}
-        return {name: min(size, left.get(name, size)) for name, size in self.corrections.withheld.items()}
+        """What the devices withheld, but no more than is free now where a neighbour has since been given memory."""
+        withheld = dict(self.corrections.withheld)
+        for device in self.hardware.devices:
+            is_shared = any(neighbour.held.get(device.name) for neighbour in self.neighbours)
+            if is_shared and device.name in withheld:
+                withheld[device.name] = min(withheld[device.name], device.free)
+        return withheld
 
     def budget(self, without: Collection[str] = ()) -> Budget:
-        """As it would be with those neighbours unloaded."""
+        """The model's budget, as it would be with those neighbours unloaded."""
         freed, held, promised = Counter[str](), Counter[str](), Counter[str]()
-        for each in self.neighbours:
-            (freed if each.model in without else held).update(each.held)
-            promised.update({} if each.model in without else each.promised)
-        devices = tuple(replace(each, free=each.free + freed[each.name]) for each in self.hardware.devices)
+        for neighbour in self.neighbours:
+            if neighbour.model in without:
+                freed.update(neighbour.held)
+            else:
+                held.update(neighbour.held)
+                promised.update(neighbour.promised)
+        devices = tuple(replace(device, free=device.free + freed[device.name]) for device in self.hardware.devices)
         host = self.hardware.host
         host = replace(host, free=host.free + freed[HOST], own=host.own - freed[HOST])
         budget = budget_for(Hardware(devices, host), self.limits, self.corrections, held, promised)
@@ -110,17 +117,18 @@ class Machine(Struct, frozen=True):
 
 
 def eviction_order(neighbours: Collection[Neighbour], *, idle_since: float | None = None) -> list[str]:
-    """Those that may be evicted, or of them those idle since then. The idle and least recently used come first."""
-    evictable = [each for each in neighbours if each.evictable]
+    """The models that may be evicted, or only those idle since then. The idle and least recently used come first."""
+    models = [model for model in neighbours if model.evictable]
     if idle_since is not None:
-        evictable = [each for each in evictable if each.idle and each.last_used <= idle_since]
-    return [each.model for each in sorted(evictable, key=lambda each: (not each.idle, each.last_used))]
+        models = [model for model in models if model.idle and model.last_used <= idle_since]
+    models.sort(key=lambda model: (not model.idle, model.last_used))
+    return [neighbour.model for neighbour in models]
 
 
 def choose_victims(
     machine: Machine, order: list[str], requested: RequestedSettings, plan: Callable[[Budget], Plan]
 ) -> list[str]:
-    """The fewest of `order`, taken from its start, without whom the wish is met as well as it can be."""
+    """The fewest of `order`, taken from its start, without whom the model gives up as little as it can."""
 
     def losses(gone: list[str]) -> set[tuple[str, Value]]:
         try:
@@ -136,7 +144,8 @@ def choose_victims(
             break
         victims.append(candidate)
         now = losses(victims)
-    for victim in victims[:-1]:
-        if losses(others := [each for each in victims if each != victim]) <= unavoidable:
+    for victim in victims[:-1]:  # an early one may not be needed beside the later ones
+        others = [other for other in victims if other != victim]
+        if losses(others) <= unavoidable:
             victims = others
     return victims

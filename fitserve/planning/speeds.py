@@ -25,10 +25,15 @@ from fitserve.protocol import messages as m
 T = TypeVar("T")
 
 HOLDS_SECONDS = 30 * 86400
+PROBE_BYTES = 256 * MiB  # more than most caches
+TOKENS_TO_TRUST = 8
+HALF_LIFE_SECONDS = 5  # of decoding
+NOTABLE_CHANGE = 0.05
+BANDWIDTH = cast(type[float], Annotated[float, Meta(gt=0)])
 
 
 class SpeedBook:
-    """One small file for each key, so that servers which share the folder lose nothing of each other's."""
+    """Stores measurements, one small file for each, so that servers which share the folder overwrite nothing else."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -56,16 +61,9 @@ class SpeedBook:
         return self._folder and self._folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.json"
 
 
-PROBE_BYTES = 256 * MiB  # more than most caches
-TOKENS_TO_TRUST = 8
-HALF_LIFE_SECONDS = 5  # of writing
-NOTABLE_CHANGE = 0.05
-BANDWIDTH = cast(type[float], Annotated[float, Meta(gt=0)])
-
-
 class Speeds:
     def __init__(self, policy: Policy, threads: int) -> None:
-        self.guessed: Counter[str] = Counter()
+        self.drafted: Counter[str] = Counter()  # draft tokens, by source
         self.accepted: Counter[str] = Counter()
         self._book, self._threads = SpeedBook(policy.speeds_folder), threads
         self._bandwidths = {gpu.name: gpu.bandwidth for gpu in policy.assumed_gpus if gpu.bandwidth}
@@ -76,7 +74,7 @@ class Speeds:
 
     @property
     def measured(self) -> float | None:
-        """Tokens a second lately, of an answer that was written alone."""
+        """Tokens a second lately, of an answer that was decoded alone."""
         return self._tokens / self._seconds if self._seconds else None
 
     def meter(self, facts: WorkerFacts) -> Speedometer:
@@ -89,40 +87,50 @@ class Speeds:
     async def prepare(
         self, plan: Plan, facts: WorkerFacts, measure: Callable[[m.MeasureBandwidth], Awaitable[m.Timed]]
     ) -> None:
-        """Find what its prediction needs. A measurement takes no more of a device than the plan would."""
+        """Measure the bandwidths for a plan's predicted speed, taking no more of a device than the plan would."""
         shape, hardware = self.meter(facts).shape, facts.hardware
         if not shape.reads or not hardware or plan.pages_from_disk:
             return
         enough = min(PROBE_BYTES, sum(shape.reads.layers) + sum(shape.reads.experts))
         for name in bytes_read(shape, plan.settings, 0):
-            device, key = hardware.device(name), (self._identity(name, facts), shape.reads.matrix, enough)
+            device = hardware.device(name)
+            key = self._identity(name, facts), shape.reads.matrix, enough
             if (name, key) in self._tried or (device and (device.untouched or device.endpoint)):
                 continue
             self._tried.add((name, key))  # first, so that a measurement which kills the worker is not repeated
-            if not (found := await self._book.read(key, BANDWIDTH)):
+            bandwidth = await self._book.read(key, BANDWIDTH)
+            if not bandwidth:
                 size = min(enough, usage_on(plan.memory, name).total, (device or hardware.host).free // 2)
-                if (found := (await measure(m.MeasureBandwidth(name, size))).bytes_a_second) and size == enough:
-                    self._book.write(key, found)
-                # A card that refuses is about to cause a fallback, whose cost a rough figure still shows.
-                found = found or (await measure(m.MeasureBandwidth(name, size // 8))).bytes_a_second
-            self._bandwidths |= {name: found} if found else {}
-        if (known := self._key(plan.settings, facts)) not in self._stored:
-            self._stored[known] = await self._book.read(known, Correction)
-            self._corrections[places(shape, plan.settings)] = self._stored[known] or Correction()
+                bandwidth = (await measure(m.MeasureBandwidth(name, size))).bytes_a_second
+                if bandwidth and size == enough:
+                    self._book.write(key, bandwidth)
+                if not bandwidth:  # the card is about to cause a fallback, whose cost a rough figure still shows
+                    bandwidth = (await measure(m.MeasureBandwidth(name, size // 8))).bytes_a_second
+            if bandwidth:
+                self._bandwidths[name] = bandwidth
+
+        correction_key = self._key(plan.settings, facts)
+        if correction_key not in self._stored:
+            stored = self._stored[correction_key] = await self._book.read(correction_key, Correction)
+            self._corrections[places(shape, plan.settings)] = stored or Correction()
 
     def note(self, tally: m.Tally, settings: Settings, facts: WorkerFacts) -> None:
-        self.guessed.update(tally.drafted)
+        """Take in the worker's latest measurements, and move the predictions' correction towards them."""
+        self.drafted.update(tally.drafted)
         self.accepted.update(tally.accepted)
-        kept, meter = 0.5 ** (tally.seconds / HALF_LIFE_SECONDS), self.meter(facts)
-        self._tokens, self._seconds = self._tokens * kept + tally.tokens, self._seconds * kept + tally.seconds
-        reading = meter.reading_seconds(settings, tally.depth)
-        if not (reading and tally.step_seconds and tally.tokens >= TOKENS_TO_TRUST):
+        kept = 0.5 ** (tally.seconds / HALF_LIFE_SECONDS)
+        self._tokens = self._tokens * kept + tally.tokens
+        self._seconds = self._seconds * kept + tally.seconds
+
+        meter = self.meter(facts)
+        predicted = meter.reading_seconds(settings, tally.depth)
+        if not (predicted and tally.step_seconds and tally.tokens >= TOKENS_TO_TRUST):
             return
         where, key = places(meter.shape, settings), self._key(settings, facts)
-        old, stored = self._corrections.get(where, Correction()), self._stored.get(key)
-        new = self._corrections[where] = old.towards(
-            tally.step_seconds / reading, tally.head_gain, share=1 - kept if stored else 1
-        )
+        stored = self._stored.get(key)
+        old = self._corrections.get(where, Correction())
+        new = old.towards(tally.step_seconds / predicted, tally.head_gain, share=1 - kept if stored else 1)
+        self._corrections[where] = new
         if not stored or new.differs_from(stored, NOTABLE_CHANGE):
             self._stored[key] = new
             self._book.write(key, new)

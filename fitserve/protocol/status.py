@@ -69,7 +69,12 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     """One model. Totals are since the server started."""
 
     id: Annotated[str, Meta(description="The name that requests use.")]
-    state: Annotated[StateName, Meta(description="A refit by choice is recovering too.")]
+    state: Annotated[
+        StateName,
+        Meta(
+            description="A model is refitting by choice, recovering after a failure, and unloading until its answers end."
+        ),
+    ]
     error: Annotated[str | None, Meta(description="Why the state is failed.")]
     stalled: Annotated[bool, Meta(description="Its worker has got nowhere for half of the time allowed.")] = False
     engine: Annotated[str, Meta(description="The engine's version; empty until a worker has started.")]

@@ -1,23 +1,17 @@
 """What the API needs of the supervisor."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
-from fitserve.chat import Conversation, ReplyFormat
+from fitserve.chat import Conversation
 from fitserve.fit.budget import Limits, TrafficBounds
 from fitserve.fit.sizes import Amount
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.status import ModelStatus, Phase
 from fitserve.protocol.tokens import Part, Prompt, Task, Token
-
-
-class Rendered(NamedTuple):
-    prompt: Prompt
-    grammar: str | None
-    reply: ReplyFormat
-    relaxed: Collection[str] = ()  # the keywords of schemas that the grammar does not enforce
+from fitserve.worker.intake.calls import Rendered as Rendered
 
 
 class Answer(Protocol):

@@ -22,7 +22,6 @@ from fitserve.protocol.errors import (
 )
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.tokens import Part, Prompt, TokenIds
-from fitserve.supervisor.interface import Rendered
 from fitserve.supervisor.model.lifecycle import Lifecycle
 from fitserve.supervisor.model.moves import LongerPrompt
 from fitserve.supervisor.model.worker import Connection
@@ -71,12 +70,12 @@ class LeasedModel:
         with self._within(most_tokens):
             return await self._with_pictures(await self._intake(call), call.most_tokens)
 
-    async def render(self, conversation: Conversation, *, most_tokens: int | None = None) -> Rendered:
+    async def render(self, conversation: Conversation, *, most_tokens: int | None = None) -> calls.Rendered:
         call = calls.Render(conversation, most_tokens or self._longest_prompt, self._bounds.pixels)
         with self._within(most_tokens):
-            tokenized, grammar, reply, relaxed = await self._intake(call)
-            prompt = replace(await self._with_pictures(tokenized, call.most_tokens), is_chat=True)
-            return Rendered(prompt, grammar, reply, relaxed)
+            rendered = await self._intake(call)
+            prompt = await self._with_pictures(rendered.prompt, call.most_tokens)
+            return rendered._replace(prompt=replace(prompt, is_chat=True))
 
     async def apply_template(self, conversation: Conversation) -> str:
         return await self._intake(calls.ApplyTemplate(conversation))
@@ -152,20 +151,20 @@ class LeasedModel:
                 ) from None
             raise self._too_long(error.count, error.is_exact) from None
 
-    async def _with_pictures(self, tokenized: calls.Tokenized, most_tokens: int) -> Prompt:
-        """Join the runs of text with the cells that each picture takes, which only the worker's projector knows."""
-        ids, marks = tokenized.runs[0], tokenized.marks
-        for data, run in zip(tokenized.pictures, tokenized.runs[1:], strict=True):
-            if len(ids) > most_tokens:
+    async def _with_pictures(self, prompt: Prompt, most_tokens: int) -> Prompt:
+        """Give each picture as many ids as it takes cells, which only the worker's projector knows."""
+        ids, marks, end = prompt.ids, prompt.marks, 0
+        for data in prompt.pictures:
+            start = ids.index(calls.PICTURE_ID, end)
+            if start > most_tokens:
                 raise calls.TooManyTokensError(most_tokens)
-            picture = (await self._call_worker(m.SplitPicture(data), m.Split)).ids
-            marks = [
-                replace(mark, length=mark.length + len(picture)) if mark.length > len(ids) else mark for mark in marks
-            ]
-            ids += picture + run
+            cells = (await self._call_worker(m.SplitPicture(data), m.Split)).ids
+            marks = [replace(mark, length=mark.length + len(cells)) if mark.length > start else mark for mark in marks]
+            end = start + len(cells)
+            ids[start : start + 1] = cells
         if len(ids) > most_tokens:
             raise calls.TooManyTokensError(len(ids), is_exact=True)
-        return Prompt(ids, tokenized.pictures, marks)
+        return Prompt(ids, prompt.pictures, marks)
 
     async def _connection(self) -> Connection:
         connection = await self._model.connection()

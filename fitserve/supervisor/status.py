@@ -129,7 +129,7 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         kv_cache_usage=answers.cells / snapshot.context if answers.running else 0.0,
         predicted_speed=snapshot.load.speed if snapshot.load else None,
         measured_speed=model.speeds.measured,
-        drafted_tokens=dict(model.speeds.guessed),
+        drafted_tokens=dict(model.speeds.drafted),
         accepted_tokens=dict(model.speeds.accepted),
         load_attempts=dict(totals.loads),
         load_seconds=totals.load_seconds,

@@ -21,7 +21,7 @@ StartWorker = Callable[[CardView], Awaitable[Worker]]
 MOST_DRIVER_BYTES = 3 * GiB  # past that, another program allocated between two readings
 
 
-class _Sighting(NamedTuple):
+class _Reading(NamedTuple):
     free: int  # with no context of this worker's on it
     ours: int  # what our other workers held there then
     refusal: str
@@ -42,7 +42,7 @@ class Cards:
         self._costs = {} if costs is None else costs
         self._started: m.Started | None = None
         self._cards: dict[str, Device] = {}
-        self._sightings: dict[str, _Sighting] = {}
+        self._readings: dict[str, _Reading] = {}
         self._worker: Worker | None = None
         self._touched: list[str] = []
 
@@ -74,32 +74,47 @@ class Cards:
         while True:
             view = EVERY_CARD if len(wanted) == len(self._cards) else CardView(tuple(wanted))
             worker = self._worker
-            if not worker or worker.failure or set(self._touched) - set(wanted) or (wanted and worker.view != view):
+            if worker is None or not self._can_go_on(worker, wanted, view):
                 worker = await self._replace(start, view)
-            for name in (each for each in wanted if each not in self._touched):
-                if not await self._touch(worker, name):
-                    wanted.remove(name)
-                    break
-            else:
+            refusing = await self._touch_all(worker, wanted)
+            if refusing is None:
                 return worker
+            wanted.remove(refusing)
 
     async def look_again(self) -> None:
-        """At the named cards that are not in use. Where NVML cannot tell, a process that may abort asks the card."""
-        for name in (each for each in self._named_cards() if each not in self._touched):
+        """Read the named cards that are not in use. Where NVML cannot tell, a process that may abort asks the card."""
+        for name in self._named_cards():
+            if name in self._touched:
+                continue
             free = self._nvml_free(name)
             if free is None or (self._untouched(name).refusal and free >= self._cost(name)):
-                self._sight(name, await self._scout(name))
+                self._note_reading(name, await self._scout(name))
 
     def complete(self, surveyed: Sequence[Device]) -> list[Device]:
         """The worker's own survey, with the cards that it has not touched."""
         by_name = {device.name: device for device in surveyed}
         cards = [by_name.pop(name) if name in by_name else self._untouched(name) for name in self._cards]
-        devices, seen = [replace(card, driver=self._cost(card.name)) for card in cards], {c.pci_id for c in cards}
+        devices = [replace(card, driver=self._cost(card.name)) for card in cards]
+        seen = {card.pci_id for card in cards}
         for device in by_name.values():
-            if device.endpoint or not device.pci_id or device.pci_id not in seen:  # or one card under two backends
+            is_under_two_backends = bool(device.pci_id) and device.pci_id in seen and not device.endpoint
+            if not is_under_two_backends:
                 devices.append(device)
                 seen.add(device.pci_id)
         return devices
+
+    def _can_go_on(self, worker: Worker, wanted: Collection[str], view: CardView) -> bool:
+        """A process cannot give a card's context back, nor come to see other cards."""
+        holds_unwanted = any(name not in wanted for name in self._touched)
+        sees_wrong_cards = bool(wanted) and worker.view != view
+        return not (worker.failure or holds_unwanted or sees_wrong_cards)
+
+    async def _touch_all(self, worker: Worker, names: Sequence[str]) -> str | None:
+        """Returns the first card that refuses."""
+        for name in names:
+            if name not in self._touched and not await self._touch(worker, name):
+                return name
+        return None
 
     async def _replace(self, start: StartWorker, view: CardView) -> Worker:
         self._worker, self._touched = None, []
@@ -117,17 +132,17 @@ class Cards:
         before = self._nvml_free(name)
         card = await _ask(worker, name)
         if isinstance(card, str):
-            self._sight(name, card)
+            self._note_reading(name, card)
             return False
         self._touched.append(name)
         self._cards[name] = replace(card, untouched=True)
         if card.description not in self._costs:
             await self._measure_cost(card, before)
-        self._sight(name, card)
+        self._note_reading(name, card)
         return True
 
     async def _measure_cost(self, card: Device, before: int | None) -> None:
-        """By NVML around the touch, or else by what a second process takes."""
+        """Measure a context's size: by NVML before and after the touch, or else by what a second process takes."""
         used = card.total - card.free
         if before is not None and (after := self._nvml_free(card.name)) is not None:
             cost = before - after
@@ -141,6 +156,7 @@ class Cards:
             self._costs[card.description] = cost
 
     async def _scout(self, name: str) -> Device | str:
+        """Touch the card from a short-lived worker, whose abort costs nothing."""
         scout = await self._start_scout(CardView((name,)))
         try:
             return await _ask(scout, name)
@@ -149,12 +165,17 @@ class Cards:
         finally:
             await scout.stop()
 
-    def _sight(self, name: str, found: Device | str) -> None:
-        free, refusal = (0, found) if isinstance(found, str) else (found.free and found.free + self._cost(name), "")
-        self._sightings[name] = _Sighting(free, self._ours().get(name, 0), refusal)
+    def _note_reading(self, name: str, found: Device | str) -> None:
+        ours = self._ours().get(name, 0)
+        if isinstance(found, str):
+            self._readings[name] = _Reading(0, ours, refusal=found)
+        else:
+            free = found.free + self._cost(name) if found.free else 0
+            self._readings[name] = _Reading(free, ours, refusal="")
 
     def _untouched(self, name: str) -> Device:
-        card, free, seen = self._cards[name], self._nvml_free(name), self._sightings.get(name)
+        """The card as NVML or its last reading shows it, corrected by what our other workers have taken since."""
+        card, free, seen = self._cards[name], self._nvml_free(name), self._readings.get(name)
         if seen and (free is None or seen.refusal):
             likely = max(0, seen.free + seen.ours - self._ours().get(name, 0))
             free = likely if free is None else min(free, likely)

@@ -19,7 +19,7 @@ from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import HOST
 from fitserve.protocol import messages as m
 from fitserve.worker.visible_gpus import EVERY_CARD, CardView, in_usual_names, with_usual_names
-from fitserve.worker.watchdog import Pulse, Vitals
+from fitserve.worker.watchdog import Health, Watchdog
 
 logger, engine_logger = logging.getLogger("fitserve"), logging.getLogger("fitserve.engine")
 
@@ -32,7 +32,7 @@ LAST_WORDS_SECONDS = 1
 EXIT_SECONDS = 10  # a process that is stuck in a driver outlives SIGKILL
 SIGKILL = getattr(signal, "SIGKILL", 9)
 BUFFERS = {Cause.WEIGHTS: "weights", Cause.KV_CACHE: "cache", Cause.COMPUTE: "compute"}
-SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
+SIGNAL_NAMES = {member.value: member.name for member in signal.Signals}
 BUILT_ELSEWHERE = (
     "the engine used an instruction that this CPU lacks (SIGILL), as when it was compiled on another machine. "
     "Install it again here, with CMAKE_ARGS=-DGGML_NATIVE=OFF if it must run on both"
@@ -59,10 +59,10 @@ class Worker:
         self.on_step: Callable[[m.Step], None] = lambda _: None
         self.failure: WorkerFailedError | None = None  # once set, it is of no more use
         self._process, self._on_failure = process, on_failure
-        self._vitals, self._pulse = Vitals(process.pid, hang_seconds), Pulse.WELL
+        self._watchdog, self._health = Watchdog(process.pid, hang_seconds), Health.WELL
         self._ids = count(1)
         self._calls: dict[int, tuple[type[m.Call], asyncio.Future[m.Reply]]] = {}
-        self._orders = 0
+        self._orders = 0  # how many `Generate` and `Cancel` messages it was sent
         self._settled: int | None = 0
         self._log: deque[str] = deque(maxlen=KEPT_LOG_LINES)
         self._local_devices: list[str] = []
@@ -80,8 +80,10 @@ class Worker:
         descriptors: Sequence[int] = (),
         on_failure: Callable[[], None] = lambda: None,
     ) -> "Worker":
-        pipe, flags = asyncio.subprocess.PIPE, ["--verbose"] if verbose else []
-        flags += [f"--cards={','.join(view.cards)}"] if view.cards else []
+        flags = ["--verbose"] if verbose else []
+        if view.cards:
+            flags.append(f"--cards={','.join(view.cards)}")
+        pipe = asyncio.subprocess.PIPE
         env = {**os.environ, **view.environment(os.environ)}
         try:
             process = await asyncio.create_subprocess_exec(
@@ -94,11 +96,11 @@ class Worker:
 
     @property
     def stalled(self) -> bool:
-        return self._pulse is not Pulse.WELL
+        return self._health is not Health.WELL
 
     def expect(self, *, serving: bool, only_gpus: bool = False, uses_nodes: bool = False) -> None:
         """Say what it is about to do, which decides how long it may be silent."""
-        self._vitals.expect(serving=serving, only_gpus=only_gpus, uses_nodes=uses_nodes)
+        self._watchdog.expect(serving=serving, only_gpus=only_gpus, uses_nodes=uses_nodes)
 
     async def call(self, call: m.Call, expected: type[R]) -> R:
         if self.failure:
@@ -121,15 +123,16 @@ class Worker:
     def fail(self, failure: Failure, *, outside: bool = False) -> None:
         """Take it out of use, and fail the calls that it owes. Only its first failure counts."""
         if self.failure is None:
-            held = self._settled != self._orders or any(kind in m.CLIENTS_CALLS for kind, _ in self._calls.values())
-            self.failure = WorkerFailedError(failure, outside=outside, held_requests=held)
+            has_clients_call = any(kind in m.CLIENTS_CALLS for kind, _ in self._calls.values())
+            held_requests = self._has_requests or has_clients_call
+            self.failure = WorkerFailedError(failure, outside=outside, held_requests=held_requests)
             for _, future in self._calls.values():
                 if not future.done():
                     future.set_exception(self.failure)
             self._on_failure()
 
     async def fail_unless_dying(self, failure: Failure) -> None:
-        """For trouble that its death would explain, whose own cause must not be lost."""
+        """Fail it, unless it is about to die, since its death would name the real cause."""
         await asyncio.wait([self._life], timeout=LAST_WORDS_SECONDS)
         self.fail(failure, outside=True)
 
@@ -138,6 +141,11 @@ class Worker:
         self.fail(Failure(Cause.NONE, words="the worker was stopped"), outside=True)
         self._kill()
         await asyncio.wait([self._life], timeout=EXIT_SECONDS)
+
+    @property
+    def _has_requests(self) -> bool:
+        """Until it reports that it has nothing left to do after the last order that we sent."""
+        return self._settled != self._orders
 
     def _write(self, message: m.Call | m.Generate | m.Cancel) -> None:
         if self._process.stdin and not self._process.stdin.is_closing():
@@ -178,7 +186,7 @@ class Worker:
             pass
 
     async def _with_stderr(self, failure: Failure) -> Failure:
-        """The worker hears only the log callback, and Vulkan says past it that a buffer is over the limit."""
+        """Correct a failure by what stderr says. Vulkan writes there, past the worker's log callback."""
         with suppress(TimeoutError):
             async with asyncio.timeout(LAST_WORDS_SECONDS):
                 heard = await self._heard.get()
@@ -200,12 +208,13 @@ class Worker:
             return
         if isinstance(message, m.Step):
             if message.progress or not message.running:  # steps that advance nothing are no sign of life
-                self._vitals.progressed()
+                self._watchdog.progressed()
             self._settled = message.settled
             self.on_step(message)
             return
-        if self._settled is not None or not isinstance(message, m.Surveyed):  # nor is a reading taken between them
-            self._vitals.progressed()
+        is_survey_between_steps = isinstance(message, m.Surveyed) and self._settled is None
+        if not is_survey_between_steps:  # which is no sign of life either
+            self._watchdog.progressed()
         if isinstance(message, m.Surveyed):
             self._local_devices = [device.name for device in message.devices if not device.endpoint]
         kind, future = self._calls.get(message.id, (None, None))
@@ -233,18 +242,18 @@ class Worker:
             self._log.append(rest[:LONGEST_LOG_LINE].decode(errors="replace"))
 
     async def _watch(self) -> None:
-        while self._pulse in (Pulse.WELL, Pulse.STALLED) and self._process.returncode is None:
-            await asyncio.sleep(self._vitals.interval)
+        while self._health in (Health.WELL, Health.STALLED) and self._process.returncode is None:
+            await asyncio.sleep(self._watchdog.interval)
             # It owes a word even on requests that were cancelled, or impatient clients would hide a hang.
-            self._pulse = self._vitals.check(owes_work=bool(self._calls) or self._settled != self._orders)
+            self._health = self._watchdog.check(owes_work=bool(self._calls) or self._has_requests)
         if self._process.returncode is None:
-            self.fail(Failure(Cause.UNKNOWN, words="the worker hung"), outside=self._pulse is Pulse.FROZEN)
+            self.fail(Failure(Cause.UNKNOWN, words="the worker hung"), outside=self._health is Health.FROZEN)
             self._kill()
 
     def _explain(self, status: int) -> tuple[Failure, bool]:
         """Why it exited, and whether that came from outside."""
         if status == -SIGKILL:
-            if self._vitals.killed_for_memory():
+            if self._watchdog.killed_for_memory():
                 return Failure(Cause.OOM_KILLED, HOST, words="the worker was killed for memory"), False
             return Failure(Cause.UNKNOWN, words="the worker was killed, with no sign of memory pressure"), True
         failure = self._renamed(self._diagnose_log())

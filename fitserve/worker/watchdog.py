@@ -15,15 +15,15 @@ WAITING_FOR_OTHERS = 10  # nodes, or at a first load the system's shader compile
 RECENT_CHECKS = 40
 
 
-class Pulse(Enum):
+class Health(Enum):
     WELL = auto()
     STALLED = auto()  # half way to one of the next two
     FROZEN = auto()  # it owes work and computes nothing
     SPINNING = auto()  # it computes and gets nowhere
 
 
-class Vitals:
-    """Counts checks and not seconds, so that a laptop's sleep is no hang."""
+class Watchdog:
+    """Watches one worker. It counts checks and not seconds, so that a laptop's sleep is no hang."""
 
     def __init__(self, pid: int, hang_seconds: float) -> None:
         self.interval = min(0.5, hang_seconds / 4)
@@ -43,20 +43,22 @@ class Vitals:
     def progressed(self) -> None:
         self._idle_checks = self._silent_checks = 0
 
-    def check(self, *, owes_work: bool) -> Pulse:
+    def check(self, *, owes_work: bool) -> Health:
         self._pressure = under_pressure(read_host())
         self._oom_kills.append(oom_kills() or 0)
         works, suspended = self._activity()
         if not owes_work:
             self.progressed()
-            return Pulse.WELL
+            return Health.WELL
         self._idle_checks = 0 if works else self._idle_checks + 1
         self._silent_checks += 1
         idle = self._idle_checks / (self._hang_checks if suspended else self._most_idle)
         silent = self._silent_checks / self._most_silent
-        if max(idle, silent) > 1:
-            return Pulse.FROZEN if idle > 1 else Pulse.SPINNING
-        return Pulse.STALLED if max(idle, silent) > 0.5 else Pulse.WELL
+        if idle > 1:
+            return Health.FROZEN
+        if silent > 1:
+            return Health.SPINNING
+        return Health.STALLED if max(idle, silent) > 0.5 else Health.WELL
 
     def killed_for_memory(self) -> bool:
         return (oom_kills() or 0) > self._oom_kills[0] or self._pressure or under_pressure(read_host())
@@ -74,6 +76,6 @@ class Vitals:
     def _engine_seconds(self, process: psutil.Process) -> float:
         """Only the first thread decodes. Traffic and a driver's own threads keep others busy while it is stuck."""
         if self._serving and sys.platform == "linux":
-            return sum(each.user_time + each.system_time for each in process.threads() if each.id == self._pid)
+            return sum(thread.user_time + thread.system_time for thread in process.threads() if thread.id == self._pid)
         times = process.cpu_times()
         return times.user + times.system

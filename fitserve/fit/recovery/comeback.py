@@ -28,7 +28,9 @@ def wait_is_over(backoff: Backoff, period: float, now: float) -> bool:
     # The first kill may have been anyone's doing. A second shows a limit that cannot be seen.
     factor = WAIT_FOR_EACH_KILL ** min(max(backoff.kills - 1, 0), 8)
     wait = min(period * 2 ** min(backoff.tries, 16), _longest_wait(period)) * factor
-    return not 0 <= now - backoff.since < min(wait, max(WEEK, period))  # a clock that was set back ends it too
+    waited = now - backoff.since
+    clock_was_set_back = waited < 0
+    return clock_was_set_back or waited >= min(wait, max(WEEK, period))
 
 
 def after_a_try(backoff: Backoff, period: float, now: float) -> Backoff:
@@ -53,10 +55,16 @@ def retrial_is_due(learned: LearnedLimits, period: float, now: float, *, idle: b
 
 
 def lessons_to_try(learned: LearnedLimits, *, retrial: bool) -> list[LearnedLimits]:
-    """The boldest first. What a device withheld may have come back whole, in part or not at all."""
-    kept, withheld = learned.forgotten() if retrial else learned, learned.corrections.withheld
-    halves = {name: size // 2 for name, size in withheld.items()}
-    return [kept.with_withheld(each) for each in (({}, halves, withheld) if withheld else ({},))]
+    """The learned limits for a comeback to plan under, the boldest first.
+
+    What a device withheld may have come back whole, in part or not at all.
+    """
+    kept = learned.forgotten() if retrial else learned
+    options = [kept.with_withheld({})]
+    if withheld := learned.corrections.withheld:
+        halves = {name: size // 2 for name, size in withheld.items()}
+        options += [kept.with_withheld(halves), kept.with_withheld(withheld)]
+    return options
 
 
 def probe_sizes(plan: Plan, hardware: Hardware, known: LearnedLimits, tried: LearnedLimits) -> dict[str, int]:
@@ -66,7 +74,8 @@ def probe_sizes(plan: Plan, hardware: Hardware, known: LearnedLimits, tried: Lea
     """
     sizes = {}
     for device in hardware.devices:
-        before, now = (each.corrections.withheld.get(device.name, 0) for each in (known, tried))
+        before = known.corrections.withheld.get(device.name, 0)
+        now = tried.corrections.withheld.get(device.name, 0)
         added = usage_on(plan.memory, device.name).footprint - device.held
         if now < before and added > 0:
             sizes[device.name] = max(added, min(device.free - before + LEAST_SIGN_OF_CHANGE, device.free - now))
@@ -75,9 +84,8 @@ def probe_sizes(plan: Plan, hardware: Hardware, known: LearnedLimits, tried: Lea
 
 def has_grown(before: Budget, now: Budget) -> bool:
     had = {device.name: device.bytes for device in before.devices}
-    return now.host > before.host * NOTABLE_CHANGE or any(
-        device.bytes > had.get(device.name, 0) * NOTABLE_CHANGE for device in now.devices
-    )
+    gpu_has_grown = any(device.bytes > had.get(device.name, 0) * NOTABLE_CHANGE for device in now.devices)
+    return gpu_has_grown or now.host > before.host * NOTABLE_CHANGE
 
 
 def is_step_up(current: Plan, new: Plan, lowered: Collection[str] = ()) -> bool:

@@ -32,25 +32,30 @@ def caused_by(cause: Cause, before: Settings, after: Settings, now: float) -> tu
 
 
 def in_force(fallbacks: Iterable[Fallback], reference: Settings, settings: Settings) -> tuple[Fallback, ...]:
-    """The latest for each cause and setting, of those whose setting is still lower than was requested."""
-    lower = (f for f in fallbacks if is_lower(f.setting, getattr(settings, f.setting), getattr(reference, f.setting)))
-    return tuple({(each.cause, each.setting): each for each in lower}.values())
+    """The latest fallback for each cause and setting, of those whose setting is still lower than in `reference`."""
+    latest = {}
+    for fallback in fallbacks:
+        name = fallback.setting
+        if is_lower(name, getattr(settings, name), getattr(reference, name)):
+            latest[fallback.cause, name] = fallback
+    return tuple(latest.values())
 
 
 def inherited(fallbacks: Sequence[Fallback], first: Settings, settings: Settings, now: float) -> tuple[Fallback, ...]:
     """What the ledger's lessons cost today, against the `first` plan without them. What is free may have changed."""
-    latest = fallbacks[-1].cause if fallbacks else Cause.UNKNOWN
-    causes = {each.setting: each.cause for each in fallbacks}
-    costs = (
-        each for each in caused_by(latest, first, settings, now) if is_lower(each.setting, each.after, each.before)
+    latest_cause = fallbacks[-1].cause if fallbacks else Cause.UNKNOWN
+    causes = {fallback.setting: fallback.cause for fallback in fallbacks}
+    return tuple(
+        Fallback(causes.get(name, latest_cause), name, before, after, now)
+        for name, before, after in differences(first, settings)
+        if is_lower(name, after, before)
     )
-    return tuple(replace(each, cause=causes.get(each.setting, latest)) for each in costs)
 
 
 def explained(plan: Plan, reference: Settings, fallbacks: Iterable[Fallback], *, stretched: bool) -> tuple[Change, ...]:
     """Every setting that differs from what was wanted or first planned, each with the one reason that decided it."""
-    causes = {each.setting: each.cause for each in fallbacks}
-    changes = {each.setting: each for each in plan.changes}
+    causes = {fallback.setting: fallback.cause for fallback in fallbacks}
+    changes = {change.setting: change for change in plan.changes}
     for name, before, after in differences(reference, plan.settings):
         if name in causes:
             reason = f"after a failure ({causes[name]})"

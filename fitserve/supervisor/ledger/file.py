@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 SCHEMA = (
     """CREATE TABLE attempts (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
-        scope TEXT NOT NULL,     -- a hash of the model, engine, devices and wish
+        scope TEXT NOT NULL,     -- a hash of the model, engine, devices and requested settings
         model TEXT NOT NULL,
         engine TEXT NOT NULL,
         owner TEXT,              -- the process that is loading or serving it; NULL once it let go
@@ -61,7 +61,6 @@ class LedgerFile:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with closing(sqlite3.connect(self.path, timeout=BUSY_SECONDS, isolation_level=None)) as database:
-                database.text_factory = lambda data: data.decode(errors="replace")
                 database.execute("BEGIN IMMEDIATE")
                 _prepare(database)
                 result = work(database)
@@ -88,8 +87,10 @@ class LedgerFile:
     def owner_lives(self, owner: str) -> bool:
         """Also clears away a dead owner's lock. Called only inside a transaction, so no two processes race."""
         path = self._owners / owner
-        if owner == self.owner or not path.exists():
-            return owner == self.owner
+        if owner == self.owner:
+            return True
+        if not path.exists():
+            return False
         try:
             with FileLock(path, timeout=0):
                 pass

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec import DecodeError, json
 from msgspec.structs import replace
@@ -35,8 +35,8 @@ class Scope(NamedTuple):
     """What was learnt holds only while all of these stay the same."""
 
     model: str  # its id, for people to read
-    setup: str
-    requested: str
+    setup: str  # a digest of its file and the devices
+    requested: str  # a digest of the requested settings and the limits
     engine: str
 
     @classmethod
@@ -79,21 +79,28 @@ class Ledger:
         self._thread = ThreadPoolExecutor(1)
 
     def in_order(self, work: Callable[[], T]) -> "asyncio.Future[T]":
-        """Even if its caller is cancelled. Otherwise a stop could overtake a load's row, which would look killed."""
+        """Run the work after all earlier work, even if its caller is cancelled.
+
+        Otherwise a stop could overtake the row of a load, which would then look killed.
+        """
         return asyncio.shield(asyncio.wrap_future(self._thread.submit(work)))
 
     def inherit(self, scope: Scope) -> Inheritance | None:
+        """What was known at the latest attempt that loaded or ran out of memory."""
+
         def latest(database: Connection) -> Inheritance | None:
             self._settle_kills(database)
-            query = "SELECT attempt, lessons, fallbacks FROM attempts WHERE scope = ? ORDER BY id DESC"
-            for record, learned, fallbacks in database.execute(query, (scope.key,)).fetchall():
-                attempt, learnt = self._read(record, Attempt), self._read(learned, LearnedLimits)
-                in_force = self._read(fallbacks, tuple[Fallback, ...])
-                if attempt is None or learnt is None or in_force is None:
+            columns = _as_bytes("attempt", "lessons", "fallbacks")
+            query = f"SELECT {columns} FROM attempts WHERE scope = ? ORDER BY id DESC"
+            for attempt_json, learned_json, fallbacks_json in database.execute(query, (scope.key,)).fetchall():
+                attempt = self._read(attempt_json, Attempt)
+                learned = self._read(learned_json, LearnedLimits)
+                in_force = self._read(fallbacks_json, tuple[Fallback, ...])
+                if attempt is None or learned is None or in_force is None:
                     continue
                 ran_out = attempt.failure is not None and attempt.failure.out_of_memory
                 if ran_out or attempt.outcome in ("loaded", "crashed"):
-                    return Inheritance(learnt.with_lost_devices_back(), in_force, attempt if ran_out else None)
+                    return Inheritance(learned.with_lost_devices_back(), in_force, attempt if ran_out else None)
             return None
 
         return self.file.transact(latest)
@@ -134,7 +141,7 @@ class Ledger:
         """Let go of every attempt, so that the next start does not take this stop for a kill."""
 
         def let_go(database: Connection) -> None:
-            query = "SELECT id, attempt FROM attempts WHERE owner = ?"
+            query = f"SELECT id, {_as_bytes('attempt')} FROM attempts WHERE owner = ?"
             for row, record in database.execute(query, (self.file.owner,)).fetchall():
                 if attempt := self._read(record, Attempt):
                     stopped = replace(attempt, outcome="failed", failure=STOPPED)
@@ -145,8 +152,8 @@ class Ledger:
         self.file.release_ownership()
 
     def baseline(self, scope: Scope, settings: Settings) -> Baseline | None:
-        """What this model dry-ran to on these devices, for the same wish or the same settings."""
-        query = "SELECT engine, wish, settings, memory FROM baselines WHERE setup = ? ORDER BY rowid"
+        """The memory that this model's dry run showed on these devices, for the same request or the same settings."""
+        query = f"SELECT engine, wish, {_as_bytes('settings', 'memory')} FROM baselines WHERE setup = ? ORDER BY rowid"
 
         def read(database: Connection) -> Baseline | None:
             for engine, requested, settings_text, memory_text in database.execute(query, (scope.setup,)).fetchall():
@@ -171,7 +178,7 @@ class Ledger:
     def history(self) -> list[Entry] | None:
         def read(database: Connection) -> list[Entry]:
             self._settle_kills(database)
-            rows = database.execute("SELECT model, engine, attempt FROM attempts ORDER BY id")
+            rows = database.execute(f"SELECT model, engine, {_as_bytes('attempt')} FROM attempts ORDER BY id")
             return [
                 Entry(model, engine, attempt) for model, engine, text in rows if (attempt := self._read(text, Attempt))
             ]
@@ -191,20 +198,22 @@ class Ledger:
         if row is not None:
             self.file.transact(lambda database: database.execute(statement, (*values, row, self.file.owner)))
 
-    def _read(self, text: Any, kind: type[T]) -> T | None:
+    def _read(self, data: bytes, kind: type[T]) -> T | None:
         try:
-            if _is_known(value := json.decode(text, type=kind)):
+            if _is_known(value := json.decode(data, type=kind)):
                 return value
-        except (DecodeError, TypeError):
+        except (DecodeError, UnicodeDecodeError):
             pass
         self.file.warn(f"passing over rows of {self.file.path} that are damaged, or that a newer fitserve wrote")
         return None
 
     def _settle_kills(self, database: Connection) -> None:
         """A load whose process vanished was killed for memory. Serving counts so only if memory was short."""
-        query = "SELECT id, owner, attempt, lessons, memory_used, memory_total FROM attempts WHERE owner IS NOT NULL"
-        for row, owner, record, learnt, used, total in database.execute(query).fetchall():
-            attempt, learned = self._read(record, Attempt), self._read(learnt, LearnedLimits)
+        columns = f"id, owner, {_as_bytes('attempt', 'lessons')}, memory_used, memory_total"
+        query = f"SELECT {columns} FROM attempts WHERE owner IS NOT NULL"
+        for row, owner, attempt_json, learned_json, used, total in database.execute(query).fetchall():
+            attempt = self._read(attempt_json, Attempt)
+            learned = self._read(learned_json, LearnedLimits)
             if attempt is None or learned is None or self.file.owner_lives(owner):
                 continue
             if attempt.outcome == "loading":
@@ -235,6 +244,11 @@ def _is_known(value: object) -> bool:
         case tuple():
             return all(map(_is_known, value))
     return True
+
+
+def _as_bytes(*columns: str) -> str:
+    """JSON columns are read as bytes, so that a damaged one spoils its own row and not the whole query."""
+    return ", ".join(f"CAST({column} AS BLOB)" for column in columns)
 
 
 def _close_row(database: Connection, row: int, attempt: Attempt) -> None:

@@ -24,7 +24,7 @@ class ModelLog:
     def planned(self, plan: Plan, fallbacks: tuple[Fallback, ...], meter: Speedometer) -> None:
         for change in plan.changes:
             text = f"{transition(change.setting, change.requested, change.effective)} ({change.reason})"
-            if named := [each for each in fallbacks if each.setting == change.setting]:
+            if named := [fallback for fallback in fallbacks if fallback.setting == change.setting]:
                 cause, cost = named[0].cause, meter.cost_of(change, plan.settings)
                 self._warn("fallback", with_cost(f"fallback ({cause}): {text}", cost), **_fields(cause, named))
             else:
@@ -40,12 +40,11 @@ class ModelLog:
     def fell_back(
         self, failure: Failure, before: Settings, after: Settings, fallbacks: tuple[Fallback, ...], meter: Speedometer
     ) -> None:
-        changes = [transition(each.setting, each.before, each.after) for each in fallbacks]
+        changes = [transition(fallback.setting, fallback.before, fallback.after) for fallback in fallbacks]
         if before.layer_split != after.layer_split and len(after.devices) > 1:
             changes.append(f"layers on each GPU {before.layer_split} -> {after.layer_split}")
-        text = (
-            f"fallback ({failure.cause}): {in_words(failure)}; {', '.join(changes) or 'trying the same settings again'}"
-        )
+        remedy = ", ".join(changes) or "trying the same settings again"
+        text = f"fallback ({failure.cause}): {in_words(failure)}; {remedy}"
         text = with_cost(text, meter.cost_between(before, after))
         self._warn("fallback", text, **_fields(failure.cause, fallbacks), device=failure.device, bytes=failure.bytes)
 
@@ -64,10 +63,13 @@ class ModelLog:
 
     def loaded(self, attempt: Attempt) -> None:
         names = ["context", "ubatch", "gpu_layers", "kv_type", "parallel"]
-        names += ["cpu_moe_layers", "moe_cache"] if attempt.settings.cpu_moe_layers else []
-        names += ["mtp"] if attempt.settings.mtp else []
+        if attempt.settings.cpu_moe_layers:
+            names += ["cpu_moe_layers", "moe_cache"]
+        if attempt.settings.mtp:
+            names.append("mtp")
         settings = ", ".join(f"{name} {shown(name, getattr(attempt.settings, name))}" for name in names)
-        memory = ", ".join(f"{mib(u.total)} on {u.device}" for u in attempt.actual if u.total or u.device != HOST)
+        usages = [usage for usage in attempt.actual if usage.total or usage.device != HOST]
+        memory = ", ".join(f"{mib(usage.total)} on {usage.device}" for usage in usages)
         self._say(logging.INFO, "loaded", f"loaded in {attempt.seconds:.1f} s: {settings}; {memory}")
         if attempt.pages_from_disk:
             self._warn("paging", "the weights do not fit in RAM and are read from disk, which is slow")
@@ -119,4 +121,5 @@ class ModelLog:
 
 
 def _fields(cause: Cause, fallbacks: Iterable[Fallback]) -> dict[str, object]:
-    return {"cause": cause, "changes": {each.setting: [each.before, each.after] for each in fallbacks}}
+    changes = {fallback.setting: [fallback.before, fallback.after] for fallback in fallbacks}
+    return {"cause": cause, "changes": changes}

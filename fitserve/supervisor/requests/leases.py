@@ -11,6 +11,8 @@ Ticket = asyncio.Future[ServeError | None]
 
 
 class Leases:
+    """A ticket resolves to None once its holder may use the model, or to the error that refuses it."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.last_used = 0.0
         self._on_change = on_change
@@ -26,15 +28,23 @@ class Leases:
         return len(self._holding)
 
     def statuses(self) -> list[RequestStatus]:
-        nothing_yet = dict.fromkeys(("prompt_tokens", "prompt_read", "answer_tokens", "tokens_per_second"), 0)
         return [
-            RequestStatus(id=id, state="waiting", waits_for="load", seconds=time.monotonic() - came, **nothing_yet)
+            RequestStatus(
+                id=id,
+                state="waiting",
+                waits_for="load",
+                seconds=time.monotonic() - came,
+                prompt_tokens=0,
+                prompt_read=0,
+                answer_tokens=0,
+                tokens_per_second=0,
+            )
             for id, came in self._waiting.values()
             if id is not None
         ]
 
     def request(self, id: str | None = "", *, granted: bool) -> Ticket:
-        """Without an `id` it is an operator who waits, and no request."""
+        """Ask for a ticket. Without an `id` it is an operator who waits, and no request."""
         ticket: Ticket = asyncio.get_running_loop().create_future()
         self._waiting[ticket] = id, time.monotonic()
         if granted:
@@ -43,7 +53,7 @@ class Leases:
         return ticket
 
     def give_back(self, ticket: Ticket) -> None:
-        """Doing so twice is harmless."""
+        """Stop waiting for the model, or stop holding it. Doing so twice is harmless."""
         self._waiting.pop(ticket, None)
         self._holding.discard(ticket)
         self.last_used = time.monotonic()

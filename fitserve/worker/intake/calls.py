@@ -4,7 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -14,12 +14,13 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from fitserve.chat import ChatTemplate, Conversation, ReplyFormat, answer_grammar
 from fitserve.protocol.errors import BadInputError
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
-from fitserve.protocol.tokens import Mark, Part, Picture, Text, TokenIds, visible_bytes
+from fitserve.protocol.tokens import Mark, Part, Picture, Prompt, Text, visible_bytes
 
 T = TypeVar("T")
 
 COUNTED_FROM = 2**20  # characters; a shorter text is simply tokenized, so that a refusal can give its exact length
 PICTURE = "<__media__>"  # as llama-server shows one in a prompt
+PICTURE_ID = -1
 WINDOW = 2**14
 SAVED_AT_A_CUT = 8  # tokens, generously
 PICTURES_MAY_GROW_BY = 8 * 2**20  # bytes, in being encoded anew
@@ -51,12 +52,6 @@ class TooManyTokensError(Exception):
         self.count, self.is_exact = count, is_exact
 
 
-class Tokenized(NamedTuple):
-    runs: list[TokenIds]  # before, between and after the pictures
-    pictures: list[bytes]
-    marks: list[Mark]  # in tokens, leaving out the pictures'
-
-
 class Call(ABC, Generic[T]):
     subject = "the prompt"  # what to tell the client to change
     uses_grammars = False
@@ -66,14 +61,16 @@ class Call(ABC, Generic[T]):
 
 
 @dataclass
-class Tokenize(Call[Tokenized]):
+class Tokenize(Call[Prompt]):
+    """Each picture stands in the prompt as one `PICTURE_ID`, which the marks do not count."""
+
     parts: Sequence[Part]
     add_special: bool
     most_tokens: int
     most_pixels: int
     marks: Sequence[Mark] = ()  # in visible bytes
 
-    def run(self, tools: Tools) -> Tokenized:
+    def run(self, tools: Tools) -> Prompt:
         texts: list[list[Text]] = [[]]
         pictures = []
         for part in self.parts:
@@ -88,17 +85,20 @@ class Tokenize(Call[Tokenized]):
             if not runs[-1]:
                 raise BadInputError("a prompt cannot end with a picture; add some text after it")
             pictures = _shrunk(pictures, self.most_pixels)
-        whole = _with_special(tools.tokenizer, runs) if self.add_special else runs
-        added = int(whole[0][:1] != runs[0][:1])
+        plain = list(runs[0])
+        for run in runs[1:]:
+            plain += [PICTURE_ID, *run]
+        whole = tools.tokenizer.with_special(plain) if self.add_special else plain
+        added = int(whole[:1] != plain[:1])  # a BOS
         marks = _in_tokens(self.marks, tools.tokenizer, chain(*runs), added) if self.marks else []
-        return Tokenized([array("i", run) for run in whole], pictures, marks)
+        return Prompt(array("i", whole), pictures, marks)
 
 
 class Rendered(NamedTuple):
-    prompt: Tokenized
+    prompt: Prompt
     grammar: str | None
     reply: ReplyFormat
-    relaxed: Collection[str]
+    relaxed: Collection[str] = ()  # the keywords of schemas that the grammar does not enforce
 
 
 @dataclass
@@ -110,9 +110,7 @@ class Render(Call[Rendered]):
 
     def run(self, tools: Tools) -> Rendered:
         # Rendering makes many copies, so first count what every template shows.
-        contents = (each.content or "" for each in self.conversation.messages if each.role in ("user", "tool"))
-        parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
-        _check_length(tools.tokenizer, (part.strip() for part in parts if isinstance(part, str)), self.most_tokens)
+        _check_length(tools.tokenizer, _texts_of_user_and_tools(self.conversation), self.most_tokens)
         turn = tools.template.prepare(self.conversation)
         if len(turn.grammar or "") > LONGEST_GRAMMAR:
             raise BadInputError("The tools' schemas refer to each other too much to be enforced. Send smaller ones.")
@@ -168,17 +166,29 @@ class CheckGrammar(Call[None]):
             thread.submit(tools.check_grammar, self.grammar).result()
 
 
+def _texts_of_user_and_tools(conversation: Conversation) -> Iterator[str]:
+    for message in conversation.messages:
+        if message.role in ("user", "tool"):
+            parts = message.content if isinstance(message.content, list) else [message.content]
+            yield from (part.strip() for part in parts if isinstance(part, str))
+
+
 def _check_length(tokenizer: Tokenizer, texts: Iterable[str], most_tokens: int) -> None:
-    """Count a window at a time: a tokenizer takes over a hundred times the memory of its text."""
+    """Refuse a huge text, counting a window at a time: a tokenizer takes over a hundred times its text's memory."""
     text, count = "".join(texts), 0
-    for start in range(0, len(text), WINDOW) if len(text) > COUNTED_FROM else ():
+    if len(text) <= COUNTED_FROM:
+        return
+    for start in range(0, len(text), WINDOW):
         count += len(tokenizer.tokenize([Text(text[start : start + WINDOW], trusted=True)])) - SAVED_AT_A_CUT
         if count > most_tokens:
             raise TooManyTokensError(most_tokens)
 
 
 def _in_tokens(marks: Sequence[Mark], tokenizer: Tokenizer, ids: Iterable[int], added: int) -> list[Mark]:
-    """Each comes before any whitespace, which may join what follows it, and before a token that lies across it."""
+    """Turn marks that count visible bytes into marks that count tokens.
+
+    Each comes before any whitespace, which may join what follows it, and before a token that lies across it.
+    """
     size_of = cache(lambda token: visible_bytes(tokenizer.piece(token)))
     lengths = array("q", accumulate(map(size_of, ids), initial=0))
     reached = [lengths[bisect_right(lengths, mark.length) - 1] for mark in marks]
@@ -192,10 +202,3 @@ def _shrunk(pictures: list[bytes], most_pixels: int) -> list[bytes]:
     if sum(len(new) - len(old) for old, new in smaller.items()) > PICTURES_MAY_GROW_BY:
         raise BadInputError(f"the pictures are too large together; scale each down to {most_pixels:,} pixels")
     return [smaller[data] for data in pictures]
-
-
-def _with_special(tokenizer: Tokenizer, runs: list[list[int]]) -> list[list[int]]:
-    if len(runs) == 1:
-        return [tokenizer.with_special(runs[0])]
-    ends = tokenizer.with_special([*runs[0], -1, *runs[-1]])
-    return [ends[: ends.index(-1)], *runs[1:-1], ends[ends.index(-1) + 1 :]]

@@ -41,9 +41,8 @@ def start_forker(control: int, info: ModelInfo, tokenizer: "Tokenizer", check_gr
             if wanted == WITH_GRAMMARS:
                 with suppress(ServeError):  # the call then says what is wrong
                     check_grammar(ANY_GRAMMAR)  # which builds its tokenizer, once for all forks
-            import_module(
-                "fitserve.worker.intake.calls"
-            )  # once for all forks, and neither in the worker nor at its start
+            # Imported once for all forks, and neither in the worker nor at its start.
+            import_module("fitserve.worker.intake.calls")
             _fork(partial(answer_calls, front, link))
             os.close(link)
 

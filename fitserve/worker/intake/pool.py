@@ -4,8 +4,8 @@ import asyncio
 import pickle
 import socket
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -33,11 +33,15 @@ QUICK_STACK = 2 * MiB
 class Lane:
     call_bytes: float  # the largest call that may start here
     seconds: float  # of CPU time
+    is_slow: bool = False  # the last lane, with the most memory and a low priority
     slots: asyncio.Semaphore = field(default_factory=asyncio.Semaphore)
 
 
 class Lanes:
-    """The whole server's. A call that outlasts or outgrows one goes on to the next, so quick ones never wait for it."""
+    """The whole server's queues for intake calls, each with a limit on time and memory.
+
+    A call that outlasts or outgrows one lane goes on to the next, so quick calls never wait behind it.
+    """
 
     def __init__(self, bounds: Callable[[], TrafficBounds]) -> None:
         self.bounds = bounds
@@ -45,12 +49,25 @@ class Lanes:
             Lane(call_bytes=64 * 1024, seconds=1, slots=asyncio.Semaphore(QUICK_INTAKES - 1)),
             Lane(call_bytes=2 * MiB, seconds=2),
         )
-        self.slow = Lane(call_bytes=float("inf"), seconds=120)
+        self.slow = Lane(call_bytes=float("inf"), seconds=120, is_slow=True)
         self.idle: list[_Process] = []  # the oldest first; each may have grown as much as one at work
-        self.at_work = 0  # in the quick lanes
+        self._in_quick_lanes = 0
 
-    def make_room(self) -> None:
-        while self.idle and self.at_work + len(self.idle) > QUICK_INTAKES:
+    def for_call_of(self, size: int) -> list[Lane]:
+        return [lane for lane in (*self.quick, self.slow) if size <= lane.call_bytes]
+
+    @asynccontextmanager
+    async def enter(self, lane: Lane) -> AsyncIterator[None]:
+        counted = 0 if lane.is_slow else 1
+        async with lane.slots:
+            self._in_quick_lanes += counted
+            try:
+                yield
+            finally:
+                self._in_quick_lanes -= counted
+
+    def end_surplus_processes(self) -> None:
+        while self.idle and self._in_quick_lanes + len(self.idle) > QUICK_INTAKES:
             self.idle.pop(0).kill()
 
 
@@ -93,11 +110,11 @@ class _Process:
     def send(self, call: bytes) -> None:
         self._reply = asyncio.create_task(self._exchange(call))
 
-    async def work(self, lane: Lane, *, lowly: bool) -> bool:
+    async def work(self, lane: Lane) -> bool:
         """Returns whether it has answered or crashed within the lane's time."""
         assert self._reply, "it has been sent a call"
         with suppress(psutil.Error, ValueError):
-            if lowly:  # the engine's threads spin, so all of them wait for one that loses its core
+            if lane.is_slow:  # the engine's threads spin, so all of them wait for one that loses its core
                 self._process.nice(LOW_PRIORITY)
         # Its own CPU time counts, so that a busy machine does not make a quick call look slow.
         started = self._cpu_seconds()
@@ -144,27 +161,24 @@ class Intake:
         process: _Process | None = None
         crashed = False
         try:
-            for lane in (*(lane for lane in lanes.quick if len(data) <= lane.call_bytes), lanes.slow):
-                is_slow = lane is lanes.slow
+            for lane in lanes.for_call_of(len(data)):
                 if process and (crashed or lane.slots.locked()):  # it may not work outside a lane
                     process.kill()
                     process = None
-                async with lane.slots:
-                    lanes.at_work += not is_slow
-                    try:
-                        is_new = process is None
-                        process = process or await self._take(fresh=crashed or is_slow)
-                        self._limit(process, is_slow)
-                        if is_new:
-                            process.send(data)
-                        answered = await process.work(lane, lowly=is_slow)
-                    finally:
-                        lanes.at_work -= not is_slow
-                wants_more = _Crash if is_slow else _Crash | UndecodableError
-                crashed = answered and isinstance(process.result, wants_more)
+                async with lanes.enter(lane):
+                    if process is None:
+                        process = await self._take(fresh=crashed or lane.is_slow)
+                        self._limit(process, lane)
+                        process.send(data)
+                    else:  # it goes on with the call that it began in the lane before
+                        self._limit(process, lane)
+                    answered = await process.work(lane)
+
+                result = process.result if answered else None
+                # A decoder reports a lack of memory as a damaged picture, which the slow lane's memory may cure.
+                crashed = isinstance(result, _Crash) or (isinstance(result, UndecodableError) and not lane.is_slow)
                 if answered and not crashed:
-                    result = process.result
-                    if not is_slow:  # there it has grown, and lost its priority
+                    if not lane.is_slow:  # there it has grown, and lost its priority
                         self._keep(process)
                         process = None
                     if isinstance(result, Exception):
@@ -173,6 +187,7 @@ class Intake:
         finally:
             if process:
                 process.kill()
+
         self._keep(await self._take(fresh=True))  # raises if the processes only went down with their worker
         most = mib(lanes.bounds().slow_intake)
         problem = f"crashes or needs over {most}" if crashed else f"takes over {lanes.slow.seconds:g} s"
@@ -191,13 +206,13 @@ class Intake:
     def _idle(self) -> list[_Process]:
         return [process for process in self._lanes.idle if process.owner is self]
 
-    def _limit(self, process: _Process, is_slow: bool) -> None:
+    def _limit(self, process: _Process, lane: Lane) -> None:
         bounds = self._lanes.bounds()
-        if is_slow:
+        if lane.is_slow:
             process.allow(bounds.slow_intake, bounds.slow_stack)
         else:
             process.allow(bounds.quick_intake, QUICK_STACK)
-        self._lanes.make_room()
+        self._lanes.end_surplus_processes()
 
     def _keep(self, process: _Process) -> None:
         process.forget_result()
@@ -205,10 +220,11 @@ class Intake:
             process.kill()
         else:
             self._lanes.idle.append(process)
-            self._lanes.make_room()
+            self._lanes.end_surplus_processes()
 
     async def _take(self, *, fresh: bool) -> _Process:
-        for process in () if fresh else reversed(self._idle()):
+        reusable = [] if fresh else self._idle()
+        for process in reversed(reusable):
             self._lanes.idle.remove(process)
             if process.alive and process.has_grammars == self._has_grammars:
                 return process
