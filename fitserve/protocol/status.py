@@ -72,7 +72,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     state: Annotated[
         StateName,
         Meta(
-            description="A model is refitting by choice, recovering after a failure, and unloading until its answers end."
+            description="It is refitting by choice, recovering after a failure, and unloading until its answers end."
         ),
     ]
     error: Annotated[str | None, Meta(description="Why the state is failed.")]
