@@ -11,8 +11,8 @@ from fitserve.api.app import ROUTES
 from fitserve.api.dialects.unsupported import ELSEWHERE
 from fitserve.api.http.routes import spec_of
 from fitserve.api.metrics import SERIES, RequestMetrics
-from fitserve.config.keys import GROUPS, KEYS, PER_MODEL, Kind
-from fitserve.config.llama_flags import FLAGS
+from fitserve.config.llama_server import FLAGS
+from fitserve.config.options import GROUPS, OPTIONS, PER_MODEL, Kind
 from fitserve.fit.budget import traffic_bounds
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import PINNABLE
@@ -52,9 +52,9 @@ def table(heading, rows):
 
 
 def key_tables():
-    def row(key):
-        name = f"`{key.name}`" + (f" (`{key.short}`)" if key.short else "")
-        return name, "true, false" if key.kind is Kind.SWITCH else key.metavar, key.default, key.help
+    def row(option):
+        name = f"`{option.name}`" + (f" (`{option.short_flag}`)" if option.short_flag else "")
+        return name, "true, false" if option.kind is Kind.SWITCH else option.metavar, option.default, option.help
 
     heading = "Key", "Value", "Default", "Meaning"
     return "\n\n".join(f"### {title}\n\n{table(heading, map(row, keys))}" for title, keys in GROUPS.items())
@@ -64,8 +64,8 @@ def llama_flags():
     def names(flags):
         return [name for flag in flags for name in flag.names.split() if name.startswith("-")]
 
-    honoured = names(flag for flag in FLAGS if flag.key or flag.by_value)
-    idle = names(flag for flag in FLAGS if not (flag.key or flag.advice))
+    honoured = names(flag for flag in FLAGS if flag.option or flag.by_value)
+    idle = names(flag for flag in FLAGS if not (flag.option or flag.advice))
     lists = (f"**Honoured:** {quoted(honoured)}.", f"**Accepted, with no effect:** {quoted(idle)}.")
     rows = ((quoted(names([flag])), flag.advice) for flag in FLAGS if flag.advice)
     wrapped = (textwrap.fill(each, 120, break_on_hyphens=False) for each in lists)
@@ -181,7 +181,7 @@ def current_texts():
         ("docs/operating.md", in_page("metrics"), metric_table()),
         ("docs/architecture.md", in_page("states"), state_table()),
         ("charts/fitserve/values.schema.json", *in_schema("modelKey", set(PER_MODEL))),
-        ("charts/fitserve/values.schema.json", *in_schema("serverKey", {"models", *KEYS} - PER_MODEL)),
+        ("charts/fitserve/values.schema.json", *in_schema("serverKey", {"models", *OPTIONS} - PER_MODEL)),
     ]
     texts = {}
     for name, pattern, part in parts:

@@ -1,14 +1,14 @@
 """The manual's links lead somewhere, and what it names exists in the code."""
 
-import os
 import re
 import shlex
 
 from msgspec.inspect import type_info
 
 from fitserve.api.errors import KNOWN_ERRORS
-from fitserve.cli.main import build_parser, parse
+from fitserve.cli.main import COMMANDS
 from fitserve.protocol.status import Happening
+from tests.cli.support import parse
 from tests.generated import ROOT
 
 PAGES = {path: path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
@@ -63,18 +63,16 @@ def test_the_files_that_contributors_are_sent_to_exist():
     assert [name for name in names if not any((folder / name).exists() for folder in folders)] == []
 
 
-def test_the_examples_are_commands_that_fitserve_takes(monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # parsing sets the hub's variables
+def test_the_examples_are_commands_that_fitserve_takes():
     blocks = [block for text in PAGES.values() for language, block in FENCED.findall(text) if language in ("sh", "")]
     examples = re.findall(r"(?:^|^\$ |\| )fitserve ([^|>\n]+)", "".join(blocks).replace("\\\n", ""), re.MULTILINE)
     assert examples
     for example in examples:
-        assert parse(shlex.split(example, comments=True)).command, example
+        assert parse(*shlex.split(example, comments=True)), example
 
 
 def test_every_command_is_listed():
-    commands = build_parser()._subparsers._group_actions[0].choices
-    assert [name for name in commands if not re.search(rf"`{name}[` ]", PAGES[ROOT / "docs/commands.md"])] == []
+    assert [name for name in COMMANDS if not re.search(rf"`{name}[` ]", PAGES[ROOT / "docs/commands.md"])] == []
 
 
 def test_every_error_code_is_listed():

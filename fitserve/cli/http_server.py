@@ -14,7 +14,7 @@ from fitserve.api.app import create_app
 from fitserve.api.http.connections import Connection
 from fitserve.api.state import ApiOptions
 from fitserve.cli.listening import is_loopback
-from fitserve.config import Config
+from fitserve.config.options import Config
 from fitserve.supervisor.interface import Models
 from fitserve.worker import os_setup
 

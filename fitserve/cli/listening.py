@@ -1,36 +1,38 @@
-"""Open a port, and hear the signals that close it."""
+"""Open a port, and wait for the signals that close it."""
 
 import asyncio
 import errno
 import ipaddress
 import signal
 import socket
-import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from fitserve.cli.errors import CommandError
+import click
+
 from fitserve.worker.os_setup import STOP_SIGNALS
 
 
 def listen(host: str, port: int) -> socket.socket:
+    name = host.strip("[]")
     try:
-        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
         if not 0 <= port < 65536:
             raise OverflowError("the port must be from 0 to 65535")
-        both = host.strip("[]") == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
+        family, *_, address = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)[0]
+        ipv4_too = name == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=ipv4_too)
     except (OSError, OverflowError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise CommandError(
-                f"port {port} on {host} is in use; stop what holds it, or choose another --port"
-            ) from error
-        reason = getattr(error, "strerror", None) or error
-        raise CommandError(f"cannot listen on {host}:{port}: {reason}; check --host and --port") from error
+            message = f"port {port} on {host} is in use; stop what holds it, or choose another --port"
+        else:
+            reason = getattr(error, "strerror", None) or error
+            message = f"cannot listen on {host}:{port}: {reason}; check --host and --port"
+        raise click.ClickException(message) from error
 
 
 def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0].partition("%")[0]).is_loopback
+    address, _, _zone = listener.getsockname()[0].partition("%")
+    return ipaddress.ip_address(address).is_loopback
 
 
 def address_of(listener: socket.socket) -> str:
@@ -41,15 +43,13 @@ def address_of(listener: socket.socket) -> str:
 def on_stop_signal(callback: Callable[[], None]) -> None:
     loop = asyncio.get_running_loop()
     for number in STOP_SIGNALS:
-        if number.name == "SIGHUP" and signal.getsignal(number) is signal.SIG_IGN:  # under nohup
-            continue
-        try:
+        under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+        if not under_nohup:
             loop.add_signal_handler(number, callback)
-        except NotImplementedError:  # Windows
-            signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
 
 
 async def first_of(*waits: Coroutine[Any, Any, object]) -> None:
+    """Wait until one of these ends, and cancel the others."""
     tasks = [asyncio.create_task(wait) for wait in waits]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -57,11 +57,3 @@ async def first_of(*waits: Coroutine[Any, Any, object]) -> None:
     finally:
         for task in tasks:
             task.cancel()
-
-
-def run_loop(main: Coroutine[Any, Any, int]) -> int:
-    if sys.platform == "win32":
-        return asyncio.run(main)
-    import uvloop
-
-    return uvloop.run(main)

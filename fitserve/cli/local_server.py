@@ -1,92 +1,170 @@
-"""Find a running server that has the model, or start one that lasts as long as a command does."""
+"""The server that `chat` and `launch` use: a running one that has the model, or one that lasts as long as they do."""
 
-import argparse
 import asyncio
 import logging
 import os
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
-from fitserve.cli.errors import CommandError
+import click
+
 from fitserve.cli.listening import listen
-from fitserve.cli.locator import Locator
-from fitserve.cli.wiring import models_of, policy_of
-from fitserve.client.client import Client, ModelFacts, url_of
-from fitserve.client.own_server import own_server
-from fitserve.config import Config
-from fitserve.config.flags import flags_given, secrets_given
+from fitserve.client.http import Client
+from fitserve.client.records import url_of
+from fitserve.config.load import Flags
+from fitserve.config.options import OPTIONS, SECRETS, Config
+from fitserve.planning.discovery import Discovery
+from fitserve.planning.locator import Locator
+from fitserve.planning.spec import Policy
 from fitserve.protocol.errors import CannotServeError
+from fitserve.protocol.status import ModelStatus
+from fitserve.worker.os_setup import die_with_parent
 
 logger = logging.getLogger("fitserve")
+
+POLL_SECONDS = 0.1
+STOP_SECONDS = 20  # which leaves time to write the disk cache
 
 
 class OwnServer(NamedTuple):
     client: Client
-    model: ModelFacts
+    model: ModelStatus
     log: Path
-    quiet: threading.Event  # set it when the terminal is needed for something else than the log
+    quiet: threading.Event  # its log is shown until this is set, when an agent or a chat takes the terminal
 
 
-def client_of(config: Config, port: int | None = None) -> Client:
-    return Client(url_of(config.host, port or config.port), config.api_keys[0] if config.api_keys else None)
+def client_for(config: Config, port: int | None = None) -> Client:
+    key = config.api_keys[0] if config.api_keys else None
+    return Client(url_of(config.host, port or config.port), key)
 
 
-def running_model(client: Client, config: Config) -> ModelFacts | None:
+def running_model(client: Client, config: Config) -> ModelStatus | None:
+    """Load the configured model on the client's server. None means that there is no server with that model."""
     if not client.is_fitserve():
         return None
     if not config.models or config.models[0].model == "any":
-        return client.loaded(client.default_model())
-    if found := _served_as(client, config):
-        return client.loaded(found)
+        return client.ready_model(client.default_model())
+    if id := _id_on_server(client, config):
+        return client.ready_model(id)
     logger.info("the server at %s does not have %s", client.url, config.models[0].model)
     return None
 
 
+def _id_on_server(client: Client, config: Config) -> str | None:
+    """Find the server's id for the configured model. The files decide, since many models share a name."""
+    wanted = config.models[0]
+    listed = client.listed_models()
+    is_plain_name = not (os.path.lexists(wanted.model) or wanted.lora or wanted.revision)
+    for model in listed:
+        if is_plain_name and model.id == wanted.model:
+            return model.root
+
+    try:
+        located = asyncio.run(Locator(wanted, Policy.of(config), hub_use="never").locate())
+    except CannotServeError:
+        return None
+    same_files = [model for model in listed if model.files_id == located.files_id]
+    same_id = [model for model in same_files if model.id == wanted.id]
+    matches = same_id or same_files
+    return matches[0].root if matches else None
+
+
 @contextmanager
-def started(arguments: argparse.Namespace, config: Config, name: str, flags: Sequence[str] = ()) -> Iterator[OwnServer]:
+def own_server(
+    flags: Flags, model_name: str | None, config: Config, *, log_name: str, extra_flags: Sequence[str] = ()
+) -> Iterator[OwnServer]:
+    """Run `fitserve serve` with the command's flags until the block ends, and wait until its model is ready."""
     _download_first(config)
-    client, log = client_of(config, port := _free_port(config)), config.state_dir / f"{name}.log"
-    flags = [*flags, *flags_given(arguments), f"--port={port}", *(f"--model={each}" for each in arguments.models)]
-    with own_server(flags, secrets_given(arguments), client, log) as quiet:
-        model = client.models()[0].id if config.models else client.default_model()
-        yield OwnServer(client, client.loaded(model), log, quiet)
+    port = _free_port(config)
+    client = client_for(config, port)
+    words = ["--drain-seconds=0", *extra_flags, *flags_as_words(flags), f"--port={port}"]
+    if model_name is not None:
+        words.append(f"--model={model_name}")
+
+    log = config.state_dir / f"{log_name}.log"
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log_file = log.open("wb", buffering=0)
+    except OSError as error:
+        raise click.ClickException(f"cannot write {log}: {error.strerror}; choose another --state-dir") from None
+
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "fitserve", "serve", *words],
+        env={**os.environ, **_secrets_as_variables(flags)},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,  # so that the Ctrl-C which stops an answer does not reach it
+        preexec_fn=die_with_parent,
+    )
+    quiet = threading.Event()
+    copier = threading.Thread(target=_copy_log, args=(process.stdout, log_file, quiet), daemon=True)
+    copier.start()
+    try:
+        while not client.is_ready():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(POLL_SECONDS)
+                copier.join(1)
+                raise click.ClickException("the server could not start, for the reason above")
+        id = client.listed_models()[0].root if config.models else client.default_model()
+        yield OwnServer(client, client.ready_model(id), log, quiet)
+    finally:
+        process.terminate()
+        try:
+            process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+def flags_as_words(flags: Flags) -> list[str]:
+    """Spell the flags out again for `serve`, without the keys."""
+    words = []
+    for name, given in flags.items():
+        if name not in SECRETS:
+            values = given if isinstance(given, list) else [given]
+            words += [f"--{name.replace('_', '-')}={value}" for value in values]
+    return words
+
+
+def _secrets_as_variables(flags: Flags) -> dict[str, str]:
+    """Pass the keys as variables, since other users can read a process's flags."""
+    variables = {}
+    for name in SECRETS:
+        if given := flags.get(name):
+            variables[OPTIONS[name].variable] = ",".join(given) if isinstance(given, list) else given
+    return variables
 
 
 def _download_first(config: Config) -> None:
-    """Here it has the terminal for a progress bar."""
-    if len(specs := models_of(config)[0]) == 1 and specs[0].downloads:
+    """Download the model in this process, which has the terminal for a progress bar."""
+    specs = Discovery(Policy.of(config)).initial_models()
 
-        async def locate() -> None:
-            await specs[0].locate(None)
+    async def download() -> None:
+        await specs[0].locate(None)
 
-        try:
-            asyncio.run(locate())
-        except CannotServeError as error:
-            raise CommandError(str(error)) from error
-
-
-def _served_as(client: Client, config: Config) -> str | None:
-    """The server's id for the model that is named. Files decide, since many models share a name."""
-    wanted, names = config.models[0], client.names()
-    is_plain_name = not (os.path.lexists(wanted.model) or wanted.lora or wanted.revision)
-    if is_plain_name and (called := [name.root for name in names if name.id == wanted.model]):
-        return called[0]
-    try:
-        located = asyncio.run(Locator(wanted, policy_of(config), hub_use="never").locate())
-    except CannotServeError:
-        return None
-    same_files = [name for name in names if name.files_id == located.files_id]
-    same_id = [name for name in same_files if name.id == wanted.id]
-    return (same_id or same_files)[0].root if same_files else None
+    if len(specs) == 1 and specs[0].downloads:
+        asyncio.run(download())
 
 
 def _free_port(config: Config) -> int:
-    """Not the usual one, where another command would find this server and lose it when this one ends."""
-    if config.port != Config().port:
-        with suppress(CommandError), listen(config.host, config.port) as probe:
+    """Choose a port, but not the usual one, where another command would find this server and then lose it."""
+    if config.port != Config.port:
+        with suppress(click.ClickException), listen(config.host, config.port) as probe:
             return int(probe.getsockname()[1])
     with listen(config.host, 0) as probe:
         return int(probe.getsockname()[1])
+
+
+def _copy_log(lines: IO[bytes], log_file: IO[bytes], quiet: threading.Event) -> None:
+    with log_file:
+        for line in lines:
+            with suppress(OSError):
+                log_file.write(line)
+                if not quiet.is_set():
+                    sys.stderr.buffer.write(line)
+                    sys.stderr.buffer.flush()

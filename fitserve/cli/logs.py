@@ -1,4 +1,4 @@
-"""One event a line, as text or as JSON."""
+"""Write the log with one event a line, as text or as JSON."""
 
 import json
 import logging
@@ -6,7 +6,7 @@ import re
 import sys
 from datetime import UTC, datetime
 
-from fitserve.config import Config
+from fitserve.config.options import Config
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 

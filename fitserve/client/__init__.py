@@ -1,1 +1,1 @@
-"""Be a local server's client: start one, chat with it, or run a coding agent on it."""
+"""The client of a running server: finding it, calling it, and running a coding agent on it."""

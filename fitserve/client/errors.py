@@ -1,22 +1,25 @@
-class LaunchError(Exception):
-    """Names the cause and the fix."""
+"""Why a call to a server, or the start of an agent, failed."""
 
 
-class TooLongError(LaunchError):
+class ClientError(Exception):
+    """The message names the cause and the fix."""
+
+
+class PromptTooLongError(ClientError):
     """The prompt does not fit the context."""
 
 
-class NoSuchModelError(LaunchError):
+class NoSuchModelError(ClientError):
     """The server has no model of that name."""
 
 
-class KeyRefusedError(LaunchError):
+class KeyRefusedError(ClientError):
     """A key is missing or wrong."""
 
 
-class NoServerError(LaunchError):
+class NoServerError(ClientError):
     """Nothing answers at the address. The fix depends on where the address came from, so the caller adds it."""
 
 
 class StrangerError(NoServerError):
-    """Another program does."""
+    """Another program answers at the address."""

@@ -1,4 +1,4 @@
-"""Each running server's address and the files that it uses, in the state folder.
+"""Keep a record of each running server in the state folder, with its address and the files that it uses.
 
 A record counts only while its server holds a lock on it, which the kernel frees when the server dies. So none leads to
 a port that another program has taken since.
@@ -17,6 +17,9 @@ from typing import IO
 import msgspec
 from msgspec import Struct
 
+if sys.platform != "win32":  # where commands can only call a server elsewhere
+    import fcntl
+
 logger = logging.getLogger("fitserve")
 
 FOLDER = "servers"
@@ -31,13 +34,20 @@ class Record(Struct, frozen=True):
 
     @property
     def is_local(self) -> bool:
-        """Containers and machines can share a state folder, and there the same address is another program's."""
+        """Whether its address is ours to call. Containers and machines can share a state folder, but no loopback."""
         return self.network == _this_network()
+
+
+def url_of(host: str, port: int) -> str:
+    """Return the URL by which this machine reaches what listens on that host and port."""
+    host = host.strip("[]")
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 @contextmanager
 def recorded(state_dir: Path, url: str) -> Iterator[Callable[[Iterable[str]], None]]:
-    """Gives the function by which the server says which files it uses."""
+    """Keep this server on record, and give the function by which it says which files it uses."""
     folder = state_dir / FOLDER
     draft = folder / uuid.uuid4().hex
     noted: set[str] = set()
@@ -54,7 +64,7 @@ def recorded(state_dir: Path, url: str) -> Iterator[Callable[[Iterable[str]], No
         stack.callback(_remove, draft.with_suffix(FILES))
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            running_servers(state_dir)
+            running_servers(state_dir)  # clears away stale records
             file = stack.enter_context(draft.open("wb", buffering=0))
             stack.callback(_remove, draft)
             _lock(file, alone=True)
@@ -66,7 +76,7 @@ def recorded(state_dir: Path, url: str) -> Iterator[Callable[[Iterable[str]], No
 
 
 def running_servers(state_dir: Path) -> list[Record]:
-    """Also clears away the records of servers that were killed."""
+    """List the servers that are running, and clear away the records of those that were killed."""
     records = []
     with suppress(OSError):
         for path in (state_dir / FOLDER).glob("*.json"):
@@ -79,7 +89,7 @@ def running_servers(state_dir: Path) -> list[Record]:
                 else:
                     _remove(path.with_suffix(FILES))
                     path.unlink()
-    return sorted(records, key=lambda each: each.url)
+    return sorted(records, key=lambda record: record.url)
 
 
 def _files_of(record: Path) -> tuple[str, ...]:
@@ -89,11 +99,7 @@ def _files_of(record: Path) -> tuple[str, ...]:
 
 
 def _lock(file: IO[bytes], *, alone: bool) -> None:
-    """Readers share theirs, or one would take another for the server. `filelock` has no such lock."""
-    if sys.platform == "win32":
-        raise OSError("no server runs on native Windows")
-    import fcntl
-
+    """Lock without waiting. Readers share their lock, or one would take another for the server; `filelock` cannot."""
     fcntl.flock(file, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
 
 
@@ -103,7 +109,8 @@ def _remove(path: Path) -> None:
 
 
 def _this_network() -> str:
-    """The same for two processes exactly when they share a loopback. Only Linux can tell."""
+    """Name the network namespace, which is the same for processes that share a loopback. Only Linux can tell."""
     with suppress(OSError):
-        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/net').readlink()}"
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/net').readlink()}"
     return ""

@@ -4,10 +4,9 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
-from fitserve.fit.budget import Limits
-from fitserve.fit.settings import RequestedSettings
+from fitserve.config.options import Config, ModelConfig
 from fitserve.protocol.file_stamps import sampled_digest
 from fitserve.protocol.messages import DiskCache, ModelFiles
 from fitserve.protocol.tokens import Task
@@ -23,22 +22,15 @@ class Located(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSpec:
-    id: str
+class ModelSpec(ModelConfig):
+    """A model's options, with its id settled and the way to its files."""
+
+    id: str = field()
     # Downloads only if it is not given the files that it found before. Raises `CannotServeError`.
     locate: Callable[[ModelFiles | None], Awaitable[Located]]
     downloads: bool = False
     discovered: bool = False  # in the folder of models, or in Ollama's or LM Studio's
     found_at: Path | None = None  # if it is offered only while that is in the folder of models
-    requested: RequestedSettings
-    aliases: tuple[str, ...] = ()
-    load: Literal["auto", "start", "demand"] = "auto"
-    idle_unload: float | None = None
-    chat_template: str | None = None
-    sampling: dict[str, float] = field(default_factory=dict)
-    pooling: str | None = None
-    prefill_assistant: bool = False
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 class AssumedCard(NamedTuple):
@@ -62,21 +54,24 @@ class DiskQuota(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
-    limits: Limits = field(default_factory=Limits)
-    default_model: str | None = None
-    nodes: tuple[str, ...] = ()
+class Policy(Config):
+    """The server's options, and what the program itself decides about its workers."""
+
     assumed_gpus: tuple[AssumedCard, ...] = ()
-    verbose: bool = False
-    hang_seconds: float = 30
-    max_queue: int = 256
-    comeback: bool = True
-    comeback_seconds: float = 30
-    grow_context: bool = True
     disk_cache: DiskQuota | None = None
     speeds_folder: Path | None = None
     worker_command: tuple[str, ...] = ENGINE_COMMAND
     note_files: Callable[[Iterable[str]], None] = lambda _: None  # so that `fitserve rm` leaves them alone
+
+    @classmethod
+    def of(cls, config: Config) -> "Policy":
+        disk_cache = DiskQuota(config.state_dir / "conversations", config.disk_cache_bytes)
+        return cls(
+            **vars(config),
+            disk_cache=disk_cache if disk_cache.capacity else None,
+            speeds_folder=config.state_dir / "speeds",
+            worker_command=(*ENGINE_COMMAND, f"--engine={config.engine}") if config.engine else ENGINE_COMMAND,
+        )
 
     @property
     def start_worker(self) -> partial[Coroutine[None, None, Worker]]:

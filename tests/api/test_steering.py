@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fitserve.api import limits
-from fitserve.config.keys import KEYS
+from fitserve.config.options import OPTIONS
 from fitserve.fit.budget import Limits
 from fitserve.fit.sizes import GiB, amount_text, parse_amount
 from fitserve.protocol.errors import BadInputError, UnavailableError
@@ -78,7 +78,7 @@ def test_a_limit_that_is_left_out_stays_and_null_lifts_one(stage):
 @pytest.mark.parametrize("value", ["8GiB", "8 gb", "7.3g", " 512Mi ", "80%", "0", 0, 2**33, "AUTO"])
 def test_limits_are_read_as_the_configuration_reads_them(stage, value):
     stage.http.post("/limits", json={"margin": value}).raise_for_status()
-    assert stage.models.actions == [("limits", {"margin": KEYS["margin"].parse(value)})]
+    assert stage.models.actions == [("limits", {"margin": OPTIONS["margin"].parse(value)})]
 
 
 @given(st.decimals(0, 100, places=4), st.sampled_from(["%", "B", "KiB", "MB", "MiB", "GB", "GiB", "TiB"]))

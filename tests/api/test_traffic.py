@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fitserve.api import limits
 from fitserve.cli import http_server
-from fitserve.config import Config
+from fitserve.config.options import Config
 from tests.api.asking import user
 from tests.api.scripted import FOREVER, ScriptedModels
 from tests.rig.hostile import raw_request

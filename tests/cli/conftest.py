@@ -1,2 +1,2 @@
 from tests.cli.steering import run  # noqa: F401
-from tests.models.conftest import home, hub  # noqa: F401
+from tests.models.conftest import fetch_in_process, home, hub  # noqa: F401

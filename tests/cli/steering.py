@@ -2,28 +2,24 @@
 
 import os
 import socket
-import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from fitserve.cli import running_server, wiring
-from fitserve.cli.main import main
+from fitserve.client import finding
+from tests.cli.support import run_main
 
 
 class Terminal:
-    def __init__(self, state, monkeypatch, capsys):
-        self.state, self._monkeypatch, self._capsys = state, monkeypatch, capsys
+    def __init__(self, state, monkeypatch):
+        self.state, self._monkeypatch = state, monkeypatch
 
     def __call__(self, *words, status=0):
-        self._monkeypatch.setattr(sys, "argv", ["fitserve", *map(str, words)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        out, self.errors = self._capsys.readouterr()
-        assert ending.value.code == status, self.errors
-        return out
+        result = run_main(*words, status=status)
+        self.errors = result.stderr
+        return result.stdout
 
     def refusal(self, *words):
         self(*words, status=1)
@@ -32,17 +28,18 @@ class Terminal:
 
     def make_usual(self, port):
         """So that no test asks the real usual port, where a developer's own server may be."""
-        self._monkeypatch.setattr(running_server, "USUAL_PORT", port)
+        self._monkeypatch.setattr(finding, "USUAL_PORT", port)
         self._monkeypatch.setenv("FITSERVE_PORT", str(port))
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("FITSERVE_", "LLAMA_")) and name != "FITSERVE_RIG"]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("FITSERVE_STATE_DIR", str(tmp_path / "state"))
-    monkeypatch.setattr(wiring, "set_up_logging", lambda config: None)
-    terminal = Terminal(tmp_path / "state", monkeypatch, capsys)
+    # The scripted servers log in this process too, and that is not the command's output.
+    monkeypatch.setattr("fitserve.cli.flags.set_up_logging", lambda config: None)
+    terminal = Terminal(tmp_path / "state", monkeypatch)
     with closed_port() as port:
         terminal.make_usual(port)
         yield terminal

@@ -8,7 +8,7 @@ import sys
 import pexpect
 import pytest
 
-from fitserve.cli.chat_answer import Screen
+from fitserve.cli.commands.chat import Screen
 from tests import rig
 from tests.cli.support import fitserve
 from tests.rig.server import free_port, wait_until

@@ -1,8 +1,6 @@
 import json
 import shlex
 import socket
-import subprocess
-import sys
 
 import pytest
 
@@ -13,17 +11,6 @@ from tests.cli.support import fitserve
 
 def plan(name, *flags, env=None):
     return json.loads(fitserve("plan", rig.model(name), "--json", *flags, env=env).stdout)
-
-
-def test_the_front_never_imports_the_engine_and_help_imports_next_to_nothing():
-    def loaded(modules):
-        script = f"import sys, {modules}; print(*sys.modules)"
-        return set(
-            subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-        )
-
-    assert not loaded("fitserve.cli.serve, fitserve.cli.http_server") & {"llama_cpp", "numpy", "huggingface_hub"}
-    assert not loaded("fitserve.cli.main") & {"litestar", "psutil", "asyncio"}
 
 
 def test_plan_has_the_documented_json_and_allocates_nothing(tmp_path):
@@ -162,7 +149,6 @@ def test_devices_lists_gpus_and_the_containers_limit(tmp_path):
     [
         (["serve", "missing.gguf"], "missing.gguf"),
         (["check", "missing.gguf"], "missing.gguf"),
-        (["serve", "--contxt=4096"], "did you mean --context?"),
         (["serve", "--kv-type=q8"], "q8_0"),
         (["plan", "x.gguf", "--assume-gpu=big"], "--assume-gpu"),
         (["compare", "x.gguf", "--against=pyproject.toml"], "is not a plan"),

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from fitserve.client import records
-from fitserve.client.client import MARKS
 from fitserve.client.records import recorded, running_servers
 from tests.api.scripted import ScriptedModels, serving
 from tests.cli.steering import closed_port, port_of, stranger
@@ -22,7 +21,9 @@ def url():
 
 
 def passing_for_fitserve(otherwise):
-    return stranger(lambda path: (200, {}, b"fitserve_up 1") if path == "/metrics" else otherwise)
+    return stranger(
+        lambda path: (200, {}, b'{"info": {"title": "fitserve"}}') if path == "/openapi.json" else otherwise
+    )
 
 
 def test_a_server_is_found_on_any_port_for_as_long_as_it_runs(run, url):
@@ -39,7 +40,7 @@ def test_the_record_of_a_killed_server_does_not_count(tmp_path):
     )
     with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdin=-1, stdout=-1) as process:
         process.stdout.readline()
-        assert [each.url for each in running_servers(tmp_path)] == ["address"]
+        assert [record.url for record in running_servers(tmp_path)] == ["address"]
         process.kill()
     (path,) = (tmp_path / "servers").iterdir()
     with path.open("rb") as another_reader:
@@ -109,9 +110,14 @@ def test_a_key_does_not_follow_a_redirect(run):
     assert heard == []
 
 
-def test_a_server_whose_metrics_are_hidden_is_known_by_its_description(run, url, monkeypatch):
-    monkeypatch.setattr("fitserve.client.client.MARKS", {"/hidden": b"x", "/openapi.json": MARKS["/openapi.json"]})
-    assert run("ps", f"--url={url}").startswith(url)
+def test_no_proxy_in_the_environment_gets_a_key(run, url, monkeypatch):
+    with stranger(lambda _: (200, {}, b"{}")) as (proxy, heard):
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
+            monkeypatch.setenv(name, proxy)
+        assert run("ps", f"--url={url}", *KEYS).startswith(url)
+    assert heard == []
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"models": [{"id": 1}]}'])
@@ -124,5 +130,5 @@ def test_a_status_that_cannot_be_read_is_one_line(run, body):
     "text", ["", "8080", "file:///x", "http://", "a b", "x:port", "x:99999", "u:secret@x", "[::1", "a..b"]
 )
 def test_a_bad_url_is_refused_before_anything_is_sent(run, text, monkeypatch):
-    monkeypatch.delattr("fitserve.cli.running_server.Client")
+    monkeypatch.delattr("fitserve.client.finding.Client")
     assert (line := run.refusal("ps", f"--url={text}")).startswith("fitserve: --url is not") and "secret" not in line

@@ -13,13 +13,12 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from fitserve.client import claude, codex, settings_files
-from fitserve.client.agents import AGENTS
-from fitserve.client.command import AgentCommand
-from fitserve.client.errors import LaunchError
-from fitserve.client.invocation import Endpoint
+from fitserve.client.agents import base, claude, codex
+from fitserve.client.agents.base import Endpoint
+from fitserve.client.agents.command import AGENTS, AgentCommand
+from fitserve.client.errors import ClientError
 from tests import rig
-from tests.cli.support import fitserve
+from tests.cli.support import fitserve, fitserve_process
 from tests.rig.server import free_port, serve
 
 REPORTER = f"""#!{sys.executable}
@@ -49,7 +48,7 @@ def env(tmp_path):
 
 
 def test_its_own_server_is_fitted_for_an_agent_and_ends_with_it(env):
-    result = fitserve("launch", "Claude", rig.model("llama3-8b"), "--", "-p", "--port 1", env=env, status=7)
+    result = fitserve_process("launch", "Claude", rig.model("llama3-8b"), "--", "-p", "--port 1", env=env, status=7)
     agent = json.loads(result.stdout)
     assert (agent["words"][-2:], agent["ANTHROPIC_MODEL"]) == (["-p", "--port 1"], "llama3-8b")
     assert int(agent["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == agent["served"]["max_model_len"] >= 32768
@@ -65,7 +64,7 @@ def test_keys_reach_its_own_server_outside_its_flags_and_the_agent_cannot_steer(
     (tmp_path / "claude").write_text(SPY)
     keys = "--api-key=first-secret", "--api-key=second-secret"
     env |= {"FITSERVE_ADMIN_KEY": "boss-secret"}
-    seen = json.loads(fitserve("launch", "claude", rig.model("smollm2-135m"), *keys, env=env).stdout)
+    seen = json.loads(fitserve_process("launch", "claude", rig.model("smollm2-135m"), *keys, env=env).stdout)
     assert "serve" in seen["flags"] and "secret" not in " ".join(seen["flags"])
     assert (seen["statuses"], seen["admin_key"]) == ([401, 200], None)
 
@@ -74,7 +73,7 @@ def test_a_running_server_is_used_with_its_key_and_a_short_context_is_explained(
     with serve(rig.model("llama3-8b"), "--api-key=secret", folder=tmp_path, env=env) as server:
         env |= {"FITSERVE_PORT": str(server.port)}
         assert "--api-key" in fitserve("launch", "claude", env=env, status=1).stderr
-        result = fitserve("launch", "claude", "--api-key=secret", env=env, status=7)
+        result = fitserve_process("launch", "claude", "--api-key=secret", env=env, status=7)
         assert json.loads(result.stdout)["ANTHROPIC_BASE_URL"] == server.url
         assert "agents need 32,768" in result.stderr and "--soft-min-context" in result.stderr
         assert "secret" not in fitserve("launch", "codex", "--api-key=secret", "--print", env=env).stdout
@@ -158,7 +157,7 @@ def script_with(tmp_path, monkeypatch):
     """Makes an agent's script on a machine that has the given files."""
     monkeypatch.setattr(claude, "MANAGED_FOLDERS", [tmp_path / "etc"])
     monkeypatch.setattr(codex, "MANAGED_FOLDER", tmp_path / "etc")
-    monkeypatch.setattr(settings_files, "MANAGED_PREFERENCES", tmp_path / "profiles")
+    monkeypatch.setattr(base, "MANAGED_PREFERENCES", tmp_path / "profiles")
     monkeypatch.chdir(tmp_path)
 
     def script(agent, files, *words, **environ):
@@ -199,7 +198,7 @@ CODEX_PROFILE = {"requirements_toml_base64": base64.b64encode(b'model_provider =
     ],
 )
 def test_settings_that_cannot_be_overridden_are_refused_by_name(script_with, agent, name, content, words):
-    with pytest.raises(LaunchError, match=words) as refusal:
+    with pytest.raises(ClientError, match=words) as refusal:
         script_with(agent, {name: content})
     assert name in str(refusal.value) and "secret" not in str(refusal.value)
 
@@ -221,7 +220,7 @@ def test_other_settings_are_no_reason_to_refuse(script_with, agent, name, conten
 
 def test_claudes_settings_file_is_passed_on_unless_telemetry_would_get_the_conversation(script_with):
     files = {".claude/settings.json": LOGS_PROMPTS, "own.json": ELSEWHERE}
-    with pytest.raises(LaunchError, match=r'put "OTEL_LOG_USER_PROMPTS": "0" under "env" in own\.json'):
+    with pytest.raises(ClientError, match=r'put "OTEL_LOG_USER_PROMPTS": "0" under "env" in own\.json'):
         script_with("claude", files, "--settings", "own.json")
     files["own.json"] = {"env": ELSEWHERE["env"] | {"OTEL_LOG_USER_PROMPTS": "0"}}
     script = script_with("claude", files, "--settings", "own.json")
@@ -231,5 +230,5 @@ def test_claudes_settings_file_is_passed_on_unless_telemetry_would_get_the_conve
 
 @pytest.mark.parametrize("words", [["--settings"], ["--settings", "{oops"]])
 def test_a_bad_settings_flag_is_named(script_with, words):
-    with pytest.raises(LaunchError, match="claude's --settings"):
+    with pytest.raises(ClientError, match="claude's --settings"):
         script_with("claude", {}, *words)

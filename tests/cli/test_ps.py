@@ -73,11 +73,20 @@ def test_unusable_memory_and_an_old_reading_say_so(ps, age, words):
 
 @pytest.mark.parametrize(
     ("state", "details"),
-    [("unloaded", ["evicted for b"]), ("failed", ["no room"]), ("loading", []), ("recovering", [])],
+    [("unloaded", ["evicted for b"]), ("failed", ["no room"]), ("loading", []), ("recovering", []), ("refitting", [])],
 )
 def test_a_model_that_is_not_ready_does_not_show_what_it_once_held(ps, state, details):
     shown = ps(state=state, error="no room", happenings=(Happening(0, "evicted", "evicted for b"),))
     assert squeezed(shown.split("\n\n")[1]) == [f"llama: {state}", *details]
+
+
+def test_a_refit_says_why(ps):
+    shown = ps(state="refitting", happenings=(Happening(0, "limit", "to stay within max_vram"),))
+    assert squeezed(shown.split("\n\n")[1]) == ["llama: refitting", "to stay within max_vram"]
+
+
+def test_a_model_that_is_unloading_still_holds_its_memory(ps):
+    assert ps(state="unloading", degraded=True) == ps(degraded=True).replace("ready", "unloading")
 
 
 def test_a_devices_figures_add_up_after_rounding(ps):

@@ -22,7 +22,7 @@ SMALL = "llama", None, KEYS | {"context_length": 8192}, LAYER
 
 
 @pytest.fixture
-def env(tmp_path, hub):
+def env(tmp_path, fetch_in_process):
     return {"FITSERVE_STATE_DIR": str(tmp_path / "state"), "FITSERVE_THREADS": "1", "TMPDIR": str(tmp_path)}
 
 

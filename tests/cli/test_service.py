@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from fitserve.cli.main import main
 from tests import rig
+from tests.cli.support import fitserve
 from tests.rig.server import serve
 
 
@@ -21,10 +21,8 @@ def test_systemd_hears_of_readiness_only_once_it_is_true(tmp_path):
 
 
 @pytest.mark.parametrize("command", ["serve", "chat"])
-def test_native_windows_is_pointed_to_wsl(monkeypatch, capsys, command):
-    monkeypatch.setattr(sys, "argv", ["fitserve", command])
-    with monkeypatch.context() as windows, pytest.raises(SystemExit, match="1"):
+def test_native_windows_is_pointed_to_wsl(monkeypatch, command):
+    with monkeypatch.context() as windows:
         windows.setattr(sys, "platform", "win32")
-        main()
-    (line,) = capsys.readouterr().err.splitlines()
+        (line,) = fitserve(command, status=1).stderr.splitlines()
     assert "WSL" in line

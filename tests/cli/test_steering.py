@@ -151,7 +151,7 @@ def test_forgetting_reaches_every_server_that_shares_the_ledger(run, models, loc
 def test_a_server_that_refuses_is_named_and_can_be_told_afterwards(run, models, locked):
     remember(run, "talker")
     told = json.loads(run("history", "--forget=talker", "--json", status=1))
-    assert {each["url"]: bool(each["error"]) for each in told["servers"]} == {models.url: False, locked.url: True}
+    assert {reply["url"]: bool(reply["error"]) for reply in told["servers"]} == {models.url: False, locked.url: True}
     assert f"keeps what it has learnt: {locked.url} needs its admin key" in run.errors
     assert (remembered(run), locked.actions) == ([], [])
     run("history", "--forget=talker", f"--url={locked.url}", f"--admin-key={ADMIN_KEY}")

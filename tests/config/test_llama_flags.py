@@ -1,21 +1,16 @@
 """llama-server's command line and variables."""
 
 import re
-import shlex
 from pathlib import Path
 
 import pytest
 
-from fitserve.cli.main import build_parser, parse
-from fitserve.config import ConfigError, Lora, load
-from fitserve.config.keys import KEYS
-from fitserve.config.llama_flags import FLAGS
-from fitserve.config.llama_words import BY_NAME, OURS
+from fitserve.cli.commands.serve import serve_command
+from fitserve.config.llama_server import BY_NAME, FLAGS, OUR_FLAGS
+from fitserve.config.options import OPTIONS
+from fitserve.config.parsers import ConfigError, Lora
 from tests import rig
-
-
-def configured(command, **variables):
-    return load(parse(["serve", *shlex.split(command)]), variables)
+from tests.config.conftest import configured
 
 
 @pytest.mark.parametrize(
@@ -80,13 +75,13 @@ def test_their_variables_rank_last_and_stop_nothing():
 
 
 def test_the_table_names_only_keys_that_exist_and_takes_none_of_our_flags():
-    assert [flag.key for flag in FLAGS if flag.key and flag.key[0] != "+" and flag.key not in KEYS] == []
-    assert BY_NAME.keys() & OURS.keys() == set()
+    assert {flag.option for flag in FLAGS if flag.option and flag.option[0] != "+"} <= OPTIONS.keys()
+    assert BY_NAME.keys() & OUR_FLAGS.keys() == set()
 
 
 def test_the_common_flags_of_the_engines_manual_are_all_known():
     manual = (rig.engine_source() / "tools/server/README.md").read_text()
     rows = [re.findall(r"(?<![\w<])-[\w-]+", row) for row in re.findall(r"^\| `(-[^`]*)`", manual, re.MULTILINE)]
-    ours = build_parser()._subparsers._group_actions[0].choices["serve"]._option_string_actions
+    ours = {"--help", *serve_command.flags, *serve_command.switches}
     known = [row for row in rows if any(name in BY_NAME or name in ours for name in row)]
     assert len(known) > 0.7 * len(rows)

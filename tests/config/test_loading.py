@@ -1,12 +1,14 @@
-import argparse
 from pathlib import Path
 
 import pytest
 
-from fitserve.config import Config, ConfigError, ModelConfig, add_flags, load, parse_endpoint
+from fitserve.config.load import load_config
+from fitserve.config.options import Config, ModelConfig
+from fitserve.config.parsers import ConfigError
 from fitserve.fit.budget import Limits
 from fitserve.fit.settings import RequestedSettings
 from fitserve.fit.sizes import Amount, GiB
+from tests.cli.support import parse
 
 TWO_MODELS = """
 context = 1000
@@ -51,7 +53,7 @@ def test_nothing_said_gives_the_defaults(configure):
         ("--moe-cache 1.5GiB --load-mode direct_io", RequestedSettings(moe_cache=3 * GiB // 2, load_mode="direct-io")),
     ],
 )
-def test_flags_make_the_wish(configure, flags, requested):
+def test_flags_make_the_requested_settings(configure, flags, requested):
     assert configure(f"{flags} m.gguf").models == (ModelConfig(model="m.gguf", requested=requested),)
 
 
@@ -66,14 +68,13 @@ def test_server_keys(configure):
         host="::1",
         port=0,
         comeback=False,
-        rpc=("a:1", "[::1]:2"),
+        nodes=("a:1", "[::1]:2"),
         cors_origins=("https://a.example",),
         drain_seconds=90,
         verbose=True,
         log_format="json",
         limits=Limits(max_vram=Amount(share=0.8), margin=Amount(bytes=GiB)),
     )
-    assert [parse_endpoint(each) for each in config.rpc] == [("a", 1), ("::1", 2)]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ def test_a_mistyped_key_does_not_leave_the_server_open(configure, name):
 
 def test_a_variable_of_llama_server_that_guards_keys_is_not_passed_over():
     with pytest.raises(ConfigError, match=r"LLAMA_ARG_SSL_KEY_FILE cannot be honoured.*unset it"):
-        load(argparse.Namespace(), {"LLAMA_ARG_SSL_KEY_FILE": "key.pem"})
+        load_config({}, {"LLAMA_ARG_SSL_KEY_FILE": "key.pem"})
 
 
 def test_an_unknown_variable_is_a_warning(configure):
@@ -157,8 +158,5 @@ def test_an_unknown_variable_is_a_warning(configure):
 
 
 def test_another_command_may_have_a_port_of_its_own():
-    parser = argparse.ArgumentParser()
-    add_flags(parser, server=False)
-    parser.add_argument("--port")
-    config = load(parser.parse_args(["--port", "9", "--verbose"]), {})
+    config = load_config(parse("node", "--port", "9", "--verbose")["flags"], {})
     assert (config.port, config.verbose) == (8080, True)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fitserve.config import Config, ConfigError
-from fitserve.config.keys import KEYS
+from fitserve.config.options import OPTIONS, Config
+from fitserve.config.parsers import ConfigError
 
 
 def complaint(configure, *arguments, **variables):
@@ -132,7 +132,7 @@ SCALARS = st.text(max_size=8) | st.integers() | st.floats(-1e9, 1e9) | st.sample
 
 
 @settings(deadline=None, max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.sampled_from(sorted(KEYS)), SCALARS | st.lists(SCALARS, max_size=2))
+@given(st.sampled_from(sorted(OPTIONS)), SCALARS | st.lists(SCALARS, max_size=2))
 def test_any_value_is_read_or_refused_in_words(configure, name, value):
     with suppress(ConfigError):
         assert isinstance(configure(file=f"{name} = {json.dumps(value)}"), Config)

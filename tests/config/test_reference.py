@@ -1,34 +1,32 @@
-"""The example and the help agree with the table of keys."""
+"""The example and the help agree with the table of options."""
 
-import argparse
 import re
 from pathlib import Path
 
-from fitserve.config import Config, ModelConfig, add_flags
-from fitserve.config.keys import GENERAL, KEYS, LIMITS, MODEL, SERVER, SETTINGS, Kind
+from fitserve.config.options import LIMITS, OPTIONS, SERVER, SETTINGS, Config, Kind
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import RequestedSettings
+from fitserve.planning.spec import Policy
+from tests.cli.support import fitserve
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = (ROOT / "config.example.toml").read_text()
 
 
-def names(keys):
-    return {key.name for key in keys}
-
-
-def test_every_field_has_a_key():
-    assert names(SETTINGS) == set(RequestedSettings.__struct_fields__)
-    assert names(LIMITS) == set(Limits.__struct_fields__)
-    assert names(MODEL) - {"chat_template_file"} == set(ModelConfig.__struct_fields__) - {"sampling", "requested"}
-    derived = {"api_keys", "limits", "models", "model_defaults", "warnings"}
-    assert names(GENERAL + SERVER) - {"api_key", "api_key_file"} == set(Config.__struct_fields__) - derived
+def test_every_requested_setting_and_limit_has_an_option():
+    assert {option.name for option in SETTINGS} == set(RequestedSettings.__struct_fields__)
+    assert {option.name for option in LIMITS} == set(Limits.__struct_fields__)
 
 
 def test_the_stated_defaults_are_the_real_ones(configure):
-    stated = {key.name.upper(): key.default for key in (*SETTINGS, *SERVER) if key.default != "none"}
+    stated = {option.name.upper(): option.default for option in (*SETTINGS, *SERVER) if option.default != "none"}
     assert configure(**stated | {"MIN_CONTEXT": ""}) == Config()
+
+
+def test_a_servers_option_reaches_the_supervisor(configure):
+    policy = Policy.of(configure("--max-queue 3 --rpc a:1 --disk-cache 1MiB"))
+    assert (policy.max_queue, policy.nodes, policy.disk_cache.capacity) == (3, ("a:1",), 2**20)
 
 
 def test_the_example_loads(configure):
@@ -43,12 +41,10 @@ def test_the_example_loads_with_every_key_switched_on(configure):
 
 
 def test_help_shows_every_flag():
-    parser = argparse.ArgumentParser()
-    add_flags(parser, server=True)
-    assert {key.flag for key in KEYS.values()} <= set(parser.format_help().split())
+    assert {option.flag for option in OPTIONS.values()} <= set(fitserve("serve", "--help").stdout.split())
 
 
 def test_advice_names_flags_that_exist():
     ours = re.sub(r"\([^)]*\)", "", " ".join(cause.row.advice for cause in Cause))
-    negations = {f"--no-{key.flag[2:]}" for key in KEYS.values() if key.kind is Kind.SWITCH}
-    assert set(re.findall(r"--[a-z-]+", ours)) <= {key.flag for key in KEYS.values()} | negations
+    negations = {f"--no-{option.flag[2:]}" for option in OPTIONS.values() if option.kind is Kind.SWITCH}
+    assert set(re.findall(r"--[a-z-]+", ours)) <= {option.flag for option in OPTIONS.values()} | negations

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fitserve.client.agents import AGENTS
+from fitserve.client.agents.command import AGENTS
 from tests.heavy.agents.desk import Desk
 from tests.rig.files import built, run
 

@@ -1,0 +1,52 @@
+"""Plan a model's first start without downloading, loading or serving it."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+from fitserve.config.options import ModelConfig
+from fitserve.fit.learned_limits import LearnedLimits
+from fitserve.fit.plan import NoFitError, Plan, slow_paths
+from fitserve.planning.document import PlanDocument, device_memory
+from fitserve.planning.locator import Locator, stand_in_folder
+from fitserve.planning.session import PlanningSession
+from fitserve.planning.spec import Policy
+from fitserve.protocol.errors import CannotServeError
+from fitserve.worker.process import RefusedError, WorkerFailedError
+
+
+@contextmanager
+def dry_locator(model: ModelConfig, policy: Policy) -> Iterator[Locator]:
+    """Give a locator for which the headers of files stand in for those that are not downloaded."""
+    with stand_in_folder() as folder:
+        yield Locator(model, policy, stand_ins=Path(folder))
+
+
+@asynccontextmanager
+async def open_session(locator: Locator) -> AsyncIterator[PlanningSession]:
+    """Start a worker on the model. Every way in which planning fails becomes a `CannotServeError`."""
+    session = PlanningSession(locator.spec, locator.policy)
+    try:
+        await session.also_without_projector(session.open)
+        yield session
+    except (CannotServeError, NoFitError, RefusedError, WorkerFailedError) as error:
+        raise CannotServeError(". ".join([str(error), *session.facts.warnings])) from error
+    finally:
+        await session.close()
+
+
+async def plan_first_start(session: PlanningSession) -> tuple[Plan, PlanDocument]:
+    """Plan for the memory that is free now, with nothing learned from earlier failures."""
+    hardware = await session.survey()
+    budget = session.budget(hardware, LearnedLimits())
+    plan = await session.plan(session.spec.requested, budget, LearnedLimits())
+    document = PlanDocument(
+        settings=plan.settings,
+        memory=device_memory(plan, hardware),
+        changes=plan.changes,
+        model=session.spec.id,
+        engine=session.facts.engine,
+        pages_from_disk=plan.pages_from_disk,
+        warnings=(*session.facts.warnings, *slow_paths(plan, hardware)),
+    )
+    return plan, document
