@@ -71,9 +71,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     id: Annotated[str, Meta(description="The name that requests use.")]
     state: Annotated[
         StateName,
-        Meta(
-            description="It is refitting by choice, recovering after a failure, and unloading until its answers end."
-        ),
+        Meta(description="It is refitting by choice, recovering after a failure, and unloading until its answers end."),
     ]
     error: Annotated[str | None, Meta(description="Why the state is failed.")]
     stalled: Annotated[bool, Meta(description="Its worker has got nowhere for half of the time allowed.")] = False

@@ -7,6 +7,7 @@ from fitserve.fit.recovery import retry
 from fitserve.fit.recovery.retry import Setback, crash_blames_settings, failure_to_learn_from, pause_after_crash
 from fitserve.protocol.errors import CannotServeError
 from fitserve.supervisor.model.load import AttemptFailedError, retry_policy
+from fitserve.supervisor.record.log import ModelLog
 from tests.supervisor.stage import on_a_loop
 
 KILLED = Setback(Failure(Cause.UNKNOWN, words="killed"), outside=True)
@@ -27,11 +28,11 @@ async def fail_with(setbacks, most_attempts=16):
         pauses.append(seconds)
 
     try:
-        async for attempt in retry_policy(most_attempts).copy(sleep=sleep):
+        async for attempt in retry_policy(most_attempts, ModelLog("a")).copy(sleep=sleep):
             with attempt:
                 if len(pauses) < len(setbacks):
                     raise AttemptFailedError(setbacks[: len(pauses) + 1])
-    except (AttemptFailedError, CannotServeError) as error:
+    except CannotServeError as error:
         return pauses, error
     return pauses, None
 
@@ -48,7 +49,7 @@ async def test_a_lack_of_memory_is_tried_again_at_once_and_anything_else_after_a
         (SHORT, retry.MOST_ATTEMPTS, 16, "gave up after 16 attempts"),
         (SHORT, retry.MOST_ATTEMPTS_BY_CHOICE, 4, "gave up after 4 attempts"),
         (SEGFAULT._replace(loading=False), 16, 4, "segfault"),
-        (Setback(Failure(Cause.NOT_MEMORY, words="bad file")), 16, 1, "bad file"),
+        (Setback(Failure(Cause.NOT_MEMORY, words="bad file")), 16, 1, "cannot be loaded: bad file"),
     ],
 )
 @on_a_loop

@@ -27,20 +27,16 @@ class Setback(NamedTuple):
     outside: bool = False  # killed or frozen, so neither the settings nor a request is at fault
     loading: bool = True  # or else it failed while planning
 
-    @property
-    def may_pass(self) -> bool:
-        """Whether another attempt could end differently."""
-        return self.outside or bool(self.failure.cause.row.remedies)
 
-
-def why_hopeless(setback: Setback) -> str:
-    words = in_words(setback.failure)
-    return f"cannot be loaded: {words}" if setback.loading else words
-
-
-def keeps_failing_to_plan(setbacks: Sequence[Setback]) -> bool:
-    latest = setbacks[-MOST_FAILURES_WHILE_PLANNING:]
-    return len(latest) == MOST_FAILURES_WHILE_PLANNING and not any(setback.loading for setback in latest)
+def why_hopeless(setbacks: Sequence[Setback]) -> str | None:
+    """None if another attempt could end differently."""
+    failure, outside, loading = setbacks[-1]
+    if not outside and not failure.cause.row.remedies:
+        return f"cannot be loaded: {in_words(failure)}" if loading else in_words(failure)
+    while_planning = [setback for setback in setbacks[-MOST_FAILURES_WHILE_PLANNING:] if not setback.loading]
+    if len(while_planning) == MOST_FAILURES_WHILE_PLANNING:
+        return in_words(failure)
+    return None
 
 
 def failure_to_learn_from(setbacks: Sequence[Setback]) -> Failure | None:

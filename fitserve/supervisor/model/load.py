@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from msgspec import structs
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt, stop_any, wait_exponential
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
 from fitserve.fit.attempt import Attempt, Fallback, regressions
 from fitserve.fit.budget import Limits
@@ -31,6 +31,7 @@ from fitserve.supervisor.arbiter import Arbiter, NeedsRoomError
 from fitserve.supervisor.ledger import Scope
 from fitserve.supervisor.model.worker import ModelWorker
 from fitserve.supervisor.record.journal import Journal
+from fitserve.supervisor.record.log import ModelLog
 from fitserve.supervisor.record.snapshot import LastLoad
 from fitserve.worker.process import RefusedError, WorkerFailedError
 
@@ -46,6 +47,14 @@ class LoadGoal:
     # Only a refit by choice has this. It ends as soon as its next plan would gain nothing.
     is_worth_loading: Callable[[Plan], bool] | None = None
 
+    @property
+    def by_choice(self) -> bool:
+        return self.is_worth_loading is not None
+
+    @property
+    def most_attempts(self) -> int:
+        return retry.MOST_ATTEMPTS_BY_CHOICE if self.by_choice else retry.MOST_ATTEMPTS
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoadProgress:
@@ -60,6 +69,7 @@ class LoadProgress:
     to_learn_from: Attempt | None = None  # a failed attempt, until its remedies are applied
     to_improve_on: Attempt | None = None  # the same attempt after that, until the next plan is made
     found_remedy: bool = False
+    setbacks: tuple[Setback, ...] = ()
 
     @classmethod
     def after(cls, last: LastLoad, proposal: Proposal) -> "LoadProgress":
@@ -77,35 +87,39 @@ class LoadPausedError(NeedsRoomError):
 
 class AttemptFailedError(Exception):
     def __init__(self, setbacks: Sequence[Setback]) -> None:
-        super().__init__(in_words(setbacks[-1].failure))
         self.setbacks = setbacks  # all of this load's, the latest last
 
 
-def retry_policy(most_attempts: int) -> AsyncRetrying:
-    """Which failures are tried again, when to stop and how long to wait. The rules are in `fit/recovery/retry.py`."""
-    back_off = wait_exponential(multiplier=retry.FIRST_PAUSE, max=retry.LONGEST_PAUSE)
+def retry_policy(most_attempts: int, log: ModelLog) -> AsyncRetrying:
+    """What is tried again, when to stop and how long to wait. The rules are in `fit/recovery/retry.py`."""
 
     def setbacks(state: RetryCallState) -> Sequence[Setback]:
         error = state.outcome.exception() if state.outcome else None
-        assert isinstance(error, AttemptFailedError), "nothing else is retried"
+        assert isinstance(error, AttemptFailedError), "nothing else is tried again"
         return error.setbacks
 
-    def cannot_even_plan(state: RetryCallState) -> bool:
-        return retry.keeps_failing_to_plan(setbacks(state))
+    def is_hopeless(state: RetryCallState) -> bool:
+        return retry.why_hopeless(setbacks(state)) is not None
 
-    def pause(state: RetryCallState) -> float:
-        return 0 if retry.next_plan_is_smaller(setbacks(state)) else back_off(state)
+    def back_off(state: RetryCallState) -> float:
+        if retry.next_plan_is_smaller(setbacks(state)):
+            return 0
+        return wait_exponential(multiplier=retry.FIRST_PAUSE, max=retry.LONGEST_PAUSE)(state)
+
+    def log_restart(state: RetryCallState) -> None:
+        latest = setbacks(state)[-1]
+        if latest.loading and not retry.failure_to_learn_from(setbacks(state)):
+            log.restart(latest.failure)
 
     def give_up(state: RetryCallState) -> NoReturn:
-        reason = in_words(setbacks(state)[-1].failure)
-        if not cannot_even_plan(state):
-            reason = f"gave up after {state.attempt_number} attempts: {reason}"
-        raise CannotServeError(reason)
+        out_of_attempts = f"gave up after {state.attempt_number} attempts: {in_words(setbacks(state)[-1].failure)}"
+        raise CannotServeError(retry.why_hopeless(setbacks(state)) or out_of_attempts)
 
     return AsyncRetrying(
-        retry=retry_if_exception(lambda error: isinstance(error, AttemptFailedError) and error.setbacks[-1].may_pass),
-        stop=stop_any(stop_after_attempt(most_attempts), cannot_even_plan),  # type: ignore[arg-type]
-        wait=pause,
+        retry=retry_if_exception_type(AttemptFailedError),
+        stop=lambda state: is_hopeless(state) or state.attempt_number >= most_attempts,
+        wait=back_off,
+        before_sleep=log_restart,
         retry_error_callback=give_up,
     )
 
@@ -121,24 +135,18 @@ class Loader:
     async def load(self, progress: LoadProgress, goal: LoadGoal) -> LoadProgress:
         """Every load comes here: the first, a recovery after a crash, and a refit."""
         await self._worker.locate()  # this may download, so other models can load meanwhile
-        most_attempts = retry.MOST_ATTEMPTS_BY_CHOICE if goal.is_worth_loading else retry.MOST_ATTEMPTS
-        setbacks: list[Setback] = []
-        try:
-            async with self._arbiter.load_lock:
-                async for attempt in retry_policy(most_attempts):
-                    with attempt:
-                        try:
-                            progress = await self._open_worker(progress, goal)
-                            if not await self._can_load_unchanged(progress.proposal):
-                                progress = await self._learn(progress)
-                                progress = await self._plan(progress, goal)
-                            await self._load_and_prove(progress, goal)
-                        except WorkerFailedError as error:
-                            setbacks.append(await self._record_setback(error))
-                            progress = self._after_setback(progress, setbacks)
-                            raise AttemptFailedError(setbacks) from error
-        except AttemptFailedError as error:  # its cause has no remedy
-            raise CannotServeError(retry.why_hopeless(error.setbacks[-1])) from error
+        async with self._arbiter.load_lock:
+            async for attempt in retry_policy(goal.most_attempts, self._journal.log):
+                with attempt:
+                    try:
+                        progress = await self._open_worker(progress, goal)
+                        if not await self._can_load_unchanged(progress.proposal):
+                            progress = await self._learn(progress)
+                            progress = await self._plan(progress, goal)
+                        await self._load_and_prove(progress, goal)
+                    except WorkerFailedError as error:
+                        progress = await self._record_setback(progress, error)
+                        raise AttemptFailedError(progress.setbacks) from error
         return progress
 
     # The ways into the loop
@@ -181,7 +189,7 @@ class Loader:
     # The steps of an attempt
 
     async def _open_worker(self, progress: LoadProgress, goal: LoadGoal) -> LoadProgress:
-        if goal.is_worth_loading and (paths := await self._worker.changed_files()):
+        if goal.by_choice and (paths := await self._worker.changed_files()):
             raise CannotServeError(f"{paths[0]} has changed")
         await self._worker.open(progress.proposal.plan.settings.devices if progress.proposal else None)
         self._journal.update()
@@ -279,33 +287,30 @@ class Loader:
         proposal = structs.replace(progress.proposal, learned=progress.learned)
         await self._worker.speedometer(proposal.plan)
         # If this attempt kills the server, the next start goes on from these. A refit must not cost what worked.
-        safe = self._journal.last_load if goal.is_worth_loading else progress
+        safe = self._journal.last_load if goal.by_choice else progress
         await self._journal.begin_attempt(proposal.plan, progress.scope, safe.learned, safe.fallbacks)
         actual = await self._worker.load(proposal.plan)
         with suppress(WorkerFailedError):  # the life cycle notices a death once the worker is in service
             await self._worker.survey()
         await self._journal.loaded(proposal, progress.scope, actual, progress.fallbacks)
 
-    async def _record_setback(self, error: WorkerFailedError) -> Setback:
+    async def _record_setback(self, progress: LoadProgress, error: WorkerFailedError) -> LoadProgress:
+        """The next attempt learns from the failure if the settings were at fault, and is the same otherwise."""
         was_loading = self._journal.is_loading
-        if not was_loading:
-            await self._worker.close()
-        else:
+        if was_loading:
             await self._journal.load_failed(error.failure)
             # A worker that only ran out of memory is sound, and keeps its weights for the next attempt.
             if self._worker.failure or not error.failure.out_of_memory:
                 await self._discard_worker()
-        outside = error.outside or bool(await self._worker.changed_files())
-        return Setback(error.failure, outside=outside, loading=was_loading)
+        else:
+            await self._worker.close()
 
-    def _after_setback(self, progress: LoadProgress, setbacks: Sequence[Setback]) -> LoadProgress:
-        """The next attempt learns from the failure if the settings were at fault, and is the same otherwise."""
+        outside = error.outside or bool(await self._worker.changed_files())
+        setbacks = (*progress.setbacks, Setback(error.failure, outside=outside, loading=was_loading))
         if failure := retry.failure_to_learn_from(setbacks):
             failed = structs.replace(self._journal.snapshot.attempts[-1], failure=failure)
-            return replace(progress, proposal=None, to_learn_from=failed)
-        if setbacks[-1].loading:
-            self._journal.log.restart(setbacks[-1].failure)
-        return progress
+            return replace(progress, setbacks=setbacks, proposal=None, to_learn_from=failed)
+        return replace(progress, setbacks=setbacks)
 
     async def _discard_worker(self) -> None:
         if self._worker.facts.pid:
