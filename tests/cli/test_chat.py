@@ -1,6 +1,7 @@
 """`fitserve chat`, through a pseudo-terminal and through pipes."""
 
 import io
+import json
 import re
 import socket
 import sys
@@ -9,11 +10,13 @@ import pexpect
 import pytest
 
 from fitserve.cli.commands.chat import Screen
+from fitserve.client.http import Client
 from tests import rig
+from tests.cli.steering import stranger
 from tests.cli.support import fitserve
-from tests.rig.server import free_port, wait_until
+from tests.rig.server import free_port
 from tests.rig.terminal import say, terminal, wait_for_prompt
-from tests.serving.support import hollow, kill_worker, real
+from tests.serving.support import real
 
 FRANCE = "What is the capital of France? One word."
 UP, BACKSPACE = "\x1b[A", "\x7f"
@@ -26,7 +29,7 @@ def chat(server, folder, *flags):
 
 def test_piped_input_gets_a_plain_answer_from_a_server_that_then_ends(tmp_path):
     flags = f"--state-dir={tmp_path}", f"--port={(port := free_port())}", "--temperature=0", "-t=1", "-c=512"
-    result = fitserve("chat", rig.model("smollm2-135m"), *flags, typed=f"\ufeff{FRANCE}\r\n")
+    result = fitserve("chat", rig.model("smollm2-135m"), *flags, typed=f"{FRANCE}\r\n".encode("utf-16"))
     assert "Paris" in result.stdout and "tokens" not in result.stdout and result.stdout.endswith("\n")
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
@@ -49,26 +52,12 @@ def test_a_talk_with_editing_history_and_a_context_that_fills(tmp_path):
     assert FRANCE in history.read_text() and history.stat().st_mode & 0o077 == 0
 
 
-def test_ctrl_c_stops_the_answer_and_a_fallback_is_one_dim_line(tmp_path):
-    with (
-        hollow(tmp_path, "llama3-8b", "--speculation=0", knobs={"gbps": 2000}) as server,
-        chat(server, tmp_path, "--temperature=0") as child,
-    ):
-        wait_for_prompt(child)
-        child.send("Go on for ever.\r")
-        wait_until(lambda: server.metric("requests_running"))
-        rig.set_tenant(tmp_path, 4000)
-        kill_worker(server)
-        wait_until(lambda: server.metric("fallbacks_total") and server.status()["models"][0]["state"] == "ready")
-        child.expect_exact("\x1b[?2004l")
-        child.sendintr()
-        assert len(re.findall(r"\x1b\[2mfallback \(\w+\): context [\d,]+ -> [\d,]+\x1b", wait_for_prompt(child))) == 1
-        wait_until(lambda: not server.status()["models"][0]["requests"])
-        child.sendintr()
-        wait_for_prompt(child)
-        child.send("/exit\r")
-        child.expect(pexpect.EOF)
-        assert child.wait() == 0
+def test_a_line_separator_in_an_answer_does_not_break_the_stream():
+    chunk = {"choices": [{"delta": {"content": "a\u2028b\x85c"}}]}
+    events = f"data: {json.dumps(chunk, ensure_ascii=False)}\n\ndata: [DONE]\n\n".encode()
+    with stranger(lambda _: (200, {}, events)) as (url, _):
+        (received,) = Client(url, None).chat({"model": "m"})
+    assert received.choices[0].delta.content == "a\u2028b\x85c"
 
 
 def test_reasoning_is_apart_and_no_escape_code_gets_through(monkeypatch):

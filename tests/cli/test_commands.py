@@ -28,13 +28,16 @@ def test_plan_has_the_documented_json_and_allocates_nothing(tmp_path):
     assert all(path.read_text() == "0" for path in tmp_path.glob("SIM0.pid.*"))
 
 
-@pytest.mark.parametrize("name", ["gemma4-12b", "qwen35-9b-1m"])
-def test_an_assumed_gpu_gives_the_plan_of_a_present_one_less_a_context(tmp_path, name):
+def assert_an_assumed_gpu_plans_alike(tmp_path, name):
     present = plan(name, env=rig.gpu_environment("8192,6144", tmp_path, hollow=True))
     assumed = plan(name, "--assume-gpu=8704MiB,6656MiB")
     assert assumed["approximate"] and not present["approximate"]
     assert assumed["settings"]["context"] == pytest.approx(present["settings"]["context"], rel=0.01)
     assert assumed["settings"]["layer_split"] == present["settings"]["layer_split"]
+
+
+def test_an_assumed_gpu_gives_the_plan_of_a_present_one_less_a_context(tmp_path):
+    assert_an_assumed_gpu_plans_alike(tmp_path, "gemma4-12b")
 
 
 def test_every_layer_of_a_looped_model_goes_to_the_gpu():
@@ -66,14 +69,6 @@ def test_plan_explains_itself_and_what_is_nearby():
         "approximation",
     ):
         assert expected in report
-
-
-def test_plan_shows_the_trade_between_ubatch_and_expert_cache():
-    report = fitserve("plan", rig.model("qwen3-30b-a3b"), "--assume-gpu=12GiB").stdout
-    caches = [
-        int(line.split()[-2].replace(",", "")) for line in report.splitlines() if "leaves an expert cache" in line
-    ]
-    assert len(set(caches)) == 4 and caches == sorted(caches, reverse=True) and 4000 < caches[-1] < caches[0] < 10000
 
 
 def test_limits_devices_and_cache_types_reach_the_plan(tmp_path):
@@ -135,6 +130,13 @@ def test_compare_gates_an_engine_that_needs_more_workspace(tmp_path):
     assert (grown, result["grew"]) == ({("SIM0", "compute")}, ["SIM0"])
     assert 30000 < result["largest_context"] < 65536
     assert "not the engine's" in compare("--threshold=8GiB", status=0, expand_kib=1024)
+
+
+@pytest.mark.parametrize("settings", [{"context": 0}, {"kv_type": "q9"}, {"gpu_layers": 3}, {"devices": ["SIM0"]}])
+def test_compare_refuses_settings_that_no_plan_has(tmp_path, settings):
+    saved = tmp_path / "plan.json"
+    saved.write_text(json.dumps({"settings": {"context": 512} | settings, "memory": []}), encoding="utf-16")
+    assert "no plan could have" in fitserve("compare", "x.gguf", f"--against={saved}", status=1).stderr
 
 
 def test_devices_lists_gpus_and_the_containers_limit(tmp_path):

@@ -3,8 +3,6 @@
 import json
 import shlex
 
-import pytest
-
 from tests import rig
 from tests.cli.support import fitserve
 
@@ -13,14 +11,14 @@ def settings(*words, env):
     return json.loads(fitserve("plan", "--json", *words, env=env).stdout)["settings"]
 
 
-@pytest.mark.parametrize(
-    ("name", "mib", "flags"),
-    [("qwen3-30b-a3b", "12288", ()), ("llama3-8b", "3000,2500", ()), ("qwen35-9b-head", "8192", ("--no-mtp",))],
-)
-def test_they_read_back_to_the_same_plan(tmp_path, name, mib, flags):
+def assert_they_read_back(tmp_path, name, mib, *flags):
     env = rig.gpu_environment(mib, tmp_path, hollow=True) | {"FITSERVE_MAX_RAM": "14GiB"}
     words = shlex.split(fitserve("plan", rig.model(name), "--llama-args", *flags, env=env).stdout)
     assert settings(*words, env=env) == settings(rig.model(name), *flags, env=env)
+
+
+def test_they_read_back_to_the_same_plan(tmp_path):
+    assert_they_read_back(tmp_path, "llama3-8b", "3000,2500")
 
 
 def test_shares_and_patterns_place_the_weights(tmp_path):

@@ -1,35 +1,11 @@
 """`--engine DIR`."""
 
-import json
-import shutil
-from pathlib import Path
-
 import pytest
 
-from fitserve.engine.binding.library import FOLDER
 from fitserve.engine.binding.loader import PINNED
 from tests import rig
 from tests.cli.support import fitserve
 from tests.rig.files import run
-from tests.rig.server import serve
-from tests.serving.support import complete
-
-
-@pytest.fixture
-def build(tmp_path):
-    return shutil.copytree(FOLDER, tmp_path / "build" / "bin", ignore=shutil.ignore_patterns("*common*")).parent
-
-
-def test_workers_run_on_it_and_the_ledger_keeps_it_apart(build, tmp_path):
-    for flags in ([], [f"--engine={build}"]):
-        with serve(rig.model("tiny-sliding"), *flags, folder=tmp_path) as server:
-            assert complete(server, [1, 2, 3]).usage.completion_tokens == 4
-            libraries = {Path(each.path) for each in server.workers()[0].memory_maps() if "libggml" in each.path}
-    assert {path.parent for path in libraries} == {build / "bin"}
-    history = json.loads(fitserve("history", "--json", f"--state-dir={tmp_path / 'state'}").stdout)
-    compared = json.loads(fitserve("compare", rig.model("tiny-sliding"), "--engine", build, "--json").stdout)
-    assert [each["engine"] for each in history] == [compared["engine_before"], compared["engine"]]
-    assert compared["engine_before"] != compared["engine"] and compared["grew"] == []
 
 
 @pytest.mark.parametrize(

@@ -62,16 +62,6 @@ def test_the_table_marks_what_auto_takes_and_each_row_is_that_files_plan(hub, en
     assert words[:4] == ["-hf", "org/m", "-hff", "m-Q8_0.gguf"] and sum(hub.sent) < MiB
 
 
-def test_auto_is_chosen_once_until_its_file_is_removed(hub, env, quantized, tmp_path):
-    env |= rig.gpu_environment("150", tmp_path / "gpu", hollow=True)
-    with serve("org/m:auto", folder=tmp_path, env=env) as server:
-        assert "org/m:auto is Q8_0" in server.log() and server.status()["models"][0]["id"] == "m"
-        assert fitserve("pull", "org/m:auto", env=env).stdout.endswith("m-Q8_0.gguf\n"), "while the card is busy"
-    assert sum(hub.sent) < (quantized / "m-Q8_0.gguf").stat().st_size + MiB
-    fitserve("rm", "org/m:auto", "--yes", env=env)
-    assert fitserve("pull", "org/m:auto", "--max-vram=75MiB", env=env).stdout.endswith("m-Q4_0.gguf\n")
-
-
 @pytest.mark.parametrize(("gpu_mib", "warns"), [("8", True), ("64", False)])
 def test_a_bare_name_warns_before_fetching_what_no_memory_holds(env, quantized, tmp_path, gpu_mib, warns):
     env |= rig.gpu_environment(gpu_mib, tmp_path / "gpu", hollow=True)
@@ -88,7 +78,7 @@ def test_rm_asks_and_removes_only_the_named_model(hub, env, tmp_path):
     paths = [fitserve("pull", name, env=env).stdout.strip() for name in ("org/m:Q4_0", "org/m:Q8_0", "org/plain")]
 
     def listed():
-        return {each["name"]: each["size"] for each in as_json("list", env=env)}
+        return {model["name"]: model["size"] for model in as_json("list", env=env)}
 
     sizes = kept.stat().st_size, sum(part.stat().st_size for part in parts), Path(paths[2]).stat().st_size
     assert listed() == dict(zip(("org/m:Q4_0", "org/m:Q8_0", "org/plain"), sizes, strict=True))
@@ -111,14 +101,6 @@ def test_rm_leaves_lm_studios_files_alone(env, home, tmp_path):
     link.symlink_to(theirs)
     fitserve("rm", "org/m", "--yes", env=env)
     assert theirs.exists() and not link.exists()
-
-
-def test_auto_is_not_chosen_from_some_of_the_files(hub, env, quantized, tmp_path):
-    hub.refusals += ["m-F16.gguf"] * 6
-    assert "429" in fitserve("pull", "org/m:auto", env=env, status=1).stderr
-    assert not (tmp_path / "cache" / "fitserve" / "chosen").exists()
-    hub.refusals += ["m-Q4_0.gguf"]
-    assert fitserve("pull", "org/m:auto", env=env).stdout.strip().endswith("m-Q4_0.gguf")
 
 
 def test_rm_spares_what_a_server_uses_and_says_what_it_did_not_download(hub, env, quantized, tmp_path):

@@ -55,7 +55,9 @@ planning_flags = stacked(
 )
 
 
-@click.command(cls=ModelCommand, epilog="llama-server's flags, and `serve`'s other flags for a model, work too.")
+@click.command(
+    cls=ModelCommand, epilog="--no-mtp turns --mtp off, and likewise for each switch. llama-server's flags work too."
+)
 @model_argument
 @click.option("--llama-args", "as_llama_args", is_flag=True, help="print the same fit as llama-server flags")
 @planning_flags

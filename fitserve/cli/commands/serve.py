@@ -34,7 +34,9 @@ UNREADY_BEFORE_EXIT_SECONDS = 2  # long enough for a probe to see it
 TERMINATION_LOG_BYTES = 4000  # Kubernetes keeps 4 KiB
 
 
-@click.command(cls=ModelCommand, epilog="llama-server's flags work too.")
+@click.command(
+    cls=ModelCommand, epilog="--no-mtp turns --mtp off, and likewise for each switch. llama-server's flags work too."
+)
 @click.argument("models", nargs=-1, metavar="[MODEL]...", shell_complete=complete_model)
 @config_flags(OPTIONS.values())
 def serve_command(models: tuple[str, ...], flags: Flags) -> int:
