@@ -48,7 +48,9 @@ def env(tmp_path):
 
 
 def test_its_own_server_is_fitted_for_an_agent_and_ends_with_it(env):
-    result = fitserve_process("launch", "Claude", rig.model("llama3-8b"), "-t1", "--", "-p", "--port 1", env=env, status=7)
+    result = fitserve_process(
+        "launch", "Claude", rig.model("llama3-8b"), "-t1", "--", "-p", "--port 1", env=env, status=7
+    )
     agent = json.loads(result.stdout)
     assert (agent["words"][-2:], agent["ANTHROPIC_MODEL"]) == (["-p", "--port 1"], "llama3-8b")
     assert int(agent["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == agent["served"]["max_model_len"] >= 32768

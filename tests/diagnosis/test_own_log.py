@@ -24,7 +24,7 @@ from fitserve.fit.attempt import Attempt, Change
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.planner.reasons import in_words
 from fitserve.fit.recovery.fallbacks import caused_by
-from fitserve.fit.recovery.retry import MOST_ATTEMPTS, MOST_CRASHES_IN_A_ROW, Setback, after_crash, after_setbacks
+from fitserve.fit.recovery.retry import MOST_ATTEMPTS, Setback, keeps_crashing, out_of_attempts, why_hopeless
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import MiB
 from fitserve.models.errors import ModelError
@@ -124,8 +124,8 @@ def test_every_cause_of_a_workers_failure_is_tried():
 @pytest.mark.parametrize("failure", FAILURES, ids=lambda failure: failure.cause)
 def test_a_failure_is_read_from_each_line_that_can_tell_of_it(failure, read, caplog):
     crash = Setback(failure, outside=True)
-    too_many_loads = after_setbacks([crash] * MOST_ATTEMPTS, by_choice=False).reason
-    too_many_crashes = after_crash(crash, in_a_row=MOST_CRASHES_IN_A_ROW + 1, held_requests=False).reason
+    too_many_loads = out_of_attempts([crash] * MOST_ATTEMPTS)
+    too_many_crashes = keeps_crashing(failure)
     for write, outcome in (
         (lambda: fall_back(failure), "was trying again"),
         (
@@ -287,7 +287,7 @@ def test_a_bug_is_called_one(read):
 
 
 def test_another_models_load_is_no_recovery(read):
-    OTHER.failed(after_setbacks([Setback(Failure(Cause.NOT_MEMORY, words="odd"))], by_choice=False).reason)
+    OTHER.failed(why_hopeless([Setback(Failure(Cause.NOT_MEMORY, words="odd"))]))
     load()
     say(logging.INFO, "ready at http://127.0.0.1:8080", event="ready")
     assert read()[0] == (Cause.NOT_MEMORY, None, None)

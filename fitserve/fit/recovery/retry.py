@@ -39,6 +39,14 @@ def why_hopeless(setbacks: Sequence[Setback]) -> str | None:
     return None
 
 
+def out_of_attempts(setbacks: Sequence[Setback]) -> str:
+    return f"gave up after {len(setbacks)} attempts: {in_words(setbacks[-1].failure)}"
+
+
+def keeps_crashing(failure: Failure) -> str:
+    return f"the worker keeps failing: {in_words(failure)}"
+
+
 def failure_to_learn_from(setbacks: Sequence[Setback]) -> Failure | None:
     """None if the settings were not at fault for the latest setback, so that the same are tried again."""
     kills = [setback for setback in setbacks[-KILLS_THAT_MEAN_MEMORY:] if setback.loading and setback.outside]

@@ -112,8 +112,7 @@ def retry_policy(most_attempts: int, log: ModelLog) -> AsyncRetrying:
             log.restart(latest.failure)
 
     def give_up(state: RetryCallState) -> NoReturn:
-        out_of_attempts = f"gave up after {state.attempt_number} attempts: {in_words(setbacks(state)[-1].failure)}"
-        raise CannotServeError(retry.why_hopeless(setbacks(state)) or out_of_attempts)
+        raise CannotServeError(retry.why_hopeless(setbacks(state)) or retry.out_of_attempts(setbacks(state)))
 
     return AsyncRetrying(
         retry=retry_if_exception_type(AttemptFailedError),
@@ -165,7 +164,7 @@ class Loader:
 
         if not await self._worker.changed_files():  # that would explain any crash
             if crashes_in_a_row > retry.MOST_CRASHES_IN_A_ROW:
-                raise CannotServeError(f"the worker keeps failing: {in_words(crash.failure)}")
+                raise CannotServeError(retry.keeps_crashing(crash.failure))
             if retry.crash_blames_settings(crash.failure, outside=crash.outside, held_requests=crash.held_requests):
                 progress = replace(progress, proposal=None, to_learn_from=crashed)
             else:
