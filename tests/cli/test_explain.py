@@ -14,6 +14,7 @@ SAVED = {
     "stray bytes": b"\xff\x80\x00" + LOG.encode().replace(b"\n", b"\xc3\n"),
     "UTF-16 cut short": LOG.encode("utf-16")[:-1],
     "UTF-16 after UTF-8": SERVING.encode() * 40 + LOG.encode("utf-16"),
+    "copied from a web page": LOG.replace(" ", "\xa0").encode(),
     "rotated by copytruncate": bytes(2**20 + 3) + LOG.encode(),
 }
 

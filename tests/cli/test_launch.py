@@ -44,21 +44,21 @@ def env(tmp_path):
     (tmp_path / "claude").write_text(REPORTER)
     (tmp_path / "claude").chmod(0o755)
     own = {"PATH": str(tmp_path), "FITSERVE_STATE_DIR": str(tmp_path / "own"), "FITSERVE_PORT": str(free_port())}
-    return rig.gpu_environment("6650", tmp_path / "gpu", hollow=True) | own
+    return rig.gpu_environment("7000", tmp_path / "gpu", hollow=True) | own
 
 
-def test_its_own_server_is_fitted_for_an_agent_and_ends_with_it(env):
-    result = fitserve_process(
-        "launch", "Claude", rig.model("llama3-8b"), "-t1", "--", "-p", "--port 1", env=env, status=7
-    )
+def test_its_own_server_tells_the_agent_its_context_and_ends_with_it(env):
+    result = fitserve_process("launch", "Claude", rig.model("llama3-8b"), "--", "-p", "--port 1", env=env, status=7)
     agent = json.loads(result.stdout)
     assert (agent["words"][-2:], agent["ANTHROPIC_MODEL"]) == (["-p", "--port 1"], "llama3-8b")
     assert int(agent["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == agent["served"]["max_model_len"] >= 32768
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", urlsplit(agent["ANTHROPIC_BASE_URL"]).port))
 
-    printed = fitserve("launch", "claude", rig.model("llama3-8b"), "--print", env=env)
-    assert "export CLAUDE_CODE_MAX_CONTEXT_TOKENS=" in printed.stdout
+
+def test_layers_would_move_to_the_host_for_an_agents_context(env):
+    printed = fitserve("launch", "claude", rig.model("llama3-8b"), "--print", "--max-vram=5500MiB", env=env)
+    assert "export CLAUDE_CODE_MAX_CONTEXT_TOKENS=32768" in printed.stdout
     assert "fitserve serve --soft-min-context=32768" in printed.stderr
 
 
@@ -67,12 +67,12 @@ def test_keys_reach_its_own_server_outside_its_flags_and_the_agent_cannot_steer(
     keys = "--api-key=first-secret", "--api-key=second-secret"
     env |= {"FITSERVE_ADMIN_KEY": "boss-secret"}
     seen = json.loads(fitserve_process("launch", "claude", rig.model("smollm2-135m"), *keys, env=env).stdout)
-    assert "serve" in seen["flags"] and "secret" not in " ".join(seen["flags"])
+    assert {"serve", "--soft-min-context=32768"} <= set(seen["flags"]) and "secret" not in " ".join(seen["flags"])
     assert (seen["statuses"], seen["admin_key"]) == ([401, 200], None)
 
 
 def test_a_running_server_is_used_with_its_key_and_a_short_context_is_explained(env, tmp_path):
-    with serve(rig.model("llama3-8b"), "--api-key=secret", folder=tmp_path, env=env) as server:
+    with serve(rig.model("llama3-8b"), "--api-key=secret", "--max-vram=5500MiB", folder=tmp_path, env=env) as server:
         env |= {"FITSERVE_PORT": str(server.port)}
         assert "--api-key" in fitserve("launch", "claude", env=env, status=1).stderr
         result = fitserve_process("launch", "claude", "--api-key=secret", env=env, status=7)

@@ -67,8 +67,9 @@ def _read_log(stream: BinaryIO, name: str) -> Iterator[str]:
         raise click.ClickException(f"{name} is empty; servers log to stderr, so save or pipe that with 2>&1")
 
     decoded = codecs.iterdecode(chain([first], blocks), json.detect_encoding(first), errors="replace")
-    # Dropping zeros also recovers UTF-16 that a Windows shell appended to a UTF-8 log.
-    pieces = (piece.replace("\0", "") for piece in decoded)
+    # Dropping zeros recovers UTF-16 that a Windows shell appended to a UTF-8 log. A log that was copied from a web
+    # page may have no-break spaces.
+    pieces = (piece.replace("\0", "").replace("\xa0", " ") for piece in decoded)
     start = next(pieces, "")
     sample = start[:4096]
     if len(BINARY.findall(sample)) > MAX_BINARY_SHARE * len(sample):  # "no failure" would be a wrong answer
