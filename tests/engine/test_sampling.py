@@ -64,6 +64,15 @@ def test_the_best_candidates_are_exact_with_ties_and_bans():
     assert sorted(top_ids(logits, 40)) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("size", [200, 1300, 32001, 49152])
+@pytest.mark.parametrize("count", [1, 40, 256])
+def test_the_best_candidates_are_found_in_every_block_and_after_the_last(size, count):
+    logits = np.random.default_rng(size).normal(0, 3, size).astype(np.float32)
+    logits[-1] = 20
+    logits[100:150] += 10
+    assert top_ids(logits, count).tolist() == np.argsort(-logits, kind="stable")[:count].tolist()
+
+
 def test_draws_follow_the_distribution():
     logits = np.log(np.array([0.5, 0.3, 0.2], np.float32))
     sampler = Sampler(Sampling(seed=-7, temperature=1, top_p=1, min_p=0), (), ())

@@ -1,8 +1,11 @@
 """Speculative decoding changes no answer, and is used only where the clock says that it pays."""
 
+from array import array
+
 import pytest
 
 from fitserve.engine.speculative.draft_model import DraftRequest
+from fitserve.engine.speculative.ngram import NgramDrafter
 from fitserve.protocol.tokens import Text
 from tests.engine.driver import Clock, chat, text
 
@@ -128,3 +131,13 @@ def test_copying_takes_few_steps_even_under_a_grammar(drivers):
     sequence = real.ask(prompt, 40, temperature=0, grammar=r"start: /[a-z \n]+/")
     assert b"".join(map(real.model.file.vocabulary.piece, sequence.tokens)).startswith((line * 4).encode())
     assert len(real.decoded) < 10
+
+
+def test_a_copy_that_has_gone_well_is_trusted_when_its_match_grows():
+    source, drafter = text(1, 200), NgramDrafter()
+    draft, first_chance = drafter.propose(array("i", source + source[:5]), 63)
+    assert draft == source[5:15]
+    _, untried_chance = NgramDrafter().propose(array("i", source + source[:40]), 63)
+    drafter.propose(array("i", source + source[:20]), 63)
+    _, chance = drafter.propose(array("i", source + source[:40]), 63)
+    assert first_chance < untried_chance < chance

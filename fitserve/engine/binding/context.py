@@ -239,7 +239,6 @@ class _Batch:
         self._wants_logits = np.zeros(size, np.int8)
         self._slot_ids = np.arange(slots, dtype=np.int32)
         self._slot_addresses = [self._slot_ids[slot:].ctypes.data for slot in range(slots)]
-        self._offsets = np.arange(size, dtype=np.int32)
 
         self._struct = llama.llama_batch()
         library.set_pointer(self._struct, "token", self._tokens.ctypes.data)
@@ -251,17 +250,26 @@ class _Batch:
     def fill(self, spans: Sequence[Span], hidden: Floats | None) -> object:
         if hidden is not None:
             self._struct.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        start = 0
-        for slot, position, tokens, outputs in spans:
-            end = start + len(tokens)
-            self._tokens[start:end] = tokens
-            self._positions[start:end] = self._offsets[: len(tokens)] + position
-            self._slot_pointers[start:end] = self._slot_addresses[slot]
-            self._wants_logits[start : end - outputs] = 0
-            self._wants_logits[end - outputs : end] = 1
-            start = end
-        self._struct.n_tokens = start
+        row = 0
+        for span in spans:
+            if len(span.tokens) == 1:  # most are, and slices would take several times as long
+                self._tokens[row] = span.tokens[0]
+                self._positions[row] = span.position
+                self._slot_pointers[row] = self._slot_addresses[span.slot]
+                self._wants_logits[row] = span.outputs
+            else:
+                self._fill_rows(row, span)
+            row += len(span.tokens)
+        self._struct.n_tokens = row
         return self._struct
+
+    def _fill_rows(self, start: int, span: Span) -> None:
+        end = start + len(span.tokens)
+        self._tokens[start:end] = span.tokens
+        self._positions[start:end] = np.arange(span.position, span.position + len(span.tokens))
+        self._slot_pointers[start:end] = self._slot_addresses[span.slot]
+        self._wants_logits[start : end - span.outputs] = 0
+        self._wants_logits[end - span.outputs : end] = 1
 
 
 def _bytes_pointer(state: State) -> object:

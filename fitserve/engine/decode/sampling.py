@@ -15,7 +15,8 @@ from fitserve.protocol.sampling import Sampling
 Ids = NDArray[np.intp]
 Doubles = NDArray[np.float64]
 
-GROUPS = 1024
+SMALLEST_BLOCK, LARGEST_BLOCK = 8, 256  # of logits, in `top_ids`
+LOWEST_LOGIT = np.finfo(np.float32).min  # that is not a ban
 FIRST_CANDIDATES = 256  # how many to try first when no top-k bounds them
 GREEDY_BELOW = 1e-4  # dividing logits by less could overflow, and would pick the best token anyway
 BANNING_BIAS = -100  # as OpenAI documents it; an unsure model's logits can span more than that
@@ -71,7 +72,7 @@ class Sampler:
         ids, weights = self.drawn_from
         if not len(ids):
             return None
-        sums = weights.cumsum()
+        sums = np.add.accumulate(weights)
         index = sums.searchsorted(uniform(self._sampling.seed, position) * sums[-1])
         token = int(ids[index])
         if self._rare:
@@ -118,7 +119,7 @@ def distribution(logits: Floats, sampling: Sampling) -> Distribution:
         weights = np.exp(scores)
         keep = len(ids)
         if sampling.top_p < 1:
-            sums = weights.cumsum()
+            sums = np.add.accumulate(weights)
             total = sums[-1] if sampling.top_k > 0 else math.exp(log_normalizer(logits) - logits[ids[0]])
             keep = min(keep, int(sums.searchsorted(sampling.top_p * total)) + 1)
         if sampling.min_p > 0:
@@ -129,22 +130,38 @@ def distribution(logits: Floats, sampling: Sampling) -> Distribution:
 
 
 def top_ids(logits: Floats, count: int) -> Ids:
-    """Find the ids of the `count` highest logits that are not banned, highest first."""
-    grouped = len(logits) // GROUPS * GROUPS
-    floor = -np.inf
-    if grouped and count <= GROUPS // 2:
-        # At least `count` logits reach the count-th highest of the groups' maxima, and few others do.
-        maxima = logits[:grouped].reshape(-1, GROUPS).max(axis=0)
-        maxima.sort()
-        check_finite(maxima[-1])
-        check_finite(logits[grouped:].max(initial=-np.inf))
-        floor = maxima[-count]
+    """Find the ids of the `count` highest logits that are not banned, highest first. Of equal ones, the lower id."""
+    block = min(LARGEST_BLOCK, len(logits) // (4 * count))
+    if block >= SMALLEST_BLOCK:
+        ids = _ids_near_the_top(logits, count, block)
     else:
         check_finite(logits.max())
-    is_candidate = logits >= floor if floor > -np.inf else logits > -np.inf
-    (ids,) = is_candidate.nonzero()
+        ids = np.flatnonzero(logits > -np.inf)
     order = (-logits[ids]).argsort(kind="stable")
     return ids[order[:count]]
+
+
+def _ids_near_the_top(logits: Floats, count: int, block: int) -> Ids:
+    """Narrow the vocabulary down to little more than the best `count` ids, in one pass over it.
+
+    At least `count` logits reach the count-th highest of the blocks' maxima, so only those blocks are searched.
+    """
+    whole = len(logits) // block * block
+    blocks = logits[:whole].reshape(-1, block)
+    maxima = logits[np.arange(0, whole, block) + blocks.argmax(axis=1)]  # several times quicker than `max`
+    in_order = np.sort(maxima)
+    check_finite(in_order[-1])
+    floor = max(in_order[-count], LOWEST_LOGIT)
+
+    (best_blocks,) = (maxima >= floor).nonzero()
+    (found,) = (blocks.take(best_blocks, axis=0).ravel() >= floor).nonzero()
+    rows, columns = np.divmod(found, block)
+    ids: Ids = best_blocks[rows] * block + columns
+    if whole == len(logits):
+        return ids
+    rest = logits[whole:]
+    check_finite(rest.max())
+    return np.concatenate([ids, whole + np.flatnonzero(rest >= floor)])
 
 
 def log_normalizer(logits: Floats) -> float:

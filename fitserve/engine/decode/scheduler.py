@@ -220,13 +220,13 @@ class Scheduler:
 
     def _record_time(self, batch: list[Scheduled], progress: list[Progress], seconds: float) -> None:
         """Tell the speculator how long a step without prefill took."""
-        if all(len(item.span.tokens) == item.span.outputs for item in batch):
-            self.speculator.record_step(
-                drafted=sum(len(item.draft) for item in batch),
-                tokens=sum(len(update.tokens) for update in progress),
-                depth=progress[0].read,
-                seconds=seconds,
-            )
+        drafted = tokens = 0
+        for item, update in zip(batch, progress, strict=True):
+            if len(item.span.tokens) > item.span.outputs:
+                return
+            drafted += len(item.draft)
+            tokens += len(update.tokens)
+        self.speculator.record_step(drafted=drafted, tokens=tokens, depth=progress[0].read, seconds=seconds)
 
 
 def _uncomputed(sequence: Sequence, slot: Slot) -> int:

@@ -52,6 +52,10 @@ class AcceptanceRate:
     def chance(self) -> float:
         return (self._accepted + self._prior * WEIGHT_OF_THE_PRIOR) / (self._tried + WEIGHT_OF_THE_PRIOR)
 
+    @property
+    def is_tried(self) -> bool:
+        return self._tried > 0
+
     def update(self, draft: Sequence[int], actual: Sequence[int]) -> None:
         for drafted, token in zip(draft, actual, strict=False):
             self._accepted *= DECAY

@@ -43,7 +43,13 @@ class NgramDrafter:
         if min(draft) < 0:  # a picture's ids
             return [], 0
         self._last = _Proposal(len(tokens), match_length, draft)
-        return draft, self._rates[match_length].chance
+        return draft, self._chance_after(match_length)
+
+    def _chance_after(self, match_length: int) -> float:
+        """The acceptance rate after such a match. Until it has been tried, it is no worse than after a shorter one."""
+        if self._rates[match_length].is_tried:
+            return self._rates[match_length].chance
+        return max(rate.chance for length, rate in self._rates.items() if length <= match_length)
 
     def _longest_match(self) -> tuple[int, int]:
         """Find the longest ending that has occurred before: its length, and the index of what followed it."""
