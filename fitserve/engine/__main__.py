@@ -6,6 +6,7 @@ import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 from fitserve.engine.binding import loader
 from fitserve.engine.channel import Channel
@@ -39,6 +40,8 @@ def _set_up_process() -> None:
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.setswitchinterval(0.001)  # decoding takes the GIL back after each call into the engine
+    # The binding's high-level `Llama` class is not used, and its imports would slow every start.
+    sys.modules["llama_cpp.llama"] = ModuleType("llama_cpp.llama")
 
 
 def _serve(channel: Channel) -> None:

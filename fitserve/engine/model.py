@@ -236,7 +236,8 @@ class Model:
         own = [Usage(usage.device, usage.weights, mapped=usage.mapped) for usage in self._dry_runner.memory(settings)]
         expected = combined([*own, *self._adapter_sizes.weights(settings)])
         free_before = self._devices.free_bytes(settings.devices)
-        weights = Weights(self.file.path, settings, self._devices, dry=False)
+        # All text goes through the file's vocabulary, so the weights need none of their own.
+        weights = Weights(self.file.path, settings, self._devices, dry=False, overrides=self._dry_runner.overrides)
         try:
             self._adapters = weights.load_adapters(adapter.path for adapter in self.files.adapters)
         except BaseException:

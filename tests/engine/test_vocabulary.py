@@ -79,3 +79,11 @@ def test_a_grammar_with_more_states_than_its_lexer_may_hold_is_still_enforced(vo
         constraint.accept([token := int(logits.argmax())])
         text += vocabulary.piece(token).decode()
     assert re.fullmatch(pattern, text) and constraint._matcher is not first
+
+
+def test_loaded_weights_skip_the_vocabulary_that_the_file_already_has(drivers, capfd):
+    driver = drivers("smollm2-135m")
+    driver.load()
+    loaded = Vocabulary(driver.model._weights.vocabulary_handle)
+    assert loaded.size == driver.model.file.vocabulary.size and not loaded.control_tokens
+    assert "dummy tokens" not in capfd.readouterr().err

@@ -127,6 +127,8 @@ logits_at = declare(native, "llama_get_logits_ith", c_void_p, c_void_p, c_int32)
 hidden_at = declare(native, "llama_get_embeddings_nextn_ith", c_void_p, c_void_p, c_int32)
 attach_threads = declare(native, "llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
 tokenize = declare(native, "llama_tokenize", c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32, c_bool, c_bool)
+# Called for every token of a vocabulary, and twice as fast without a signature. Pass the handle as a `c_void_p`.
+token_attributes = native["llama_vocab_get_attr"]
 
 FOLDER = Path(native._name).parent
 IS_INSTALLED_BUILD = FOLDER.resolve() == Path(llama_cpp.__file__).resolve().with_name("lib")

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from fitserve.diagnosis.incidents import diagnose_worker
 from fitserve.engine.binding.library import EngineError, llama
 from fitserve.fit.causes import Cause, Failure
 from fitserve.protocol.messages import FAILURE_MARK, LOG_MARK
@@ -13,6 +12,7 @@ from fitserve.worker.visible_gpus import EVERY_CARD, in_usual_names
 
 INFO, WARNING, ERROR, CONTINUED = 2, 3, 4, 5
 STDERR = 2
+WITHOUT_VOCABULARY = b" dummy tokens\n"  # ends the warning for weights that skip their vocabulary, as ours do
 
 
 class EngineLog:
@@ -30,6 +30,8 @@ class EngineLog:
         llama.llama_log_set(self.callback, None)
 
     def _record(self, level: int, text: bytes, _: object) -> None:
+        if level == WARNING and text.endswith(WITHOUT_VOCABULARY):
+            return
         if level != CONTINUED:
             self._level = level
         if self._level == ERROR:
@@ -71,7 +73,7 @@ class EngineLog:
 
     def error(self, what: str, otherwise: Cause = Cause.UNKNOWN) -> EngineError:
         """Make the exception for a failed call, with the cause that the log shows, or else `otherwise`."""
-        failure = diagnose_worker([self.text()])
+        failure = self._diagnose()
         if failure.cause in (Cause.NONE, Cause.UNKNOWN):
             failure = Failure(otherwise, words=_in_one_line(self._errors()) or what)  # the front renames these
         return EngineError(failure)
@@ -81,9 +83,14 @@ class EngineLog:
         if not self.has_errors:
             return
         self.has_errors = False
-        failure = diagnose_worker([self.text()])
+        failure = self._diagnose()
         if failure.cause is not Cause.NONE:
             raise EngineError(failure)
+
+    def _diagnose(self) -> Failure:
+        from fitserve.diagnosis.incidents import diagnose_worker  # its rules would slow every start
+
+        return diagnose_worker([self.text()])
 
 
 def _in_one_line(text: str) -> str:

@@ -12,7 +12,7 @@ from itertools import accumulate, groupby, repeat
 import numpy as np
 from numpy.typing import NDArray
 
-from fitserve.engine.binding.library import llama, tokenize
+from fitserve.engine.binding.library import llama, token_attributes, tokenize
 from fitserve.protocol.errors import BadInputError
 from fitserve.protocol.tokens import Text
 
@@ -39,7 +39,7 @@ class Vocabulary:
         self._metadata = metadata
         self._pieces: dict[int, bytes] = {}
         ids = range(self.size if self._has_text else 0)
-        self._attributes = np.fromiter(map(llama.llama_vocab_get_attr, repeat(handle), ids), np.int32, len(ids))
+        self._attributes = np.fromiter(map(token_attributes, repeat(c_void_p(handle)), ids), np.int32, len(ids))
 
         special = {token: self._text(token) for token in self._tokens_with(UNKNOWN | CONTROL)}
         user_defined = {token: self._text(token) for token in self._tokens_with(USER_DEFINED)}

@@ -224,7 +224,7 @@ class ModelFile:
         )
 
     def without_vocabulary(self, architecture: str) -> Overrides:
-        """Overrides that make a load skip the vocabulary, which is the longest part of a dry one."""
+        """Overrides that make a load skip the vocabulary, which can take longer than all the rest."""
         if self.shape.embedding:  # an encoder needs its own for the shape of a tensor
             return {}
         return {"tokenizer.ggml.model": "none", f"{architecture}.vocab_size": self.vocabulary.size}

@@ -12,7 +12,7 @@ from fitserve.engine.binding.context import Context
 from fitserve.engine.binding.devices import Devices
 from fitserve.engine.binding.library import EngineError
 from fitserve.engine.binding.log import engine_log
-from fitserve.engine.binding.weights import ON_THE_HOST, ModelFile, Weights, block_of, holds_experts
+from fitserve.engine.binding.weights import ON_THE_HOST, ModelFile, Overrides, Weights, block_of, holds_experts
 from fitserve.engine.speculative.mtp import HeadFile
 from fitserve.fit.memory import HOST, Memory, ModelShape, Reads, Usage, combined
 from fitserve.fit.plan import EngineRefusesError
@@ -71,6 +71,11 @@ class DryRunner:
             if self._graph_splits(asked) > self._graph_splits(plain):
                 return True
         return False
+
+    @property
+    def overrides(self) -> Overrides:
+        """The overrides that skip the vocabulary, if dry loads have shown that this model works without it."""
+        return self._overrides if self._placed else {}
 
     def release(self) -> None:
         while self._placed:

@@ -3,12 +3,11 @@
 The proof also times a batch, from which the scheduler knows how much prefill fits between two decode steps.
 """
 
+import random
 import time
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from fitserve.engine.batch_cost import SMALL_BATCH, BatchCost
 from fitserve.engine.binding.context import Context, Span
@@ -119,8 +118,7 @@ def _decode_every_slot(context: Context, draft_tokens: int) -> None:
 
 
 def _any_tokens(context: Context, count: int) -> list[int]:
-    tokens: list[int] = np.random.default_rng(0).integers(context.file.vocabulary.size, size=count).tolist()
-    return tokens
+    return random.Random(0).choices(range(context.file.vocabulary.size), k=count)
 
 
 def _decode(context: Context, spans: Sequence[Span]) -> None:
