@@ -7,6 +7,8 @@ LONGEST_FIRST = (
     "tests/heavy/test_flood.py",
     "tests/heavy/test_embeddings.py",
     "tests/heavy/test_installing.py",
+    "tests/heavy/test_draft.py",
+    "tests/heavy/test_estimates.py",
     "tests/heavy/agents/",
     "tests/heavy/deploy/",
     "tests/test_install_engine.py",
