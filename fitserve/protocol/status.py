@@ -22,9 +22,9 @@ class DeviceStatus(Struct, frozen=True, kw_only=True):
     free: Annotated[int, Meta(description="What nobody holds. On the host, page cache counts as free.")]
     other_programs: Annotated[int, Meta(description="What is used, less what fitserve holds.")]
     budget: Annotated[int, Meta(description="What this model's plan was allowed; 0 without a plan.")]
-    unusable: Annotated[int, Meta(description="Reported as free, but refused when asked for. Not part of free.")] = 0
-    traffic: Annotated[int, Meta(description="On the host, the most that requests and connections may hold.")] = 0
-    reading_age: Annotated[float, Meta(description="Seconds since free was read.")] = 0
+    unusable: Annotated[int, Meta(description="Reported as free, but refused when asked for. Not part of free.")]
+    traffic: Annotated[int, Meta(description="On the host, the most that requests and connections may hold.")]
+    reading_age: Annotated[float, Meta(description="Seconds since free was read.")]
 
 
 class RequestStatus(Struct, frozen=True, kw_only=True):
@@ -74,17 +74,17 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
         Meta(description="It is refitting by choice, recovering after a failure, and unloading until its answers end."),
     ]
     error: Annotated[str | None, Meta(description="Why the state is failed.")]
-    stalled: Annotated[bool, Meta(description="Its worker has got nowhere for half of the time allowed.")] = False
+    stalled: Annotated[bool, Meta(description="Its worker has got nowhere for half of the time allowed.")]
     engine: Annotated[str, Meta(description="The engine's version; empty until a worker has started.")]
-    embedding: Annotated[bool, Meta(description="It embeds or reranks, and writes no text.")] = False
-    sees_pictures: Annotated[bool, Meta(description="It has a projector.")] = False
+    embedding: Annotated[bool, Meta(description="It embeds or reranks, and writes no text.")]
+    sees_pictures: Annotated[bool, Meta(description="It has a projector.")]
     tool_format: Annotated[
         str | None, Meta(description="That of its chat template, or generic. Null until loaded, or if it cannot chat.")
-    ] = None
-    trained_context: Annotated[int | None, Meta(description="In tokens; null until its file has been read.")] = None
+    ]
+    trained_context: Annotated[int | None, Meta(description="In tokens; null until its file has been read.")]
     degraded: Annotated[bool, Meta(description="It runs below a named setting, under a fallback, or from disk.")]
     pages_from_disk: Annotated[bool, Meta(description="The weights do not fit in RAM, and are read from disk.")]
-    warnings: Annotated[tuple[str, ...], Meta(description="Slow paths, such as a GPU that is not used.")] = ()
+    warnings: Annotated[tuple[str, ...], Meta(description="Slow paths, such as a GPU that is not used.")]
     requested: Annotated[
         Settings | None,
         Meta(description="Named settings as named, and automatic ones as first planned, which nobody asked for."),
@@ -100,8 +100,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     requests_running: Annotated[int, Meta(description="How many the engine is working on.")]
     requests_waiting: Annotated[int, Meta(description="How many wait for a slot, a load or a replay.")]
     kv_cache_usage: Annotated[float, Meta(description="The share of the context in use, from 0 to 1.")]
-    predicted_speed: Annotated[Speed | None, Meta(description="As predicted when it was loaded.")] = None
-    measured_speed: Annotated[float | None, Meta(description="Tokens a second lately, of a lone answer.")] = None
+    predicted_speed: Annotated[Speed | None, Meta(description="As predicted when it was loaded.")]
+    measured_speed: Annotated[float | None, Meta(description="Tokens a second lately, of a lone answer.")]
     load_attempts: Annotated[dict[str, int], Meta(description="Totals under loaded and failed.")]
     load_seconds: Annotated[
         tuple[float, ...], Meta(description="How long each of the latest 1,000 successful loads took.")
@@ -112,6 +112,6 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     worker_restarts: Annotated[int, Meta(description="How often a worker that failed was replaced.")]
     replays: Annotated[int, Meta(description="How often a request was carried on after a crash or refit.")]
     evictions: Annotated[int, Meta(description="How often it was unloaded for another model.")]
-    drafted_tokens: Annotated[dict[str, int], Meta(description="Guessed tokens by source: ngram, mtp or draft.")] = {}
-    accepted_tokens: Annotated[dict[str, int], Meta(description="Guesses that were right, by source.")] = {}
-    happenings: Annotated[tuple[Happening, ...], Meta(description="The latest 50, oldest first.")] = ()
+    drafted_tokens: Annotated[dict[str, int], Meta(description="Draft tokens by source: ngram, mtp or draft.")]
+    accepted_tokens: Annotated[dict[str, int], Meta(description="Draft tokens that were accepted, by source.")]
+    happenings: Annotated[tuple[Happening, ...], Meta(description="The latest 50, oldest first.")]

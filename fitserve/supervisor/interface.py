@@ -11,7 +11,7 @@ from fitserve.protocol.messages import ModelInfo, TemplateFacts
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.status import ModelStatus, Phase
 from fitserve.protocol.tokens import Part, Prompt, Task, Token
-from fitserve.worker.intake.calls import Rendered as Rendered
+from fitserve.worker.intake.calls import Rendered
 
 
 class Answer(Protocol):

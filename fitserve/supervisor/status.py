@@ -46,6 +46,7 @@ def _devices(snapshots: Sequence[Snapshot]) -> list[DeviceStatus]:
             other_programs=max(0, total - free - ours[name]),
             budget=0,
             unusable=unusable,
+            traffic=0,
             reading_age=round(age, 1),
         )
 

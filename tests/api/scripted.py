@@ -21,9 +21,9 @@ from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import GiB
 from fitserve.protocol.errors import UnknownModelError
 from fitserve.protocol.messages import ModelInfo
-from fitserve.protocol.status import ModelStatus
+from fitserve.protocol.status import DeviceStatus, ModelStatus
 from fitserve.protocol.tokens import Picture, Prompt, Token
-from fitserve.supervisor.interface import Rendered
+from fitserve.worker.intake.calls import Rendered
 
 # ChatML with reasoning and Hermes-style tool calls.
 TEMPLATE = """\
@@ -67,7 +67,14 @@ def model_status(name: str, **changes) -> ModelStatus:
     fields |= {"state": "ready", "error": None, "engine": "scripted", "degraded": False, "pages_from_disk": False}
     fields |= {"requested": settings, "effective": settings, "kv_cache_usage": 0.0, "last_fallback": None}
     fields |= {"load_attempts": {"loaded": 1}, "load_seconds": (1.5,), "refits": {}}
+    fields |= dict.fromkeys(("stalled", "embedding", "sees_pictures"), False)
+    fields |= dict.fromkeys(("tool_format", "trained_context", "predicted_speed", "measured_speed"))
+    fields |= {"warnings": (), "happenings": (), "drafted_tokens": {}, "accepted_tokens": {}}
     return ModelStatus(id=name, **fields | changes)
+
+
+def device_status(**fields) -> DeviceStatus:
+    return DeviceStatus(**{"unusable": 0, "traffic": 0, "reading_age": 0} | fields)
 
 
 def in_pieces(text: str) -> list[str]:

@@ -9,8 +9,8 @@ from fitserve.fit.attempt import Attempt, Regression
 from fitserve.fit.causes import Cause
 from fitserve.fit.memory import Usage
 from fitserve.fit.settings import Settings
-from fitserve.protocol.status import DeviceStatus, FallbackCount
-from tests.api.scripted import model_status
+from fitserve.protocol.status import FallbackCount
+from tests.api.scripted import device_status, model_status
 from tests.rig.server import wait_until
 
 
@@ -55,7 +55,7 @@ def test_fallback_is_exported_under_the_fixed_names(stage):
             fallbacks=(FallbackCount(Cause.KV_CACHE, "context", 2),),
             attempts=(Attempt(started=0, outcome="loaded", settings=lowered, **memory),),
             regressions=(Regression("CUDA0", "compute", 10, 25, "older"),),
-            devices=(DeviceStatus(name="CUDA0", description="", total=9, free=2, other_programs=3, budget=4),),
+            devices=(device_status(name="CUDA0", description="", total=9, free=2, other_programs=3, budget=4),),
         )
     ]
     expected = [
@@ -75,7 +75,7 @@ def test_fallback_is_exported_under_the_fixed_names(stage):
 
 
 def test_limits_unusable_memory_and_a_readings_age_are_exported(stage):
-    card = DeviceStatus(name="CUDA0", description="", total=2**34, free=2, other_programs=3, budget=4)
+    card = device_status(name="CUDA0", description="", total=2**34, free=2, other_programs=3, budget=4)
     devices = (replace(card, unusable=7, reading_age=1.5), replace(card, name="CPU", total=2**35))
     stage.models.statuses = [model_status("talker", devices=devices, refits={"limit": 2})]
     assert value(stage, "device_unusable_bytes", device="CUDA0") == 7

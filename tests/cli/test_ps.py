@@ -10,12 +10,12 @@ from fitserve.fit.budget import Limits
 from fitserve.fit.memory import Usage
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import Amount, GiB, MiB
-from fitserve.protocol.status import DeviceStatus, Happening
-from tests.api.scripted import ScriptedModels, model_status, serving
+from fitserve.protocol.status import Happening
+from tests.api.scripted import ScriptedModels, device_status, model_status, serving
 
 SETTINGS = Settings(context=4096, gpu_layers=33, kv_type="q8_0")
 HELD = Usage("GPU0", weights=4 * GiB, cache=GiB, compute=GiB, driver=512 * MiB)
-CARD = DeviceStatus(name="GPU0", description="", total=16 * GiB, free=8704 * MiB, other_programs=GiB, budget=8 * GiB)
+CARD = device_status(name="GPU0", description="", total=16 * GiB, free=8704 * MiB, other_programs=GiB, budget=8 * GiB)
 LOADED = {
     "effective": SETTINGS,
     "attempts": (Attempt(started=0, outcome="loaded", settings=SETTINGS, predicted=(), actual=(HELD,)),),

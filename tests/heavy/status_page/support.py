@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.settings import Settings
-from fitserve.protocol.status import DeviceStatus, RequestStatus
-from tests.api.scripted import ScriptedModels, model_status, serving
+from fitserve.protocol.status import RequestStatus
+from tests.api.scripted import ScriptedModels, device_status, model_status, serving
 from tests.rig import gpu_environment, model, set_hidden, set_tenant
 from tests.rig.server import serve
 
@@ -59,7 +59,7 @@ def attempt(outcome="loaded", *memory, started=0, settings=SETTINGS, **more):
 
 
 def device(name="GPU0", *, description="", total=16 * GIB, other_programs=0, budget=0, **more):
-    return DeviceStatus(
+    return device_status(
         name=name, description=description, total=total, other_programs=other_programs, budget=budget, **more
     )
 
