@@ -12,10 +12,10 @@ from benchmarks.speed import binding, draft, speed
 from benchmarks.traffic import traffic
 
 IN_ORDER = speed, binding, draft, predictions, agents, fairness, startup, scale, traffic, fitting, soak
-BENCHMARKS = {each.__name__: each for each in (*IN_ORDER, real_gpu)}  # the last only when named
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*IN_ORDER, real_gpu)}  # the last only when named
 
 if unknown := [name for name in sys.argv[1:] if name not in BENCHMARKS]:
     sys.exit(f"there is no benchmark {unknown[0]!r}; choose from: {', '.join(BENCHMARKS)}")
-for name in sys.argv[1:] or [each.__name__ for each in IN_ORDER]:
+for name in sys.argv[1:] or [benchmark.__name__ for benchmark in IN_ORDER]:
     print(f"\n## {name}", flush=True)
     BENCHMARKS[name]()

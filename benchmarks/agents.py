@@ -17,10 +17,16 @@ TEMPLATES = {
     "gemma4-12b": "google-gemma-4-31B-it",
     "qwen35-9b-1m": "Qwen3.5-4B",
 }
-TURNS, QUESTIONS_AT, TITLE_AT, SUBAGENT_AT, SUBAGENT_TURNS = 20, (6, 12, 17), 0, 9, 4
+TURNS = 20
+QUESTIONS_AT = (6, 12, 17)
+TITLE_AT = 0
+SUBAGENT_AT = 9
+SUBAGENT_TURNS = 4
 
 
 class Agent:
+    """One conversation of made-up words, with a system prompt of `rules` words and so many tools."""
+
     def __init__(self, rng: random.Random, rules: int, tools: int) -> None:
         self._rng = rng
         self._tools = [self._tool(f"tool_{index}") for index in range(tools)]
@@ -49,17 +55,21 @@ class Agent:
 
 
 def session() -> Iterator[dict]:
-    """The last two requests are a new task under the same system prompt, and one more turn of the first."""
+    """Yield the session's requests. It ends with a new task under the same system prompt, and a turn of the first."""
     rng = random.Random(0)
     main, subagent, title = Agent(rng, 4000, 15), Agent(rng, 1500, 6), Agent(rng, 300, 0)
     for turn in range(TURNS):
         yield main.request
         if turn == TITLE_AT:
             yield title.request
-        for _ in range(SUBAGENT_TURNS * (turn == SUBAGENT_AT)):
-            yield subagent.request
-            subagent.call_a_tool()
-        main.answer_and_be_asked() if turn + 1 in QUESTIONS_AT else main.call_a_tool()
+        if turn == SUBAGENT_AT:
+            for _ in range(SUBAGENT_TURNS):
+                yield subagent.request
+                subagent.call_a_tool()
+        if turn + 1 in QUESTIONS_AT:
+            main.answer_and_be_asked()
+        else:
+            main.call_a_tool()
     yield main.request | {"messages": [main.request["messages"][0], {"role": "user", "content": words(rng, 60)}]}
     yield main.request
 
@@ -76,8 +86,8 @@ def computed(server: Running, request: dict) -> int:
 
 
 def new_tokens(prompts: list[list[int]]) -> int:
-    """Those past the longest start that a prompt shares with any before it."""
-    arrays = [array("i", each) for each in prompts]
+    """Count the tokens past the longest start that a prompt shares with any before it."""
+    arrays = [array("i", prompt) for prompt in prompts]
     return sum(
         len(prompt) - max((common_length(prompt, earlier) for earlier in arrays[:index]), default=0)
         for index, prompt in enumerate(arrays)
@@ -91,12 +101,13 @@ def agents() -> None:
         setup = Setup(model, gpu_mib=24564, context=32768)
         flags = f"--chat-template-file {rig.engine_source()}/models/templates/{template}.jinja"
         with running(f"llama-server {flags}", setup) as server:
-            theirs = sum(computed(server, each) for each in requests)
+            theirs = sum(computed(server, request) for request in requests)
         with tempfile.TemporaryDirectory() as state:
             fitserve = f"fitserve {flags} --disk-cache=8GiB --state-dir={state}"
             with running(fitserve, setup) as server:
-                *prompts, last = (post(server, "/tokenize", each)["tokens"] for each in session())
-                ours, new = sum(computed(server, each) for each in requests), new_tokens(prompts)
+                *prompts, last = (post(server, "/tokenize", request)["tokens"] for request in session())
+                ours = sum(computed(server, request) for request in requests)
+                new = new_tokens(prompts)
             with running(fitserve, setup) as server:
                 reused = 1 - computed(server, after_the_restart) / len(last)
         counts = (f"{count:,} ({count / new:.2f}x)" for count in (ours, theirs))

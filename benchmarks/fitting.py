@@ -16,7 +16,7 @@ MODELS = ("llama3-8b", "gemma4-12b", "qwen35-9b-1m", "qwen3-30b-a3b")
 GPU_GIB = (6, 8, 12, 16, 24, 48)
 
 
-def ours(model: str, mib: int) -> tuple[dict, float]:
+def fitserve_choice(model: str, mib: int) -> tuple[dict, float]:
     """The settings, and how long the full report takes, alternatives included."""
     with tempfile.TemporaryDirectory() as scratch:
         env = os.environ | rig.gpu_environment(str(mib), Path(scratch), hollow=True)
@@ -27,7 +27,8 @@ def ours(model: str, mib: int) -> tuple[dict, float]:
         return plan["settings"], time.perf_counter() - started
 
 
-def theirs(model: str, mib: int) -> tuple[int, str]:
+def llama_server_choice(model: str, mib: int) -> tuple[int, str]:
+    """Its context, and its layers on the GPU as in "30/49"."""
     with running("llama-server --no-warmup --no-repack -lv 4", Setup(model, gpu_mib=mib)) as server:
         context = server.get("/props")["default_generation_settings"]["n_ctx"]
         return context, re.findall(r"offloaded (\d+/\d+) layers", server.log.read_text(errors="replace"))[-1]
@@ -37,8 +38,10 @@ def fitting() -> None:
     heading("Model", "GPU", "Context", "Layers", "Cache", "`plan` takes", "llama-server: context", "Layers")
     for model in MODELS:
         for gib in GPU_GIB:
-            (settings, seconds), (context, layers) = ours(model, gib * 1024), theirs(model, gib * 1024)
+            settings, seconds = fitserve_choice(model, gib * 1024)
+            context, layers = llama_server_choice(model, gib * 1024)
             placed = f"{settings['gpu_layers']}/{layers.partition('/')[2]}"
-            placed += f", experts of {settings['cpu_moe_layers']} on the host" if settings["cpu_moe_layers"] else ""
+            if settings["cpu_moe_layers"]:
+                placed += f", experts of {settings['cpu_moe_layers']} on the host"
             chosen = f"{settings['context']:,}", placed, settings["kv_type"], f"{seconds:.1f} s"
             row(model, f"{gib} GiB", *chosen, f"{context:,}", layers)

@@ -14,15 +14,15 @@ from benchmarks.servers import Running, Setup, heading, row, running
 from benchmarks.workloads import INSTANT, REAL, story, words
 
 PEERS = ("fitserve", "llama-server")
-ROUNDS = 5
+ROUNDS = 7
 
 
 def resident_mib(server: Running) -> tuple[int, int]:
     """The front's peak resident memory, and the anonymous memory of its workers."""
     front = psutil.Process(server.pid)
-    workers = (each.memory_info() for each in front.children())
+    workers = (child.memory_info() for child in front.children())
     peak_kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]
-    return int(peak_kib) >> 10, sum(each.rss - each.shared for each in workers) >> 20
+    return int(peak_kib) >> 10, sum(memory.rss - memory.shared for memory in workers) >> 20
 
 
 def startup() -> None:
@@ -30,10 +30,11 @@ def startup() -> None:
         with running(server, Setup(model, gpu_mib=24564)) as started:
             return started.ready_seconds
 
-    heading("Ready after", *PEERS)
+    heading("Ready after", *PEERS, "Multiple")
     for model in ("llama3-8b", "gemma4-12b", "qwen3-30b-a3b", "qwen35-9b-1m"):
         rounds = [[ready(server, model) for server in PEERS] for _ in range(ROUNDS)]
-        row(model, *(f"{statistics.median(times):.2f} s" for times in zip(*rounds, strict=True)))
+        ours, theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
+        row(model, f"{ours:.2f} s", f"{theirs:.2f} s", f"{ours / theirs:.2f}x")
 
 
 def fairness() -> None:
@@ -48,11 +49,11 @@ def fairness() -> None:
                     arrivals.append(time.perf_counter())
         return max(after - before for before, after in pairwise([started, *arrivals])), arrivals[-1] - started
 
-    heading("While a 2,000-word prompt is read", "Worst gap in another stream", "The prompt took")
+    heading("While a 2,000-word prompt is prefilled", "Worst gap in another stream", "The prompt took")
     for name in PEERS:
         with running(name, REAL) as server:
             rounds = [worst_gap(server, random.Random(turn)) for turn in range(3)]
-        row(name, *(f"{statistics.median(each):.2f} s" for each in zip(*rounds, strict=True)))
+        row(name, *(f"{statistics.median(times):.2f} s" for times in zip(*rounds, strict=True)))
 
 
 def scale() -> None:

@@ -17,7 +17,7 @@ SETUPS = [
 
 
 def served_speed(server: Running, turn: int, tokens: int) -> float:
-    """The time of an answer of one token is taken off, which leaves the prompt out."""
+    """Measure tokens a second. Prefill is left out, by taking off the time of an answer of one token."""
     prompt, times = story(random.Random(turn)), []
     for count in (1, 1, 1 + tokens):
         started = time.perf_counter()
@@ -29,7 +29,7 @@ def served_speed(server: Running, turn: int, tokens: int) -> float:
 def predictions() -> None:
     heading("Model", "On", "Predicted", "Served", "Error")
     for setup in SETUPS:
-        # A hollow model repeats itself, so n-grams would guess what no real answer holds.
+        # A hollow model repeats itself, so n-grams would draft what no real answer holds.
         with running("fitserve" if setup in (TIMED, HYBRID) else "fitserve --speculation=0", setup) as server:
             predicted = server.get("/status")["models"][0]["predicted_speed"]["generation"]
             served = statistics.median(served_speed(server, turn, max(24, int(predicted))) for turn in range(3))

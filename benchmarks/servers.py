@@ -42,8 +42,10 @@ class Setup:
 
 
 def command(server: str, setup: Setup, port: int) -> tuple[list[str], str]:
-    """With the path that answers once it is ready. Words after the server's name are further flags."""
-    (name, *extra), model, threads = server.split(), str(rig.model(setup.model)), str(usable_cores())
+    """Build a server's command, and name the path that answers once it is ready. Words after its name are flags."""
+    name, *extra = server.split()
+    model = str(rig.model(setup.model))
+    threads = str(usable_cores())
     if name == "fitserve":
         return [sys.executable, "-m", "fitserve", "serve", model, f"--port={port}", *setup.flags, *extra], "/readyz"
     if name in ("llama-server", "tuned"):

@@ -66,8 +66,9 @@ class Soak:
 
     def _settings_of_each(self) -> list[dict]:
         settings = []
-        for index, self._faults.model in enumerate(MODELS):
-            ask(self._server.http, self._faults.model, LETTERS[:104], 1, None)
+        for index, model in enumerate(MODELS):
+            self._faults.model = model
+            ask(self._server.http, model, LETTERS[:104], 1, None)
             self._faults.until_on_first_settings()
             settings.append(self._server.status()["models"][index]["effective"])
         return settings

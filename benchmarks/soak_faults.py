@@ -47,7 +47,7 @@ class Faults:
             self._signal(signal.SIGSTOP)
 
     def wedged_decode(self) -> None:
-        """The simulated GPU reads this file in every step, and blocks on a pipe as a stuck driver would."""
+        """Block a step as a stuck driver would, with a pipe in place of a file that the simulated GPU reads."""
         os.mkfifo(pipe := self._folder / "pipe")
         with self._until_loaded_again():
             pipe.replace(self._folder / "SIM0.hidden")
@@ -124,7 +124,7 @@ class Faults:
             list(pool.map(lambda _: self._post("/v1/chat/completions", 2, messages=hostile.many_turns()), range(6)))
 
     def replaced_file(self) -> None:
-        """In a lull, since an answer under way would rightly end in an error."""
+        """Replace the model's file in a lull, since an answer under way would rightly end in an error."""
         with self._lull():
             hostile.with_recursing_tokenizer(self._folder / f"{self.model}.gguf")
             self.kill()
@@ -138,12 +138,12 @@ class Faults:
         self.swap()
 
     def unload(self) -> None:
-        """The clients' next requests load it again."""
+        """Unload the model, which the clients' next requests load again."""
         with self._until_loaded_again():
             self._steer("/models/unload", model=self.model)
 
     def unload_and_load(self) -> None:
-        """In a lull, so that the card can be seen empty."""
+        """Unload and load in a lull, so that the card can be seen empty."""
         with self._lull():
             for model in MODELS:
                 self._steer("/models/unload", model=model)
@@ -153,7 +153,7 @@ class Faults:
             assert self._status()["state"] == "ready", "a load returned before its model served"
 
     def load_the_other(self) -> None:
-        """It evicts the one that the clients use, which must come back."""
+        """Load the other model. That evicts the one that the clients use, which must come back."""
         with self._until_loaded_again():
             self._steer("/models/load", model=self._other)
 
@@ -175,7 +175,7 @@ class Faults:
 
     @property
     def _other(self) -> str:
-        return MODELS[self.model == MODELS[0]]
+        return next(model for model in MODELS if model != self.model)
 
     def _post(self, path: str, seconds: float = PATIENCE, **body: object) -> None:
         with contextlib.suppress(httpx.TimeoutException):
@@ -195,7 +195,7 @@ class Faults:
         return self._server.status()["models"]
 
     def _status(self) -> dict:
-        return next(each for each in self._statuses() if each["id"] == self.model)
+        return next(model for model in self._statuses() if model["id"] == self.model)
 
     def _wait(self, holds, pause: float = 0.05) -> None:
         wait_until(lambda: time.sleep(pause) or holds(), PATIENCE)
@@ -204,13 +204,15 @@ class Faults:
     def _lull(self):
         self.open.clear()
         time.sleep(0.5)
-        self._wait(lambda: not any(each["requests_running"] + each["requests_waiting"] for each in self._statuses()))
+        self._wait(
+            lambda: not any(model["requests_running"] or model["requests_waiting"] for model in self._statuses())
+        )
         yield
         self.open.set()
 
     @contextlib.contextmanager
     def _limited(self):
-        """To less than the model holds, and lifted afterwards."""
+        """Limit the card to less than the model holds, and lift the limit afterwards."""
         with self._until_loaded_again():
             most = int(rig.held_mib(self._folder) * self._rng.uniform(0.5, 0.8))
             self._steer("/limits", max_vram=f"{most}MiB")

@@ -17,7 +17,7 @@ ROUNDS = 7
 
 
 def medians(servers: list[str], setup: Setup, workloads: list):
-    """For each workload, each server's median seconds."""
+    """Yield each workload's name, with each server's median seconds."""
     with contextlib.ExitStack() as stack:
         started = [stack.enter_context(running(server, setup)) for server in servers]
         for workload in workloads:
@@ -40,14 +40,16 @@ def compare(servers: list[str], suites: dict) -> None:
             ratios.append([other / ours for other in others])
             row(f"`{name}`", f"{ours:.3f} s", *(f"{other:.3f} s ({other / ours:.2f}x)" for other in others))
     if len(ratios) > 1:
-        row("Geometric mean", "", *(f"{statistics.geometric_mean(each):.2f}x" for each in zip(*ratios, strict=True)))
+        row(
+            "Geometric mean", "", *(f"{statistics.geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True))
+        )
 
 
 def speed() -> None:
     heading("Workload", "fitserve", "llama-server", "tuned", "Against the better")
     for setup, workloads in SUITES.items():
         for name, (ours, *others) in medians(["fitserve", "llama-server", "tuned"], setup, workloads):
-            row(f"`{name}`", *(f"{each:.3f} s" for each in (ours, *others)), f"{min(others) / ours:.2f}x")
+            row(f"`{name}`", *(f"{median:.3f} s" for median in (ours, *others)), f"{min(others) / ours:.2f}x")
 
 
 def binding() -> None:

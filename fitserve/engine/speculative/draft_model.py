@@ -34,7 +34,7 @@ def check_draft_model(main: ModelFile, draft: ModelFile) -> None:
     ours, theirs = main.vocabulary, draft.vocabulary
     advice = "name a smaller model of the same family as the draft"
     if draft.shape.recurrent or draft.shape.embedding:
-        raise BadInputError(f"the draft model {draft.path} cannot take back a wrong guess; {advice}")
+        raise BadInputError(f"the draft model {draft.path} cannot take back a rejected draft token; {advice}")
     if abs(ours.size - theirs.size) > SIZES_MAY_DIFFER_BY:
         raise BadInputError(f"the draft model's vocabulary has {theirs.size:,} tokens, not {ours.size:,}; {advice}")
     for token in range(min(ours.size, theirs.size)):
