@@ -68,7 +68,7 @@ def llama_flags():
     idle = names(flag for flag in FLAGS if not (flag.option or flag.advice))
     lists = (f"**Honoured:** {quoted(honoured)}.", f"**Accepted, with no effect:** {quoted(idle)}.")
     rows = ((quoted(names([flag])), flag.advice) for flag in FLAGS if flag.advice)
-    wrapped = (textwrap.fill(each, 120, break_on_hyphens=False) for each in lists)
+    wrapped = (textwrap.fill(text, 120, break_on_hyphens=False) for text in lists)
     return "\n\n".join([*wrapped, table(("Refused, or with other values", "Instead"), rows)])
 
 
@@ -122,7 +122,7 @@ def sampling_defaults():
 
 def cause_table():
     def in_words(group):
-        return ", ".join(REMEDY_WORDS.get(each.__name__, each.__name__.replace("_", " ")) for each in group)
+        return ", ".join(REMEDY_WORDS.get(remedy.__name__, remedy.__name__.replace("_", " ")) for remedy in group)
 
     def row(cause):
         what_happened = cause.row.advice.partition(". ")[0].removesuffix(".")

@@ -1,4 +1,4 @@
-"""Run the API under uvicorn, which leaves signals to us: on its own it would close the port at once."""
+"""Run the API under uvicorn, with a bound on connections."""
 
 import resource
 import socket
@@ -20,18 +20,23 @@ from fitserve.worker import os_setup
 
 KEEP_ALIVE_SECONDS = 75  # longer than most proxies', so that they close first
 LAST_WRITES_SECONDS = 2
-FOR_PROBES = 16  # connections
-FILES_FOR_THE_SERVER, FILES_FOR_A_MODEL = 64, 16
+CONNECTIONS_FOR_PROBES = 16
+FILES_FOR_THE_SERVER = 64
+FILES_FOR_A_MODEL = 16
 TICKS_A_SECOND = 10
 
 
 class HttpServer(uvicorn.Server):
     def __init__(self, models: Models, config: Config, listener: socket.socket) -> None:
         os_setup.map_blocks_over(limits.MIB)
-        by_files = most_connections(len(models.status()), models.traffic_bounds.connections)
+        allowed_by_files = most_connections(len(models.status()), models.traffic_bounds.connections)
 
-        def most() -> int:
-            return min(by_files, models.traffic_bounds.connections)
+        def connection_limit() -> int:
+            return min(allowed_by_files, models.traffic_bounds.connections)  # the second follows the limits on memory
+
+        def request_limit() -> int:
+            connections = connection_limit()
+            return connections - min(CONNECTIONS_FOR_PROBES, connections // 2)
 
         options = ApiOptions(
             api_keys=config.api_keys,
@@ -39,11 +44,11 @@ class HttpServer(uvicorn.Server):
             cors_origins=config.cors_origins,
             allowed_hosts=config.allowed_hosts,
             loopback=is_loopback(listener),
-            most_requests=lambda: most() - min(FOR_PROBES, most() // 2),
+            most_requests=request_limit,
         )
         settings = uvicorn.Config(
             create_app(models, options),
-            http=partial(Connection, most_connections=most),  # type: ignore[arg-type]
+            http=partial(Connection, most_connections=connection_limit),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_config=None,
@@ -57,9 +62,11 @@ class HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
+        """Leave the signals to `serve`, which drains first. uvicorn would close the port at once."""
         yield
 
     async def on_tick(self, counter: int) -> bool:
+        """Once a second, close the connections that are overdue."""
         if counter % TICKS_A_SECOND == 0:
             now = time.monotonic()
             for connection in list(self.server_state.connections):
@@ -69,12 +76,15 @@ class HttpServer(uvicorn.Server):
 
 
 def most_connections(models: int, wanted: int) -> int:
-    """Within the limit on open files, which is raised if it can be, and short of those that a restart needs."""
+    """Return how many connections leave enough open files to restart workers. Raise the limit on those if need be."""
     reserved = FILES_FOR_THE_SERVER + FILES_FOR_A_MODEL * models
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= allowed < 2 * wanted + reserved:  # twice, since a crowd is accepted before any of it is turned away
+    needed = 2 * wanted + reserved  # twice, since a crowd is accepted before any of it is turned away
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft_limit == resource.RLIM_INFINITY:
+        return wanted
+    if soft_limit < needed:
+        raised = needed if hard_limit == resource.RLIM_INFINITY else min(needed, hard_limit)
         with suppress(ValueError, OSError):
-            raised = 2 * wanted + reserved if most < 0 else min(most, 2 * wanted + reserved)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, most))
-            allowed = raised
-    return wanted if allowed < 0 else max(FOR_PROBES, min(wanted, allowed - reserved))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard_limit))
+            soft_limit = raised
+    return max(CONNECTIONS_FOR_PROBES, min(wanted, soft_limit - reserved))

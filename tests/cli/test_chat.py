@@ -6,12 +6,14 @@ import re
 import socket
 import sys
 
+import msgspec
 import pexpect
 import pytest
 
 from fitserve.cli.commands.chat import Screen
 from fitserve.client.http import Client
 from tests import rig
+from tests.api.scripted import model_status
 from tests.cli.steering import stranger
 from tests.cli.support import fitserve
 from tests.rig.server import free_port
@@ -58,6 +60,20 @@ def test_a_line_separator_in_an_answer_does_not_break_the_stream():
     with stranger(lambda _: (200, {}, events)) as (url, _):
         (received,) = Client(url, None).chat({"model": "m"})
     assert received.choices[0].delta.content == "a\u2028b\x85c"
+
+
+@pytest.mark.parametrize("state", ["unloaded", "loading", "refitting", "recovering", "unloading"])
+def test_a_model_that_is_not_ready_is_waited_for(state):
+    states = [state]
+
+    def answer(path):
+        if path == "/tokenize":
+            states.append("ready")
+        status = {"phase": "serving", "limits": {}, "models": [model_status("m", state=states[-1])]}
+        return 200, {}, msgspec.json.encode(status)
+
+    with stranger(answer) as (url, _):
+        assert Client(url, None).ready_model("m").state == "ready"
 
 
 def test_reasoning_is_apart_and_no_escape_code_gets_through(monkeypatch):

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(900)  # the first test on a machine installs th
 
 def requests_in(log):
     events = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
-    return [each for each in events if each["event"] == "request" and each["route"].startswith("/v1")]
+    return [event for event in events if event["event"] == "request" and event["route"].startswith("/v1")]
 
 
 @pytest.mark.parametrize("agent", UNATTENDED)
@@ -47,7 +47,7 @@ def test_it_compacts_after_an_overflow_and_goes_on(desk, agent):
     script = desk.launch(agent, *desk.model, *flags, "--", *UNATTENDED[agent]).stdout
     with desk.server("--context=40960") as server:
         result = desk.run("/bin/sh", "-c", script.replace(f":{port}", f":{server.port}"))
-        errors = [each["error"] for each in requests_in(server.log())]
+        errors = [request["error"] for request in requests_in(server.log())]
     assert "context_length_exceeded" in errors
     assert desk.prompts("summary")
     assert FINISHED in result.stdout
