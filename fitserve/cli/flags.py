@@ -22,6 +22,7 @@ from fitserve.config.parsers import nearest
 from fitserve.models.errors import ModelError
 
 F = TypeVar("F", bound=Callable[..., Any])
+Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
 
 NEGATIVE_NUMBER = re.compile(r"-\d*\.?\d+")
 COMPLETION_BY_KIND = {
@@ -71,6 +72,14 @@ class Command(click.Command):
                 if value not in (None, ())
             }
         return extra
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """click does not know the --no- spellings of the switches."""
+        items = super().shell_complete(ctx, incomplete)
+        if incomplete.startswith("--no"):
+            unknown = [flag for flag in self.switches if flag not in self.flags]
+            items += [CompletionItem(flag) for flag in unknown if flag.startswith(incomplete)]
+        return items
 
     def hint_for_unknown(self, ctx: click.Context) -> str:
         return f"see `{ctx.command_path} --help`"
@@ -167,7 +176,7 @@ def config_flag(
         multiple=option.kind is Kind.LIST,
         help=help or _help_of(option),
         hidden=hidden,
-        shell_complete=_path_completion(COMPLETION_BY_KIND.get(option.kind)),
+        shell_complete=_value_completion(option),
     )
 
 
@@ -214,7 +223,14 @@ def _help_of(option: Option) -> str:
     return f"{option.help} (default: {option.default})"
 
 
-def _path_completion(kind: str | None) -> Callable[[click.Context, click.Parameter, str], list[CompletionItem]] | None:
+def _value_completion(option: Option) -> Completer | None:
+    def complete_choice(_ctx: click.Context, _param: click.Parameter, incomplete: str) -> list[CompletionItem]:
+        return [CompletionItem(choice) for choice in option.choices if choice.startswith(incomplete)]
+
+    return complete_choice if option.choices else _path_completion(COMPLETION_BY_KIND.get(option.kind))
+
+
+def _path_completion(kind: str | None) -> Completer | None:
     """Let the shell itself complete a "file" or a "dir"."""
     if kind is None:
         return None

@@ -41,6 +41,7 @@ class Option:
     name: str = ""
     short_flag: str | None = None
     default: str = ""  # in words, for the help and the manual
+    choices: tuple[str, ...] = ()  # for the shell to complete
     field_name: str = ""
 
     @property
@@ -271,7 +272,10 @@ def _setting_option(name: str) -> Option:
             spellings = dict(row.spellings)
             if "on" in words:
                 spellings |= dict.fromkeys(parsers.YES, "on") | dict.fromkeys(parsers.NO, "off")
-            parse, metavar = choice(*words, also=spellings), "MODE"
+            option = _automatic(
+                name, choice(*words, also=spellings), row.metavar or "MODE", row.help, short_flag=row.short_flag
+            )
+            return replace(option, choices=tuple(words))
     return _automatic(name, parse, row.metavar or metavar, row.help, short_flag=row.short_flag)
 
 
@@ -361,6 +365,8 @@ FOREIGN_NAMES = {
     "gpu_layers": ("ngl", "n_gpu_layers", "num_gpu"),
     "kv_type": ("cache_type", "cache_type_k", "cache_type_v", "kv_cache_type"),
     "parallel": ("slots", "n_parallel", "num_parallel"),
+    "devices": ("tensor_parallel_size",),
+    "max_vram": ("gpu_memory_utilization",),
     "model": ("path", "file", "model_path", "repo"),
     "id": ("name",),
     "projector": ("mmproj",),

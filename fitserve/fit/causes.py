@@ -14,11 +14,11 @@ from fitserve.fit.learned_limits import (
     correct_budget,
     device_is_gone,
     double_margin,
+    draft_fewer_tokens,
     drop_device,
     drop_head,
     drop_lost_device,
     drop_risky_options,
-    guess_less,
     measure_again,
     once_more,
     once_smaller,
@@ -164,8 +164,8 @@ class Cause(StrEnum):
         "guesses",
         Row(
             out_of_memory=True,
-            remedies=((guess_less,), (measure_again, double_margin), (shrink_budget,)),
-            advice="Memory ran out in a step that checks many guessed tokens. Lower --speculation (llama.cpp: "
+            remedies=((draft_fewer_tokens,), (measure_again, double_margin), (shrink_budget,)),
+            advice="Memory ran out in a step that verifies many draft tokens. Lower --speculation (llama.cpp: "
             "--spec-draft-n-max).",
         ),
     )

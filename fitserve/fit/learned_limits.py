@@ -198,7 +198,7 @@ def _halve_ubatch(case: Case, floor: int = LEAST_UBATCH, times: int = 1) -> bool
     return True
 
 
-def guess_less(case: Case) -> bool:
+def draft_fewer_tokens(case: Case) -> bool:
     """Halve the draft tokens of a step. A repeat quarters them, since each try costs a restart."""
     if not case.settings.speculation or case.requested.pins("speculation"):
         return False

@@ -259,7 +259,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         int,
         Row(
             unit=Unit.COUNT,
-            help="tokens guessed ahead in one step, 0 to 64; on a recurrent model, for each slot",
+            help="most draft tokens in one step, 0 to 64; on a recurrent model, for each slot",
             bounds=(0, 64),
             pinnable=True,
             doubles_from=8,
@@ -269,7 +269,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         bool,
         Row(
             unit=Unit.SWITCH,
-            help="guess ahead with the model's multi-token prediction head",
+            help="draft tokens with the model's multi-token prediction head",
             pinnable=True,
             moves_weights=True,
             llama=lambda settings: {"--spec-type": "draft-mtp" if settings.mtp else None},
@@ -331,10 +331,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def outputs(self) -> int:
         """The most rows of logits that one step asks for. Every slot needs one; draft tokens share the rest."""
-        return min(self.parallel + self.guesses, self.batch)
+        return min(self.parallel + self.most_draft_tokens, self.batch)
 
     @property
-    def guesses(self) -> int:
+    def most_draft_tokens(self) -> int:
         """The most draft tokens in one step, of all slots together."""
         if self.rollback:
             return self.parallel * self.rollback

@@ -36,6 +36,8 @@ def parse_amount(text: str | int) -> Amount:
         if number > 100:
             raise ValueError(f"{text!r} is more than all of the memory; use at most 100%")
         return Amount(share=number / 100)
+    if not unit and 0 < number < 1:
+        raise ValueError(f"{text!r} has no unit; write {number * 100:g}% for a share, or {match[1]}GiB")
     if not unit and 0 < number < MiB:
         raise ValueError(f"{text!r} would be bytes; add a unit, as in {match[1]}MiB or {match[1]}GiB")
     base = 1000 if unit in ("kb", "mb", "gb", "tb") else 1024

@@ -84,8 +84,10 @@ def completions(line):
     ("line", "offered"),
     [
         ("fitserve ch", ["plain,chat", "plain,check"]),
-        ("fitserve serve -ngl -1 --mtp --kv", ["plain,--kv-type"]),
+        ("fitserve serve -ngl -1 --mtp --kv-t", ["plain,--kv-type"]),
         ("fitserve serve --ctx-size 1 --config ", ["file,"]),
+        ("fitserve serve --no-mt", ["plain,--no-mtp"]),
+        ("fitserve serve --load-mode dir", ["plain,direct-io"]),
         ("fitserve serve --mtp ", ["file,"]),
         ("fitserve devices --engine ", ["dir,"]),
         ("fitserve launch c", ["plain,claude", "plain,codex"]),

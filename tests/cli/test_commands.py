@@ -57,7 +57,8 @@ def test_an_integrated_gpu_is_not_given_mapped_weights(tmp_path):
 
 
 def test_plan_explains_itself_and_what_is_nearby():
-    report = fitserve("plan", rig.model("llama3-8b"), "--assume-gpu=8GiB", "-c=131072").stdout
+    report = fitserve("plan", rig.model("llama3-8b"), "--assume-gpu=8GiB", "-c=131072", "--no-repack").stdout
+    assert ["repack", "off"] in map(str.split, report.splitlines())
     for expected in (
         "GPU0",
         "[###",

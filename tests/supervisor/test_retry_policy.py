@@ -47,7 +47,7 @@ async def test_a_lack_of_memory_is_tried_again_at_once_and_anything_else_after_a
     ("setback", "most_attempts", "attempts", "says"),
     [
         (SHORT, retry.MOST_ATTEMPTS, 16, "gave up after 16 attempts"),
-        (SHORT, retry.MOST_ATTEMPTS_BY_CHOICE, 4, "gave up after 4 attempts"),
+        (SHORT, retry.MOST_OPTIONAL_ATTEMPTS, 4, "gave up after 4 attempts"),
         (SEGFAULT._replace(loading=False), 16, 4, "segfault"),
         (Setback(Failure(Cause.NOT_MEMORY, words="bad file")), 16, 1, "cannot be loaded: bad file"),
     ],

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import shlex
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -127,7 +128,7 @@ async def _print_report(locator: Locator) -> None:
         if locator.hub:
             show(Path(files.model).name, "")
         show(*memory_table(document.memory))
-        _show_section("Settings", _settings_table(plan.settings, session.shape))
+        _show_section("Settings", _settings_table(plan.settings, session.shape, session.spec.requested.named))
         _show_section("Speed", _speed_lines(_speed(plan, speedometer)))
         _show_section("Given up", list(_given_up(plan, speedometer)))
         if plan.pages_from_disk:
@@ -159,7 +160,7 @@ def _show_section(title: str, lines: list[Line]) -> None:
         show("", *section(title, lines))
 
 
-def _settings_table(settings: Settings, shape: ModelShape) -> list[Line]:
+def _settings_table(settings: Settings, shape: ModelShape, named: Iterable[str]) -> list[Line]:
     applies = {
         "cpu_moe_layers": bool(shape.experts),
         "moe_cache": bool(shape.experts),
@@ -168,7 +169,7 @@ def _settings_table(settings: Settings, shape: ModelShape) -> list[Line]:
         "draft": shape.has_draft,
         "mtp": shape.has_head,
     }
-    names = [*MAIN_SETTINGS, *(name for name in applies if applies[name])]
+    names = [*MAIN_SETTINGS, *(name for name in applies if applies[name]), *named]
     values = {name: shown(name, getattr(settings, name)) for name in names}
     values["gpu_layers"] += f" of {shape.layers}"
     if len(settings.devices) > 1:

@@ -163,9 +163,9 @@ class Speculator:
         """Decide from measured times alone whether the head pays, leaving n-grams aside."""
         settings = self._settings
         is_alone = self._workload.sequences == 1
-        prospects = [Prospect(settings.rollback or settings.guesses, 0, 0)] * self._workload.sequences
+        prospects = [Prospect(settings.rollback or settings.most_draft_tokens, 0, 0)] * self._workload.sequences
         chance = self._rates[name].chance
-        plans = self._policy.plans(self._workload, prospects, name, chance, room=settings.guesses, alike=True)
+        plans = self._policy.plans(self._workload, prospects, name, chance, room=settings.most_draft_tokens, alike=True)
         speedup = max((plan.speedup for plan in plans if plan.is_timed), default=None)
         if speedup is None:
             return

@@ -26,7 +26,7 @@ def most_draft_tokens(settings: Settings, *, room: int, sequences: int) -> int:
 
     They stay in the first ubatch, since a later one may reuse window cells that taking them back needs.
     """
-    return min(settings.guesses, min(room, settings.ubatch) - sequences, settings.context // 16)
+    return min(settings.most_draft_tokens, min(room, settings.ubatch) - sequences, settings.context // 16)
 
 
 class Workload(NamedTuple):

@@ -239,7 +239,7 @@ class _Rules:
         if not usual_speculation(shape):
             self._force("speculation", 0, "this model's cache cannot be rolled back")
         elif shape.takes_rollback:
-            self._cap("speculation", MOST_ROLLBACK, "each guess takes a copy of the model's state")
+            self._cap("speculation", MOST_ROLLBACK, "each draft token takes a copy of the model's state")
             self._cap("speculation", _longest_rollback(self.settings), "a ubatch must hold a token and its draft")
 
         if not self.settings.speculation:

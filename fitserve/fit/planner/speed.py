@@ -30,7 +30,7 @@ OTHER_COSTS = {
     "swa_full": "prompts are read again more often",
     "parallel": "more requests wait",
     "speculation": "repeated text is slower",
-    "draft": "answers lose the draft's guesses",
+    "draft": "answers lose the draft model's tokens",
     "moe_cache": "answers lose the cached experts",
     "projector_on_gpu": "pictures are slower",
 }

@@ -12,7 +12,7 @@ from fitserve.fit.planner.reasons import in_words
 from fitserve.fit.settings import RequestedSettings
 
 MOST_ATTEMPTS = 16
-MOST_ATTEMPTS_BY_CHOICE = 4  # settings that work are waiting
+MOST_OPTIONAL_ATTEMPTS = 4  # settings that work are waiting
 MOST_FAILURES_WHILE_PLANNING = 4
 MOST_CRASHES_IN_A_ROW = 8
 KILLS_THAT_MEAN_MEMORY = 3  # in a row while loading: some killers, such as earlyoom, leave no other trace

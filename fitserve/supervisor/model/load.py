@@ -43,17 +43,17 @@ class LoadGoal:
     """What a load is for. It is the same for every attempt."""
 
     required_contexts: RequiredContexts
-    may_evict: bool = False
-    # Only a refit by choice has this. It ends as soon as its next plan would gain nothing.
+    may_evict: bool = False  # only a load on demand may
+    # Only a refit that the model could do without has this. It ends as soon as its next plan would gain nothing.
     is_worth_loading: Callable[[Plan], bool] | None = None
 
     @property
-    def by_choice(self) -> bool:
+    def is_optional(self) -> bool:
         return self.is_worth_loading is not None
 
     @property
     def most_attempts(self) -> int:
-        return retry.MOST_ATTEMPTS_BY_CHOICE if self.by_choice else retry.MOST_ATTEMPTS
+        return retry.MOST_OPTIONAL_ATTEMPTS if self.is_optional else retry.MOST_ATTEMPTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +134,7 @@ class Loader:
     async def load(self, progress: LoadProgress, goal: LoadGoal) -> LoadProgress:
         """Every load comes here: the first, a recovery after a crash, and a refit."""
         await self._worker.locate()  # this may download, so other models can load meanwhile
-        async with self._arbiter.load_lock:
+        async with self._arbiter.load_lock:  # also through the pauses, or the memory just freed could be taken
             async for attempt in retry_policy(goal.most_attempts, self._journal.log):
                 with attempt:
                     try:
@@ -188,7 +188,7 @@ class Loader:
     # The steps of an attempt
 
     async def _open_worker(self, progress: LoadProgress, goal: LoadGoal) -> LoadProgress:
-        if goal.by_choice and (paths := await self._worker.changed_files()):
+        if goal.is_optional and (paths := await self._worker.changed_files()):
             raise CannotServeError(f"{paths[0]} has changed")
         await self._worker.open(progress.proposal.plan.settings.devices if progress.proposal else None)
         self._journal.update()
@@ -198,7 +198,7 @@ class Loader:
             return progress
         if paths := await changed_files(before):  # none has, if only the projector was given up
             self._journal.log.file_changed(paths[0], loading=True)
-        return LoadProgress()  # nothing that was learnt holds for other files
+        return LoadProgress(setbacks=progress.setbacks)  # nothing that was learnt holds for other files
 
     async def _can_load_unchanged(self, proposal: Proposal | None) -> bool:
         if not proposal:
@@ -220,8 +220,8 @@ class Loader:
         spilled = failed.failure.cause is Cause.SPILL  # then every trial allocation would succeed
         hardware = await worker.survey(trial={} if spilled else footprints(failed.predicted))
         learned = retry.learn(failed, worker.spec.requested, worker.shape, hardware, progress.learned)
-        if not progress.is_first_plan:
-            if learned is None and failed.outcome == "failed":
+        if not progress.is_first_plan:  # a failure from the ledger is old, and refuses nothing
+            if learned is None and failed.outcome == "failed":  # after a crash, the same settings get another try
                 raise CannotServeError(f"cannot be loaded ({failed.failure.cause}): {in_words(failed.failure)}")
             if failed.outcome == "crashed" and progress.learned.is_restrictive:
                 # Faults that have passed can pile up lessons until nothing fits.
@@ -286,7 +286,7 @@ class Loader:
         proposal = structs.replace(progress.proposal, learned=progress.learned)
         await self._worker.speedometer(proposal.plan)
         # If this attempt kills the server, the next start goes on from these. A refit must not cost what worked.
-        safe = self._journal.last_load if goal.by_choice else progress
+        safe = self._journal.last_load if goal.is_optional else progress
         await self._journal.begin_attempt(proposal.plan, progress.scope, safe.learned, safe.fallbacks)
         actual = await self._worker.load(proposal.plan)
         with suppress(WorkerFailedError):  # the life cycle notices a death once the worker is in service
