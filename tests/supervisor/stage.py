@@ -63,7 +63,7 @@ def stubs(folder):
 
 
 class Stage:
-    """`models` gives each model's name with the fields of its spec and of its requested settings. The rest is policy."""
+    """`models` gives each model's name with its spec's fields and its requested settings. The rest is policy."""
 
     def __init__(self, folder, models=None, **policy):
         self.folder, self._numbers = folder, itertools.count()

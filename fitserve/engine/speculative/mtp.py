@@ -103,7 +103,7 @@ class HeadFile:
 
     def _settings(self, main: Settings) -> Settings:
         ubatch = min(main.ubatch, LARGEST_UBATCH)
-        draft_tokens = min(main.guesses, MOST_OUTPUTS_BESIDES_SLOTS)
+        draft_tokens = min(main.most_draft_tokens, MOST_OUTPUTS_BESIDES_SLOTS)
         batch = max(ubatch, main.parallel + draft_tokens)
         settings = replace(main, ubatch=ubatch, batch=batch, speculation=draft_tokens, rollback=0, moe_cache=0)
         if self._own_path and main.gpu_layers:  # it goes whole where the model's output layer is
