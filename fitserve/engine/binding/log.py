@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from fitserve.diagnosis.incidents import diagnose_worker
 from fitserve.engine.binding.library import EngineError, llama
 from fitserve.fit.causes import Cause, Failure
 from fitserve.protocol.messages import FAILURE_MARK, LOG_MARK
@@ -73,7 +74,7 @@ class EngineLog:
 
     def error(self, what: str, otherwise: Cause = Cause.UNKNOWN) -> EngineError:
         """Make the exception for a failed call, with the cause that the log shows, or else `otherwise`."""
-        failure = self._diagnose()
+        failure = diagnose_worker([self.text()])
         if failure.cause in (Cause.NONE, Cause.UNKNOWN):
             failure = Failure(otherwise, words=_in_one_line(self._errors()) or what)  # the front renames these
         return EngineError(failure)
@@ -83,14 +84,9 @@ class EngineLog:
         if not self.has_errors:
             return
         self.has_errors = False
-        failure = self._diagnose()
+        failure = diagnose_worker([self.text()])
         if failure.cause is not Cause.NONE:
             raise EngineError(failure)
-
-    def _diagnose(self) -> Failure:
-        from fitserve.diagnosis.incidents import diagnose_worker  # its rules would slow every start
-
-        return diagnose_worker([self.text()])
 
 
 def _in_one_line(text: str) -> str:
