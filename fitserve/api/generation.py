@@ -24,7 +24,7 @@ from fitserve.api.params import (
     resolve_reasoning_budget,
     resolve_sampling,
 )
-from fitserve.api.prompts import PreparedPrompts, check_generates_text
+from fitserve.api.prompts import check_generates_text
 from fitserve.chat import (
     CallArguments,
     CallStart,
@@ -38,6 +38,7 @@ from fitserve.chat import (
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.tokens import Token
 from fitserve.supervisor.interface import Answer, Model
+from fitserve.worker.intake.calls import PreparedPrompts
 
 # The memory that these take in the front, from the worker's message to the JSON that is sent.
 BYTES_PER_TOKEN = 40

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Collection, Sequence
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, cast
 
 import msgspec
 from msgspec import Meta
@@ -12,10 +12,11 @@ from fitserve.api import limits
 from fitserve.api.errors import ApiError
 from fitserve.api.http.request import RequestContext
 from fitserve.api.params import CompletionParams, TokenId, check_token_ids
-from fitserve.chat import Conversation, Message, ReplyFormat
+from fitserve.chat import Conversation, Message
 from fitserve.protocol.messages import ModelInfo
 from fitserve.protocol.tokens import Picture, Prompt, Text
 from fitserve.supervisor.interface import Model
+from fitserve.worker.intake.calls import PreparedPrompts
 
 # A conversation is built late, so that a large one can be built off the event loop.
 ConversationBuilder = Callable[[], Conversation]
@@ -28,13 +29,6 @@ RawInputs = Annotated[
 PICTURE_COPIES = 3  # between the front and an intake process
 BYTES_PER_ECHOED_CHARACTER = 8  # as a wide string, and escaped as JSON
 UNSEEN_PICTURE = "[The result has an image, which this model cannot see.]"
-
-
-class PreparedPrompts(NamedTuple):
-    prompts: Sequence[Prompt]
-    grammar: str | None
-    reply: ReplyFormat | None = None  # how to find reasoning and tool calls; without it, all is content
-    texts: Sequence[str] = ()  # of each prompt, where the answer repeats it
 
 
 def check_generates_text(model: Model) -> None:
@@ -57,11 +51,11 @@ async def render_chat(
     rendered = await model.render(conversation, most_tokens=most_tokens)
     ctx.memory.release(picture_bytes)
 
-    prompt = rendered.prompt
+    (prompt,) = rendered.prompts
     ctx.memory.reserve(prompt.ids.itemsize * len(prompt.ids) + sum(map(len, prompt.pictures)))
     ctx.memory.reserve(len(rendered.grammar or ""))
     _log_relaxed_keywords(ctx, rendered.relaxed)
-    return PreparedPrompts([prompt], rendered.grammar, rendered.reply)
+    return rendered
 
 
 async def tokenize_chat(ctx: RequestContext, model: Model, build: ConversationBuilder) -> Prompt:

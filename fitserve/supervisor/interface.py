@@ -11,7 +11,7 @@ from fitserve.protocol.messages import ModelInfo, TemplateFacts
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.status import ModelStatus, Phase
 from fitserve.protocol.tokens import Part, Prompt, Task, Token
-from fitserve.worker.intake.calls import Rendered
+from fitserve.worker.intake.calls import PreparedPrompts
 
 
 class Answer(Protocol):
@@ -68,7 +68,7 @@ class Model(Protocol):
         A huge text is refused as soon as it is past `most_tokens`, which by default is the most that could be served.
         """
 
-    async def render(self, conversation: Conversation, *, most_tokens: int | None = None) -> Rendered:
+    async def render(self, conversation: Conversation, *, most_tokens: int | None = None) -> PreparedPrompts:
         """Through the chat template, and tokenized. Also raises `ChatError`."""
 
     async def apply_template(self, conversation: Conversation) -> str: ...

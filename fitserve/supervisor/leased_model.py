@@ -70,12 +70,12 @@ class LeasedModel:
         with self._within(most_tokens):
             return await self._with_pictures(await self._intake(call), call.most_tokens)
 
-    async def render(self, conversation: Conversation, *, most_tokens: int | None = None) -> calls.Rendered:
+    async def render(self, conversation: Conversation, *, most_tokens: int | None = None) -> calls.PreparedPrompts:
         call = calls.Render(conversation, most_tokens or self._longest_prompt, self._bounds.pixels)
         with self._within(most_tokens):
             rendered = await self._intake(call)
-            prompt = await self._with_pictures(rendered.prompt, call.most_tokens)
-            return rendered._replace(prompt=replace(prompt, is_chat=True))
+            prompt = await self._with_pictures(rendered.prompts[0], call.most_tokens)
+            return rendered._replace(prompts=[replace(prompt, is_chat=True)])
 
     async def apply_template(self, conversation: Conversation) -> str:
         return await self._intake(calls.ApplyTemplate(conversation))

@@ -23,7 +23,7 @@ from fitserve.protocol.errors import UnknownModelError
 from fitserve.protocol.messages import ModelInfo
 from fitserve.protocol.status import DeviceStatus, ModelStatus
 from fitserve.protocol.tokens import Picture, Prompt, Token
-from fitserve.worker.intake.calls import Rendered
+from fitserve.worker.intake.calls import PreparedPrompts
 
 # ChatML with reasoning and Hermes-style tool calls.
 TEMPLATE = """\
@@ -124,7 +124,9 @@ class ScriptedModel:
 
     async def render(self, conversation, *, most_tokens=None):
         turn = self._template.prepare(conversation)
-        return Rendered(await self.tokenize(turn.parts, add_special=True), turn.grammar, turn.reply, turn.relaxed)
+        return PreparedPrompts(
+            [await self.tokenize(turn.parts, add_special=True)], turn.grammar, turn.reply, turn.relaxed
+        )
 
     async def write_grammar(self, source, *, strict):
         return answer_grammar(source, strict=strict)

@@ -94,28 +94,31 @@ class Tokenize(Call[Prompt]):
         return Prompt(array("i", whole), pictures, marks)
 
 
-class Rendered(NamedTuple):
-    prompt: Prompt
+class PreparedPrompts(NamedTuple):
+    """A request's prompts as token ids, with what its answers are held to and how they are read."""
+
+    prompts: Sequence[Prompt]
     grammar: str | None
-    reply: ReplyFormat
+    reply: ReplyFormat | None = None  # how to find reasoning and tool calls; without it, all is content
     relaxed: Collection[str] = ()  # the keywords of schemas that the grammar does not enforce
+    texts: Sequence[str] = ()  # of each prompt, where the answer repeats it
 
 
 @dataclass
-class Render(Call[Rendered]):
+class Render(Call[PreparedPrompts]):
     subject = "the conversation or its tools"
     conversation: Conversation
     most_tokens: int
     most_pixels: int
 
-    def run(self, tools: Tools) -> Rendered:
+    def run(self, tools: Tools) -> PreparedPrompts:
         # Rendering makes many copies, so first count what every template shows.
         _check_length(tools.tokenizer, _texts_of_user_and_tools(self.conversation), self.most_tokens)
         turn = tools.template.prepare(self.conversation)
         if len(turn.grammar or "") > LONGEST_GRAMMAR:
             raise BadInputError("The tools' schemas refer to each other too much to be enforced. Send smaller ones.")
         prompt = Tokenize(turn.parts, True, self.most_tokens, self.most_pixels, turn.marks).run(tools)
-        return Rendered(prompt, turn.grammar, turn.reply, turn.relaxed)
+        return PreparedPrompts([prompt], turn.grammar, turn.reply, turn.relaxed)
 
 
 @dataclass

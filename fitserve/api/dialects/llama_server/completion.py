@@ -26,12 +26,13 @@ from fitserve.api.params import (
     check_token_ids,
     token_limit,
 )
-from fitserve.api.prompts import PreparedPrompts, infill_prompt, join_pieces, raw_grammar, text_to_echo, tokenize_input
+from fitserve.api.prompts import infill_prompt, join_pieces, raw_grammar, text_to_echo, tokenize_input
 from fitserve.chat import Delta
 from fitserve.protocol.messages import ModelInfo
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.tokens import Alternative, Prompt, Token
 from fitserve.supervisor.interface import Model
+from fitserve.worker.intake.calls import PreparedPrompts
 
 ANY_SLOT = -1
 # The fields of `Sampling` that `generation_settings` leaves out.

@@ -25,7 +25,6 @@ from fitserve.api.http.events import DONE, event
 from fitserve.api.http.request import RequestContext, model_route
 from fitserve.api.params import CompletionParams, TokenCount, TopCount, token_limit
 from fitserve.api.prompts import (
-    PreparedPrompts,
     RawInput,
     RawInputs,
     infill_prompt,
@@ -37,6 +36,7 @@ from fitserve.api.prompts import (
 from fitserve.chat import Delta
 from fitserve.protocol.tokens import Prompt, Token
 from fitserve.supervisor.interface import Model
+from fitserve.worker.intake.calls import PreparedPrompts
 
 DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 
