@@ -108,13 +108,16 @@ def budget_for(
     def budget_of(device: Device) -> DeviceBudget:
         held_by_others = others.get(device.name, 0)
         overhead = device.driver + SCRATCH_POOL if device.driver else 0
+        free = device.free + device.held - device.driver_due
         size = allowed(
             device.name,
             total=device.total,
-            free=device.free + device.held - device.driver_due,
+            free=free,
             limit=limits.max_vram,
             spent_of_limit=held_by_others + overhead,
         )
+        if device.untouched and free <= 0:  # no worker can start on it yet, whatever a neighbour is about to give up
+            size = 0
         return DeviceBudget(
             device.name,
             size,

@@ -54,3 +54,11 @@ def test_models_stay_together_while_their_needs_fit_and_share_the_rest():
 def test_models_that_must_stay_shrink_alike():
     claims = [Claim(name, {"G": 12}, {"G": 16}, True) for name in "ab"]
     assert share_out(claims, {"G": 16}) == {"a": {"G": 8}, "b": {"G": 8}}
+
+
+@pytest.mark.parametrize(("free", "usable"), [(0, False), (400 * MiB, False), (GiB, True)])
+def test_memory_that_a_neighbour_has_yet_to_give_up_makes_no_room_for_a_context(free, usable):
+    card = Device(name="G", total=12 * GiB, free=free, driver=500 * MiB, untouched=True)
+    hardware = Hardware((card,), Host(total=8 * GiB, free=8 * GiB))
+    found = budget_for(hardware, Limits(), Corrections(), others={"G": 10 * GiB}, promised={"G": -5 * GiB})
+    assert bool(found.of("G")) == usable
