@@ -4,8 +4,9 @@ from litestar import Litestar, Response
 from litestar.datastructures import State
 
 from fitserve.api import admin
+from fitserve.api.dialects import cohere
 from fitserve.api.dialects.anthropic import messages
-from fitserve.api.dialects.llama_server import completion, props, rerank, tokenize
+from fitserve.api.dialects.llama_server import completion, embedding, props, rerank, tokenize
 from fitserve.api.dialects.openai import chat, completions, embeddings, models, responses
 from fitserve.api.errors import ApiError, ErrorBody, as_api_error
 from fitserve.api.http.access import AccessControl, cors_config
@@ -23,7 +24,9 @@ ROUTES = (
     messages.create_message,
     messages.count_tokens,
     embeddings.create_embeddings,
+    embedding.create_native_embeddings,
     rerank.rerank,
+    cohere.rerank,
     completion.create_native_completion,
     completion.infill,
     tokenize.tokenize,

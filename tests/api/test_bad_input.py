@@ -74,7 +74,7 @@ def error_of(response, status=400):
         ("/v1/embeddings", {"input": "a"}, "model"),
         ("/v1/embeddings", {"model": "sizer", "input": ["a", ""]}, "input"),
         ("/v1/embeddings", {"model": "sizer", "input": ["a"] * (limits.EMBEDDING_INPUTS + 1)}, "input"),
-        ("/v1/embeddings", {"model": "sizer", "input": "a", "dimensions": 1}, "dimensions"),
+        ("/v1/embeddings", {"model": "sizer", "input": "a", "dimensions": 3}, "dimensions"),
         ("/tokenize", {}, "content"),
         ("/detokenize", {}, "tokens"),
         ("/detokenize", {"tokens": [256]}, "tokens"),

@@ -63,7 +63,7 @@ def test_other_servers_fields_are_refused_unless_they_ask_for_nothing(stage, rou
         ("/apply-template", {"documents": [{"text": "a"}], "messages": user("Hi")}),
         ("/v1/embeddings", {"embd_normalize": -1, "input": "a"}),
         ("/v1/embeddings", {"input_type": "query", "input": "a"}),
-        ("/v1/rerank", {"max_tokens_per_doc": 5, "query": "a", "documents": ["b"]}),
+        ("/v1/rerank", {"max_tokens_per_query": 5, "query": "a", "documents": ["b"]}),
     ],
 )
 def test_a_field_of_another_route_is_refused(stage, route, fields):

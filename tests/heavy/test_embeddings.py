@@ -94,6 +94,15 @@ def test_an_input_may_fill_the_context_but_not_exceed_it(server):
     assert refusal.value.code == "context_length_exceeded"
 
 
+def test_a_text_of_any_length_is_cut_to_the_context_on_request(server):
+    fills = "word " * (CONTEXT - 2)
+    texts = [fills, fills + "and more " * 400_000, "word" + " " * 50_000 + fills]
+    answer = server.http.post("/v1/embeddings", json={"input": texts, "truncate": True}).json()
+    assert answer["usage"]["prompt_tokens"] == len(texts) * CONTEXT
+    assert_match(np.array([item["embedding"] for item in answer["data"]]), embed(server, [fills] * len(texts)))
+    assert "`input[1]`" in server.http.post("/v1/embeddings", json={"input": texts}).json()["error"]["message"]
+
+
 def test_an_embedding_model_refuses_to_write(server):
     with pytest.raises(openai.BadRequestError, match="embedding"):
         server.client.chat.completions.create(model="minilm", messages=HELLO)

@@ -85,6 +85,10 @@ def test_reranking_scores_each_pair_by_itself(tmp_path):
             1,
             2 * len(["[CLS]", "pets", "[SEP]", "dogs", "[SEP]"]),
         )
+        cut = post(server, "/v2/rerank", query="pets", documents=["dogs " * 600, "dogs " * 508])
+        first, second = (result["relevance_score"] for result in cut["results"])
+        assert 0 < first == pytest.approx(second) and first < 1
+        assert cut["meta"]["warnings"] == ["documents[0] was cut to 508 tokens"]
         assert "/v1/rerank" in server.http.post("/v1/embeddings", json={"input": "a"}).json()["error"]["message"]
 
 

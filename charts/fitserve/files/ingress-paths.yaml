@@ -1,6 +1,7 @@
 # What the Ingress routes, by pathType: every path of the server but those that steer it.
 Prefix:
   - /v1
+  - /v2
   - /chat/completions
   - /responses
   - /status-page
@@ -11,6 +12,7 @@ Exact:
   - /completions
   - /detokenize
   - /docs
+  - /embedding
   - /embeddings
   - /health
   - /infill

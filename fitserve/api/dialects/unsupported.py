@@ -14,7 +14,6 @@ _USE_LIMIT = Unsupported("Use `max_tokens`, or in /v1/responses `max_output_toke
 _USE_CHAT = Unsupported("Use /v1/chat/completions.")
 _ONE_CHOICE = Unsupported("Use `n`, with /v1/chat/completions or /v1/completions.", (1,))
 _TEXT_ONLY = "Answers are text."
-_NO_TRUNCATION = Unsupported("Shorten the input.", (0,))
 _CONFIGURED_TEMPLATE = Unsupported("Name a template with --chat-template-file when the server starts.")
 _NO_BUDGET = Unsupported("Only a chat template shows where reasoning is. Use /v1/chat/completions.", (-1,))
 _LAZY_GRAMMAR = Unsupported("Use `tools`, or a `grammar` for the whole answer.", (False,))
@@ -90,8 +89,6 @@ RAW_PROMPT = _GENERATION | {
     "thinking": replace(_NO_BUDGET, member="budget_tokens"),
 }
 _EMBEDDINGS_AND_RERANKING = {
-    "truncate_prompt_tokens": Unsupported("Shorten the input."),
-    "truncate": _NO_TRUNCATION,
     "chat_template": _CONFIGURED_TEMPLATE,
     "add_special_tokens": Unsupported("Send token ids, with `own_token_ids`.", (True,)),
 }
@@ -106,7 +103,7 @@ EMBEDDINGS = _EMBEDDINGS_AND_RERANKING | {
     "messages": Unsupported("Use `input`."),
 }
 RERANKING = _EMBEDDINGS_AND_RERANKING | {
-    **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), _NO_TRUNCATION),
+    "max_tokens_per_query": Unsupported("Shorten the query.", (0,)),
     "use_activation": Unsupported("Scores are the model's own.", (False,)),
     "instruction": Unsupported("Put it in the query."),
 }

@@ -1,22 +1,16 @@
 """/v1/rerank, which ranks documents by how well they answer a query."""
 
-import re
-import struct
 from typing import Annotated
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from fitserve.api import limits
-from fitserve.api.dialects.openai.embeddings import EmbeddingUsage, embed
+from fitserve.api.dialects.openai.embeddings import EmbeddingUsage
 from fitserve.api.dialects.unsupported import RERANKING
+from fitserve.api.embedding import TruncationParams, score
 from fitserve.api.errors import ApiError
 from fitserve.api.http.request import RequestContext, model_route
-from fitserve.api.params import ModelRequest
-from fitserve.api.prompts import join_pieces
-from fitserve.protocol.tokens import Prompt, Text
-from fitserve.supervisor.interface import Model
 
-PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")
 OTHER_PATHS = ("/rerank", "/reranking", "/v1/reranking")
 
 
@@ -27,11 +21,12 @@ class Document(Struct, forbid_unknown_fields=True):
 Documents = Annotated[list[str | Document], Meta(min_length=1, max_length=limits.EMBEDDING_INPUTS)]
 
 
-class RerankRequest(ModelRequest, kw_only=True):
+class RerankRequest(TruncationParams, kw_only=True):
     query: str | Document
     documents: Documents | None = None
     texts: Annotated[Documents, Meta(description="In place of documents, for TEI's bare list of scores.")] | None = None
     top_n: Annotated[int, Meta(ge=1)] | None = None
+    max_tokens_per_doc: Annotated[int, Meta(ge=0, description="Cut each document to so many tokens.")] | None = None
     return_documents: bool | None = None
     return_text: bool | None = None
 
@@ -61,34 +56,22 @@ async def rerank(body: RerankRequest, ctx: RequestContext) -> Ranking | list[Sco
         raise ApiError("Give exactly one of `documents` and `texts`.", param="documents")
     texts = [_text_of(document) for document in body.documents or body.texts or ()]
     async with ctx.lease(body.model, "rerank") as model:
-        if not model.info.reranks:
-            raise ApiError(f"{model.id} cannot rerank. Serve a reranking model.", param="model")
-        prompts = [await _pair_prompt(ctx, model, _text_of(body.query), text) for text in texts]
-        outputs, usage = await embed(ctx, model, prompts)
+        scores, _ = await score(
+            ctx,
+            model,
+            _text_of(body.query),
+            texts,
+            "texts" if body.texts else "documents",
+            truncation=body.truncation,
+            tokens_per_document=body.max_tokens_per_doc,
+        )
 
-    scores = [struct.unpack("<f", output)[0] for output in outputs]
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n]
     if body.texts:
         return [Score(index, scores[index], texts[index] if body.return_text else UNSET) for index in best]
     ranks = [Rank(index, scores[index], Document(texts[index]) if body.return_documents else UNSET) for index in best]
-    return Ranking(ctx.model_id, ranks, usage)
+    return Ranking(ctx.model_id, ranks, EmbeddingUsage(ctx.prompt_tokens, ctx.prompt_tokens))
 
 
 def _text_of(document: str | Document) -> str:
     return document if isinstance(document, str) else document.text
-
-
-async def _pair_prompt(ctx: RequestContext, model: Model, query: str, document: str) -> Prompt:
-    """The query and one document, in the model's template or else between its special tokens."""
-    if template := model.info.rerank_template:
-        client_texts = {"{query}": query, "{document}": document}
-        parts = [
-            Text(client_texts[part], trusted=False) if part in client_texts else Text(part, trusted=True)
-            for part in PLACEHOLDER.split(template)
-        ]
-        prompt = await model.tokenize(parts, add_special=False)
-    else:
-        before, between, after = model.info.pair_tokens
-        prompt = await join_pieces(ctx, model, [*before, query, *between, document, *after], trusted=False)
-    ctx.memory.reserve(prompt.ids.itemsize * len(prompt.ids))
-    return Prompt(prompt.ids)
