@@ -260,6 +260,7 @@ SERIES = (
     _setting("ubatch_tokens", "ubatch", "The tokens computed at once."),
     _setting("gpu_layers", "gpu_layers", "The layers on GPUs."),
     _setting("cpu_moe_layers", "cpu_moe_layers", "The layers whose experts stay on the host."),
+    _setting("cpu_ffn_layers", "cpu_ffn_layers", "The layers whose dense feed-forward weights stay on the host."),
     _setting("speculation_tokens", "speculation", "The most draft tokens in one step."),
     _setting("mtp_enabled", "mtp", "1 when the multi-token prediction head is loaded."),
     Series("settings_info", "The other settings in force, as labels.", _settings_info, ("engine", *INFO_SETTINGS)),

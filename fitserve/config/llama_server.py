@@ -90,6 +90,7 @@ FLAGS = (
     valued("-ctv --cache-type-v CACHE_TYPE_V", "+v"),
     switch("-cmoe --cpu-moe CPU_MOE", "cpu_moe_layers", "1024"),
     valued("-ncmoe --n-cpu-moe N_CPU_MOE", "cpu_moe_layers"),
+    valued("-ncffn --n-cpu-ffn N_CPU_FFN", "cpu_ffn_layers"),
     valued("-ot OVERRIDE_TENSOR", "override_tensor"),
     valued("--moe-cache-mib MOE_CACHE_MIB", "moe_cache", "{}MiB"),
     valued("-ts TENSOR_SPLIT", "tensor_split"),
@@ -160,9 +161,6 @@ FLAGS = (
     # Refused
     refused("-nkvo --no-kv-offload", "the cache goes where its layers do; lower -ngl, or use -ctk q8_0 -ctv q8_0"),
     refused("--context-shift CONTEXT_SHIFT", "no part of a prompt is dropped; raise -c, or shorten the conversation"),
-    refused(
-        "-ncffn --n-cpu-ffn N_CPU_FFN", "move whole layers with -ngl, or leave it out and fitserve places what fits"
-    ),
     refused("--kv-unified-per-slot", "all slots share one context; name it with -c"),
     refused(
         "--rope-freq-base --rope-freq-scale --yarn-orig-ctx --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow "

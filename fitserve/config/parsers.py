@@ -223,7 +223,7 @@ def expert_patterns(value: object) -> tuple[str, ...] | None:
                 moved = other_tensor or f"to {shown(place)}"
                 raise ValueError(
                     f"only experts can be placed, and only on the CPU, but {shown(pattern)} moves {moved}; "
-                    "write exps=CPU, or leave it out and fitserve places what fits"
+                    "write exps=CPU, use --cpu-ffn-layers, or leave it out and fitserve places what fits"
                 )
             patterns.append(pattern)
     return tuple(patterns) or None

@@ -107,8 +107,9 @@ class Cause(StrEnum):
             out_of_memory=True,
             buffer="the weights",
             remedies=((correct_budget,),),
-            advice=f"The model's weights did not fit. Lower {LAYERS}, for a mixture of experts raise "
-            "--cpu-moe-layers (llama.cpp: --n-cpu-moe), or use a smaller quantization.",
+            advice=f"The model's weights did not fit. Lower {LAYERS}, raise --cpu-ffn-layers (llama.cpp: "
+            "--n-cpu-ffn) or for a mixture of experts --cpu-moe-layers (llama.cpp: --n-cpu-moe), or use a smaller "
+            "quantization.",
         ),
     )
     OUTPUT = (

@@ -83,17 +83,23 @@ class Ladder:
             Step("context", ROOMY_CONTEXT),
         )
 
-    def to_spill(self, *, partly: bool) -> list[Step]:
-        """To move work from the GPUs to the host. Unless `partly`, the only step is to leave the GPUs altogether."""
+    def ways_to_spill(self, *, partly: bool) -> list[list[Step]]:
+        """The ways to move work from the GPUs to the host. Unless `partly`, the only one is to leave them altogether.
+
+        A dense model can move whole layers, or first only their feed-forward weights, so that attention stays on a GPU.
+        """
         if not partly:
-            return self._allowed(Step("devices", ()))
-        return self._allowed(
+            return [self._allowed(Step("devices", ()))]
+        usual = self._allowed(
             Step("cpu_moe_layers", self._shape.blocks) if self._shape.experts else None,
             Step("moe_cache", 0),
             Step("gpu_layers", 0),
             Step("op_offload", False),
             Step("devices", ()),
         )
+        if not self._may_move_ffn():
+            return [usual]
+        return [usual, [Step("cpu_ffn_layers", self._shape.blocks), *usual]]
 
     def when_host_is_short(self) -> list[Step]:
         """To fit what was moved to the host. These go all the way down."""
@@ -119,6 +125,14 @@ class Ladder:
             Step("prompt_cache", 0),
             self._if_automatic(Step("context", MODEST_CONTEXT)),
         )
+
+    def _may_move_ffn(self) -> bool:
+        requested = self._requested
+        if not self._shape.is_dense or requested.pins("cpu_ffn_layers"):
+            return False
+        if requested.names("cpu_ffn_layers"):  # automatic layers go first
+            return requested.names("gpu_layers") or requested.pins("gpu_layers")
+        return not requested.pins("gpu_layers")  # pinned layers stay whole
 
     def _if_automatic(self, step: Step) -> Step | None:
         return None if self._requested.names(step.setting) else step

@@ -15,6 +15,7 @@ class Reads(Struct, frozen=True, kw_only=True):
 
     layers: tuple[int, ...]  # of each layer's weights besides its experts; the output layer last
     experts: tuple[int, ...]  # of each layer's experts that are active
+    ffn: tuple[int, ...] = ()  # the part of each of `layers` that is dense feed-forward weights
     head: int = 0  # of the MTP head, for one draft token
     cache_a_token: int = 0  # at 16 bits, of the layers that see the whole context
     window: int = 0  # at 16 bits, of those that see a sliding window, once it is full
@@ -45,6 +46,11 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     def layers(self) -> int:
         """As llama.cpp counts them: the output layer is one more."""
         return self.blocks + 1
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is known to have dense feed-forward weights, and no experts."""
+        return not self.experts and self.reads is not None and any(self.reads.ffn)
 
 
 # The machine

@@ -154,6 +154,19 @@ class Settings(Struct, frozen=True, kw_only=True):
             llama="--n-cpu-moe",
         ),
     ] = 0
+    cpu_ffn_layers: Annotated[
+        int,
+        Row(
+            unit=Unit.COUNT,
+            help="layers whose dense feed-forward weights stay on the host",
+            pinnable=True,
+            rank=lambda layers: -layers,
+            lowered_because=SHORT_OF_VRAM,
+            step=1,
+            moves_weights=True,
+            llama="--n-cpu-ffn",
+        ),
+    ] = 0
     kv_type: Annotated[
         str,
         Row(
@@ -315,7 +328,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
 
     def all_on_gpus(self, layers: int) -> bool:
-        return self.gpu_layers == layers and not self.cpu_moe_layers
+        return self.gpu_layers == layers and not self.cpu_moe_layers and not self.cpu_ffn_layers
 
     @property
     def placement(self) -> tuple[Any, ...]:

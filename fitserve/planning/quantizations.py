@@ -100,4 +100,6 @@ def _describe_placement(settings: Settings, layers: int) -> str:
         parts.append(f"{settings.gpu_layers} of {layers} layers on GPU")
     if settings.cpu_moe_layers:
         parts.append(f"experts of {settings.cpu_moe_layers} layers on CPU")
+    if settings.cpu_ffn_layers:
+        parts.append(f"FFN of {settings.cpu_ffn_layers} layers on CPU")
     return ", ".join(parts)

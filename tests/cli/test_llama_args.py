@@ -3,6 +3,8 @@
 import json
 import shlex
 
+import pytest
+
 from tests import rig
 from tests.cli.support import fitserve
 
@@ -26,3 +28,12 @@ def test_shares_and_patterns_place_the_weights(tmp_path):
     from_block_6 = r"\.([6-9]|[0-9]{2,3})\.ffn_(up|down)_exps.=CPU"
     found = settings("-m", rig.model("qwen3-30b-a3b"), "-c4096", "-ts", "3,1", "-ot", from_block_6, env=env)
     assert (found["layer_split"], found["cpu_moe_layers"]) == ([37, 12], 42 * 2 // 3)
+
+
+def test_feed_forward_weights_move_without_their_cache(tmp_path):
+    env = rig.gpu_environment("16000", tmp_path, hollow=True)
+    planned = fitserve("plan", "--json", rig.model("llama3-8b"), "-c8192", "-ub512", "-ncffn", "16", env=env)
+    gpu, host = json.loads(planned.stdout)["memory"]
+    one_ffn = 3 * 4096 * 14336 * 4.5 / 8
+    assert gpu["weights"] == pytest.approx(4027 * 2**20 - 16 * one_ffn, rel=0.01)
+    assert (gpu["cache"], host["cache"]) == (2**30, 0)

@@ -25,6 +25,7 @@ STEP_UP = {
     "parallel": lambda now, _: now + 1,
     "speculation": lambda now, wanted: min(wanted, max(8, now * 2)),
     "cpu_moe_layers": lambda now, _: now - 1,
+    "cpu_ffn_layers": lambda now, _: now - 1,
 }
 seeded = settings(derandomize=True, max_examples=200, phases=[Phase.generate], deadline=None, database=None)
 
@@ -77,7 +78,7 @@ def test_the_result_fits_and_keeps_to_floors_pins_and_ceilings(toy, requested, b
     assert chosen.parallel <= (ceilings.parallel or chosen.parallel)
     assert sum(chosen.layer_split) == chosen.gpu_layers
     if ceilings.no_partial_offload:
-        assert chosen.gpu_layers in (0, toy.shape.layers) and not chosen.cpu_moe_layers
+        assert not chosen.gpu_layers or chosen.all_on_gpus(toy.shape.layers)
     reported = {change.setting for change in plan.changes}
     for name in NAMED:
         if requested.pins(name):
@@ -92,6 +93,7 @@ pinning = st.builds(
     ubatch=st.sampled_from([None, 4, 1024, 16384, 65536]),
     gpu_layers=st.sampled_from([None, None, 0, 10]),
     cpu_moe_layers=st.sampled_from([None, None, 10]),
+    cpu_ffn_layers=st.sampled_from([None, None, 10]),
     moe_cache=st.sampled_from([None, None, GiB]),
     speculation=st.sampled_from([None, None, 8]),
     prompt_cache=st.sampled_from([None, None, GiB]),
@@ -108,6 +110,7 @@ def test_a_pin_is_kept_unless_the_plan_has_no_use_for_it(toy, requested, budget,
     has_no_use = {
         "moe_cache": chosen.all_on_gpus(toy.shape.layers),
         "cpu_moe_layers": not chosen.devices or not toy.shape.experts,
+        "cpu_ffn_layers": not chosen.devices or not toy.ffn,
         "devices": bool(chosen.devices),  # for a GPU that gets no layer
     }
     reported = {change.setting for change in plan.changes}
@@ -115,7 +118,7 @@ def test_a_pin_is_kept_unless_the_plan_has_no_use_for_it(toy, requested, budget,
         pinned = requested.named.get(name, getattr(plan.wanted, name))
         if getattr(chosen, name) != pinned:
             assert has_no_use.get(name), name
-            assert name in reported or name == "cpu_moe_layers"
+            assert name in reported or name in ("cpu_moe_layers", "cpu_ffn_layers")
     if chosen.draft and "draft" in requested.pin:
         assert chosen.speculation
 

@@ -27,11 +27,17 @@ class Toy:
         reads = Reads(
             layers=(self.layer,) * shape.layers,
             experts=(self.experts // 16,) * shape.blocks + (0,),
+            ffn=(self.ffn,) * shape.blocks + (0,),
             head=2 * self.layer * shape.has_head,
             cache_a_token=self.cache_per_token * shape.blocks,
             matrix=(0, 0, 0),
         )
         object.__setattr__(self, "shape", replace(shape, reads=reads))
+
+    @property
+    def ffn(self):
+        """The part of a block's `layer` bytes that `cpu_ffn_layers` moves."""
+        return 0 if self.experts else self.layer * 3 // 4
 
     def dry_run(self, s):
         if s.flash_attn == "off" and is_quantized(s.kv_type):
@@ -44,7 +50,8 @@ class Toy:
         cache = int(cells * self.cache_per_token * kv_bits(s.kv_type) / 16) + states
         weights, parts = [(HOST, 200 * MiB)], []
         for index, home in enumerate(homes):
-            weights.append((home, self.layer))
+            on_host = self.ffn * (index < s.cpu_ffn_layers)
+            weights += [(home, self.layer - on_host), (HOST, on_host)]
             if index < shape.blocks:
                 weights.append((HOST if index < s.cpu_moe_layers else home, self.experts))
                 parts.append(Usage(home, cache=cache))

@@ -163,6 +163,7 @@ def _show_section(title: str, lines: list[Line]) -> None:
 def _settings_table(settings: Settings, shape: ModelShape, named: Iterable[str]) -> list[Line]:
     applies = {
         "cpu_moe_layers": bool(shape.experts),
+        "cpu_ffn_layers": bool(settings.cpu_ffn_layers),
         "moe_cache": bool(shape.experts),
         "swa_full": shape.sliding,
         "projector_on_gpu": shape.has_projector,

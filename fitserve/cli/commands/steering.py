@@ -32,7 +32,7 @@ from fitserve.fit.sizes import MiB, mib
 from fitserve.planning.document import DeviceMemory
 from fitserve.protocol.status import DeviceStatus, ModelStatus
 
-SHOWN_IF_SET = ("cpu_moe_layers", "moe_cache", "mtp")
+SHOWN_IF_SET = ("cpu_moe_layers", "cpu_ffn_layers", "moe_cache", "mtp")
 STALE_AFTER_SECONDS = 5
 HOLDS_ITS_MEMORY = ("ready", "unloading")  # in other states, the status has the settings of a load that is gone
 STATE_COLOURS = {"ready": "green", "failed": "red", "unloaded": "dim"}

@@ -40,6 +40,7 @@ READ_ON_DEMAND_OVER = 4 * GiB  # the engine leaves such a table on disk, so it n
 
 BLOCK = re.compile(r"blk\.(\d+)\.")
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+FFN_TENSORS = r"\.ffn_(up|down|gate)\."  # of a dense block, as llama.cpp's --n-cpu-ffn has them
 LOOKUP_TABLES = r"token_embd|position_embd|token_types|embed_tokens"  # a token reads one row of these
 
 
@@ -56,6 +57,10 @@ def block_of(tensor_name: str) -> int | None:
 
 def holds_experts(tensor_name: str) -> bool:
     return re.search(EXPERT_TENSORS, tensor_name) is not None
+
+
+def holds_dense_ffn(tensor_name: str) -> bool:
+    return re.search(FFN_TENSORS, tensor_name) is not None
 
 
 class _BufferOverride(ctypes.Structure):
@@ -82,8 +87,8 @@ class Weights:
             "tensor_split": (c_float * llama.llama_max_devices())(*settings.layer_split),
             "kv_overrides": _metadata_overrides(overrides or {}),
         }
-        if settings.cpu_moe_layers:
-            self._arrays["tensor_buft_overrides"] = _experts_on_the_host(settings.cpu_moe_layers)
+        if patterns := _kept_on_the_host(settings):
+            self._arrays["tensor_buft_overrides"] = _host_overrides(patterns)
         for field, array in self._arrays.items():
             set_pointer(params, field, ctypes.addressof(array))
 
@@ -136,10 +141,19 @@ class Weights:
         llama.llama_model_free(self.handle)
 
 
-def _experts_on_the_host(layers: int) -> Any:
-    blocks = "|".join(map(str, range(layers)))
-    pattern = rf"blk\.({blocks}){EXPERT_TENSORS}"
-    return (_BufferOverride * 2)(_BufferOverride(pattern.encode(), ggml.backend_cpu_buffer_type()))
+def _kept_on_the_host(settings: Settings) -> list[str]:
+    """Regexes for the tensors that stay on the host, wherever their layers are."""
+    patterns = []
+    for layers, tensors in ((settings.cpu_moe_layers, EXPERT_TENSORS), (settings.cpu_ffn_layers, FFN_TENSORS)):
+        if layers:
+            blocks = "|".join(map(str, range(layers)))
+            patterns.append(rf"blk\.({blocks}){tensors}")
+    return patterns
+
+
+def _host_overrides(patterns: list[str]) -> Any:
+    overrides = [_BufferOverride(pattern.encode(), ggml.backend_cpu_buffer_type()) for pattern in patterns]
+    return (_BufferOverride * (len(overrides) + 1))(*overrides)
 
 
 def _metadata_overrides(values: Overrides) -> Any:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from fitserve.engine.binding.weights import ModelFile, block_of, holds_experts
+from fitserve.engine.binding.weights import ModelFile, block_of, holds_dense_ffn, holds_experts
 from fitserve.fit.memory import HOST, Memory, Usage, combined
 from fitserve.fit.planner.speed import homes
 from fitserve.fit.settings import Settings
@@ -19,7 +19,7 @@ class AdapterSizes:
 
     def __init__(self, adapters: Sequence[Adapter], file: ModelFile) -> None:
         self._shape = file.shape
-        self._sizes = Counter[tuple[int, bool]]()  # by layer, and by whether they adapt experts
+        self._sizes = Counter[tuple[int, bool, bool]]()  # by layer, and by whether they adapt experts or a dense FFN
         self._widest_product = 0  # in a block
         self._output_rows = 0
         for adapter in adapters:
@@ -28,8 +28,9 @@ class AdapterSizes:
     def weights(self, settings: Settings) -> Memory:
         layer_devices = [*homes(self._shape, settings), HOST]
         usages = []
-        for (layer, of_experts), size in self._sizes.items():
-            stays_on_host = of_experts and layer < settings.cpu_moe_layers
+        for (layer, of_experts, of_ffn), size in self._sizes.items():
+            kept_layers = settings.cpu_moe_layers if of_experts else settings.cpu_ffn_layers
+            stays_on_host = (of_experts or of_ffn) and layer < kept_layers
             usages.append(Usage(HOST if stays_on_host else layer_devices[layer], weights=size))
         return combined(usages)
 
@@ -50,7 +51,7 @@ class AdapterSizes:
             layer = block_of(base)
             if layer is None:
                 layer = INPUT_LAYER if "embd" in base else OUTPUT_LAYER
-            self._sizes[layer, holds_experts(base)] += tensor.n_bytes
+            self._sizes[layer, holds_experts(base), holds_dense_ffn(base)] += tensor.n_bytes
             if half != "lora_b":
                 continue
             rows = int(tensor.shape[1])

@@ -12,7 +12,15 @@ from fitserve.engine.binding.context import Context
 from fitserve.engine.binding.devices import Devices
 from fitserve.engine.binding.library import EngineError
 from fitserve.engine.binding.log import engine_log
-from fitserve.engine.binding.weights import ON_THE_HOST, ModelFile, Overrides, Weights, block_of, holds_experts
+from fitserve.engine.binding.weights import (
+    ON_THE_HOST,
+    ModelFile,
+    Overrides,
+    Weights,
+    block_of,
+    holds_dense_ffn,
+    holds_experts,
+)
 from fitserve.engine.speculative.mtp import HeadFile
 from fitserve.fit.memory import HOST, Memory, ModelShape, Reads, Usage, combined
 from fitserve.fit.plan import EngineRefusesError
@@ -144,7 +152,8 @@ def rough_estimate(file: ModelFile, settings: Settings) -> Memory:
     growing_layers = shape.blocks / 16 if few_layers_grow else shape.blocks
     cache = 2 * header.cached_width * growing_layers * settings.context * kv_bits(settings.kv_type) / 8
     compute = settings.ubatch * (16 * header.width + 2 * settings.context)
-    offloadable = header.size * (1 - 0.9 * settings.cpu_moe_layers / shape.blocks)
+    kept_blocks = 0.9 * settings.cpu_moe_layers if shape.experts else 0.8 * settings.cpu_ffn_layers
+    offloadable = header.size * (1 - kept_blocks / shape.blocks)
     on_gpus = [
         Usage(name, int(offloadable * layers / shape.layers), int(cache * layers / shape.layers), compute)
         for name, layers in zip(settings.devices, settings.layer_split, strict=True)
@@ -189,6 +198,7 @@ def _reads_per_token(file: ModelFile, head: HeadFile, cache_per_token: int, *, f
     shape = file.shape
     layers = [0] * shape.layers  # the last is the output layer
     experts = [0] * shape.layers
+    ffn = [0] * shape.layers
     matrices = Counter[tuple[int, int, int]]()
     for name, tensor in file.tensors.items():
         size = file.bytes_read(name, tensor)
@@ -200,6 +210,8 @@ def _reads_per_token(file: ModelFile, head: HeadFile, cache_per_token: int, *, f
             experts[layer] += size
         else:
             layers[layer] += size
+        if holds_dense_ffn(name):
+            ffn[layer] += size
         matrices[tensor.matrix] += 0 if block is None else size
     if not matrices:
         return None
@@ -212,6 +224,7 @@ def _reads_per_token(file: ModelFile, head: HeadFile, cache_per_token: int, *, f
     return Reads(
         layers=tuple(layers),
         experts=tuple(experts),
+        ffn=tuple(ffn),
         head=head.bytes_read,
         cache_a_token=cache_per_token,
         window=0 if shape.recurrent else fixed,

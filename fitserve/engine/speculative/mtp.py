@@ -107,10 +107,8 @@ class HeadFile:
         batch = max(ubatch, main.parallel + draft_tokens)
         settings = replace(main, ubatch=ubatch, batch=batch, speculation=draft_tokens, rollback=0, moe_cache=0)
         if self._own_path and main.gpu_layers:  # it goes whole where the model's output layer is
-            layers = self._layers
-            return replace(
-                settings, cpu_moe_layers=0, devices=main.devices[-1:], layer_split=(layers,), gpu_layers=layers
-            )
+            whole = replace(settings, gpu_layers=self._layers, cpu_moe_layers=0, cpu_ffn_layers=0)
+            return replace(whole, devices=main.devices[-1:], layer_split=(self._layers,))
         return settings
 
 

@@ -53,6 +53,7 @@ def wanted_settings(
         devices=devices,
         gpu_layers=shape.layers if settings.gpu_layers < 0 else min(settings.gpu_layers, shape.layers),
         cpu_moe_layers=_expert_layers_on_host(requested, shape),
+        cpu_ffn_layers=min(settings.cpu_ffn_layers, _blocks_with_ffn(shape)),
     )
     context = requested.context or automatic_context(requested, shape, budget, settings)
     if shape.embedding and requested.ubatch:  # it takes an input in one ubatch
@@ -135,10 +136,19 @@ def _expert_layers_on_host(requested: RequestedSettings, shape: ModelShape) -> i
     return min(max(named, overridden), shape.blocks)
 
 
+def _blocks_with_ffn(shape: ModelShape) -> int:
+    """The blocks up to the last that has dense feed-forward weights. Beside experts, only the first few may."""
+    if not shape.reads:
+        return shape.blocks
+    return max((block + 1 for block, size in enumerate(shape.reads.ffn) if size), default=0)
+
+
 def with_derived(settings: Settings, requested: RequestedSettings, shape: ModelShape) -> Settings:
     """Bring the settings that follow from others into line."""
     if not settings.devices:
-        settings = replace(settings, gpu_layers=0, cpu_moe_layers=0, moe_cache=0, projector_on_gpu=False)
+        settings = replace(
+            settings, gpu_layers=0, cpu_moe_layers=0, cpu_ffn_layers=0, moe_cache=0, projector_on_gpu=False
+        )
     if shape.embedding:
         return replace(settings, ubatch=settings.context, batch=settings.context)
     if shape.takes_rollback:
@@ -228,6 +238,7 @@ class _Rules:
         elif ceilings.no_partial_offload and self.settings.gpu_layers:
             self._force("gpu_layers", self._shape.layers, EARLIER_FAILURE)
             self._force("cpu_moe_layers", 0, EARLIER_FAILURE)
+            self._force("cpu_ffn_layers", 0, EARLIER_FAILURE)
         if ceilings.projector_on_host or not devices:
             self._force("projector_on_gpu", False, EARLIER_FAILURE)
         if not devices or not self._shape.experts:

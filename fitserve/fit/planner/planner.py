@@ -3,6 +3,7 @@
     defaults.py   fills in the automatic settings, and applies what the model and earlier failures rule out
     search.py     lowers settings in the order of fit/ladder.py until they fit, then restores what it can
     estimates.py  tells the search whether settings fit, from a dry run of the engine
+    ranking.py    tells which of two placements is faster
 
 This module decides which searches to run, and which result to take.
 """
@@ -15,19 +16,14 @@ from msgspec.structs import replace
 from fitserve.fit.budget import Budget
 from fitserve.fit.ladder import MODEST_CONTEXT, Strategy
 from fitserve.fit.learned_limits import Ceilings
-from fitserve.fit.memory import HOST, ModelShape
+from fitserve.fit.memory import ModelShape
 from fitserve.fit.plan import NoFitError, Plan
 from fitserve.fit.planner.defaults import devices_to_use, longest_context, wanted_settings
 from fitserve.fit.planner.estimates import DryRun, Estimator
+from fitserve.fit.planner.ranking import NOTABLY_FASTER, nominal_speedometer
 from fitserve.fit.planner.reasons import shortage
 from fitserve.fit.planner.search import Search
-from fitserve.fit.planner.speed import Speedometer
 from fitserve.fit.settings import RequestedSettings
-
-# Bytes a second, only to rank plans. Measured figures would make the plan differ from one start to the next.
-NOMINAL_GPU_BANDWIDTH = 500e9
-NOMINAL_HOST_BANDWIDTH = 50e9
-NOTABLY_FASTER = 1.02
 
 
 def make_plan(
@@ -96,9 +92,7 @@ def _preferred_plan(
 
 
 def _nominal_speed(plan: Plan, shape: ModelShape) -> float:
-    bandwidths = {device.name: NOMINAL_GPU_BANDWIDTH for device in plan.budget.devices}
-    bandwidths[HOST] = NOMINAL_HOST_BANDWIDTH
-    speed = Speedometer(shape, bandwidths).of(plan.settings)
+    speed = nominal_speedometer(shape, plan.budget).of(plan.settings)
     return speed.generation if speed else 0
 
 

@@ -57,7 +57,8 @@ def changes_between(
 
 
 def _aim_of_saving(wanted: Settings, chosen: Settings, shape: ModelShape) -> str:
-    if chosen.gpu_layers < wanted.gpu_layers or chosen.cpu_moe_layers > wanted.cpu_moe_layers:
+    placing = ("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers")
+    if any(is_lower(setting, getattr(chosen, setting), getattr(wanted, setting)) for setting in placing):
         return "to move as little of the model to the host as will do"
     if chosen.all_on_gpus(shape.layers):
         return "to keep the whole model on the GPU"

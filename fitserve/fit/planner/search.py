@@ -10,6 +10,7 @@ from fitserve.fit.memory import HOST
 from fitserve.fit.plan import NoFitError, Plan
 from fitserve.fit.planner.defaults import UBATCH_OVER_CONTEXT, allowed_settings, automatic_context, with_derived
 from fitserve.fit.planner.estimates import Estimate, Estimator
+from fitserve.fit.planner.ranking import depth_in_play, step_seconds
 from fitserve.fit.planner.reasons import Reason, changes_between
 from fitserve.fit.settings import REPORTED, ROWS, RequestedSettings, Settings, is_lower, is_quantized
 from fitserve.fit.sizes import MiB
@@ -119,9 +120,21 @@ class Search:
         return lower
 
     def _spilled(self, settings: Settings) -> Settings:
+        """Move work to the host in the way that decodes fastest at the depth in play, of those that fit."""
+
+        def cost(spilled: Settings) -> tuple[bool, float]:
+            estimate = self._estimator.estimate(spilled)
+            if not estimate or not estimate.fits:
+                return True, 0
+            return False, step_seconds(self._shape, self._budget, estimate.settings, depth_in_play(settings))
+
+        ways = self._ladder.ways_to_spill(partly=not self._ceilings.no_partial_offload)
+        return min((self._spilled_by(steps, settings) for steps in ways), key=cost)
+
+    def _spilled_by(self, steps: list[Step], settings: Settings) -> Settings:
         """Move as little to the host as lets the GPUs hold the rest."""
         given_up = []
-        for step in self._ladder.to_spill(partly=not self._ceilings.no_partial_offload):
+        for step in steps:
             if _fits(self._gpu_room(settings)):
                 break
             if lower := self._after_step(settings, step):

@@ -152,7 +152,10 @@ def bytes_read(shape: ModelShape, settings: Settings, depth: int) -> Counter[str
     cache_per_block = _cache_bytes_read(reads, settings, depth) // max(1, blocks_in_use)
     for layer, device in enumerate(homes(shape, settings)):
         if reads.layers[layer]:
-            sizes[device] += reads.layers[layer]
+            ffn_on_host = reads.ffn[layer] if layer < settings.cpu_ffn_layers else 0
+            sizes[device] += reads.layers[layer] - ffn_on_host
+            if ffn_on_host:
+                sizes[HOST] += ffn_on_host
             if layer < shape.blocks:  # the output layer has no cache
                 sizes[device] += cache_per_block
         if reads.experts[layer]:

@@ -20,7 +20,8 @@ def named_losses(plan: Plan, requested: RequestedSettings, now: float) -> tuple[
     """Of what a plan gives up, only a named setting is a fallback, and a head that cannot be used."""
     fallbacks = []
     for change in plan.changes:
-        is_fallback = requested.names(change.setting) or change.setting in plan.causes
+        splits_named_layers = change.setting == "cpu_ffn_layers" and requested.names("gpu_layers")
+        is_fallback = requested.names(change.setting) or splits_named_layers or change.setting in plan.causes
         if is_fallback and is_lower(change.setting, change.effective, change.requested):
             cause = plan.causes.get(change.setting, Cause.ESTIMATE)
             fallbacks.append(Fallback(cause, change.setting, change.requested, change.effective, now))

@@ -65,6 +65,8 @@ class ModelLog:
         names = ["context", "ubatch", "gpu_layers", "kv_type", "parallel"]
         if attempt.settings.cpu_moe_layers:
             names += ["cpu_moe_layers", "moe_cache"]
+        if attempt.settings.cpu_ffn_layers:
+            names.append("cpu_ffn_layers")
         if attempt.settings.mtp:
             names.append("mtp")
         settings = ", ".join(f"{name} {shown(name, getattr(attempt.settings, name))}" for name in names)
