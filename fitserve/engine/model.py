@@ -21,6 +21,7 @@ from fitserve.engine.measure import proof
 from fitserve.engine.measure.adapters import AdapterSizes
 from fitserve.engine.measure.dry_run import SMALLEST, DryRunner, measure_shape
 from fitserve.engine.measure.spill import SpillWatch
+from fitserve.engine.prefix_cache.kept import KeptConversations
 from fitserve.engine.speculative.draft_model import ModelDrafter, check_draft_model, draft_model_settings
 from fitserve.engine.speculative.mtp import HeadFile, MtpDrafter
 from fitserve.fit.budget import Budget
@@ -58,8 +59,10 @@ class Model:
         *,
         pooling: str | None = None,
         like: ModelFile | None = None,
+        host_memory: int | None = None,
     ) -> None:
         self.files = files
+        self.conversations = KeptConversations(host_memory)  # they outlast every load
         self.file = ModelFile(files.model, devices, like, pooling)
         self._devices = devices
         self._threads = threads
@@ -174,6 +177,7 @@ class Model:
     def load(self, settings: Settings) -> Memory:
         """Load and prove these settings, with the present weights if they are in the right places."""
         self.unload()
+        self.conversations.shrink_to(settings.prompt_cache)
         if self._weights and self._weights.placement != settings.placement:
             self._weights.free()
             self._weights = None
@@ -210,6 +214,12 @@ class Model:
 
         if self.context and self.scheduler:
             self.archive = Archive(self.context, self.scheduler.cache, wanted, warn, wake)
+
+    def pause(self) -> None:
+        """Move every conversation to the host, from where it goes on after the next load, and drop every request."""
+        if self.scheduler:
+            self.scheduler.cache.save_all()
+        self.stop_serving()
 
     def stop_serving(self) -> None:
         """Drop every request, and keep the memory."""
@@ -254,13 +264,16 @@ class Model:
         drafter, draft_memory = self._start_draft_model(settings)
         self._start_projector(context)
         can_truncate, batch_cost = proof.prove(context)
+        self.conversations.keep_for(settings)
         if not self.shape.embedding:
-            self.scheduler = Scheduler(context, batch_cost, can_truncate=can_truncate, projector=self._projector)
+            self.scheduler = Scheduler(
+                context, batch_cost, self.conversations, can_truncate=can_truncate, projector=self._projector
+            )
             if drafter:
                 self.scheduler.speculator.add(drafter)
 
         reported = context.memory(self._devices)
-        context.scale_adapters(None)
+        context.scale_adapters(self.conversations.lora)
         if not reported:  # this build's sizes cannot be read
             return self.dry_run(replace(settings, mtp=False))
         adapters = self._adapter_sizes.weights(settings)

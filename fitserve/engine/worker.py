@@ -271,6 +271,8 @@ class Worker:
             case m.CatchUp():
                 self._catch_up(deadline=time.monotonic() + call.seconds)
                 return m.Done()
+            case m.Pause():
+                return self._pause(call)
             case m.Unload():
                 self._unload()
                 return m.Done()
@@ -307,7 +309,9 @@ class Worker:
         if self._opened:
             self._opened.close(keep=self._first_file)
             self._opened = None
-        model = Model(call.files, devices, call.threads, pooling=call.pooling, like=self._first_file)
+        model = Model(
+            call.files, devices, call.threads, pooling=call.pooling, like=self._first_file, host_memory=call.host_memory
+        )
         self._opened = model
         self._first_file = self._first_file or model.file
         info = model.info(call.chat_template)
@@ -324,6 +328,15 @@ class Worker:
         if call.disk_cache:
             self._model.use_disk(call.disk_cache, self._warn_once, self._wake)
         return memory
+
+    def _pause(self, call: m.Pause) -> m.Reply:
+        # The front must have every token that a saved state has, since a recurrent one cannot be truncated.
+        self._report()
+        self._catch_up(deadline=time.monotonic() + call.disk_seconds)
+        self._preparing.clear()
+        self._model.pause()
+        self._report()
+        return m.Done()
 
     def _unload(self) -> None:
         self._preparing.clear()

@@ -9,9 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fitserve.fit.attempt import Value
-from fitserve.fit.budget import Budget, Corrections, Limits, Traffic, budget_for
+from fitserve.fit.budget import Budget, Corrections, Limits, Traffic, budget_for, with_host_share
 from fitserve.fit.ladder import ROOMY_CONTEXT
-from fitserve.fit.memory import HOST, Hardware
+from fitserve.fit.memory import HOST, Hardware, footprints
 from fitserve.fit.plan import NoFitError, Plan
 from fitserve.fit.settings import RequestedSettings, is_lower
 
@@ -40,6 +40,12 @@ def sacrifices(plan: Plan, requested: RequestedSettings) -> set[tuple[str, Value
         if matters(change.setting) and is_lower(change.setting, change.effective, change.requested)
     }
     return lost | {("pages_from_disk", True)} if plan.pages_from_disk else lost
+
+
+def spare_host_bytes(plan: Plan) -> int:
+    """What the plan leaves of the host's budget, with a full prompt cache and the most traffic."""
+    used = with_host_share(footprints(plan.memory), plan.budget.devices)[HOST]
+    return plan.budget.host - used - plan.settings.prompt_cache - plan.budget.for_traffic
 
 
 def share_out(claims: Sequence[Claim], budget: Bytes) -> dict[str, dict[str, int]]:

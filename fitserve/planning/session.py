@@ -30,6 +30,7 @@ from fitserve.planning.surveyor import Surveyor, WorkerFacts
 from fitserve.protocol import messages as m
 from fitserve.protocol.errors import CannotServeError
 from fitserve.worker.gpus import Cards
+from fitserve.worker.host_memory import HostMemory
 from fitserve.worker.process import RefusedError, Worker, WorkerFailedError
 from fitserve.worker.visible_gpus import CardView
 
@@ -50,6 +51,10 @@ class Neighbourhood:
     def neighbours_of(self, model: str) -> tuple[Neighbour, ...]:
         return ()
 
+    def parked_bytes(self) -> int:
+        """The host memory that holds the conversations of unloaded models. A plan may take it, as it may page cache."""
+        return 0
+
     def held_beside(self, model: str) -> Counter[str]:
         """The bytes that the other models hold on each device."""
         held = Counter[str]()
@@ -64,6 +69,7 @@ class PlanningSession:
     ) -> None:
         self.spec = spec
         self.facts = WorkerFacts()
+        self.host_memory = HostMemory()  # only a server's workers use it
         self._policy = policy
         self._source = source or Source(spec)
         self._neighbourhood = neighbourhood or Neighbourhood(policy)
@@ -181,7 +187,8 @@ class PlanningSession:
         """Returns False if the model's MTP head crashed the worker. The next worker then goes without the head."""
         spec, files, fingerprint = self.spec, self._located.files, self._located.fingerprint
         self.facts = replace(self.facts, pid=worker.pid, stamps=files.stamps)
-        opened = await worker.call(m.Open(files, self._threads, spec.chat_template, intake, spec.pooling), m.Opened)
+        call = m.Open(files, self._threads, spec.chat_template, intake, spec.pooling, self.host_memory.descriptor)
+        opened = await worker.call(call, m.Opened)
 
         shape = opened.info.shape
         if shape.has_head and not shape.head_problem and spec.requested.mtp is not False:
@@ -225,6 +232,11 @@ class PlanningSession:
             raise CannotServeError(str(error)) from error
         others = self._neighbourhood.held_beside(self.spec.id)
         hardware = self._surveyor.hardware(self._cards.complete(surveyed.devices), nodes, self._loaded, others)
+        host = hardware.host  # no process shows the memory of saved conversations as its own
+        host = replace(
+            host, held=host.held + self.host_memory.size, free=host.free + self._neighbourhood.parked_bytes()
+        )
+        hardware = replace(hardware, host=host)
 
         now = time.monotonic()
         read_at, ours = {}, {}

@@ -107,6 +107,7 @@ class Open(Call):
     chat_template: str | None = None  # replaces the file's
     intake: int | None = None  # the descriptor on which the front will ask for intake processes
     pooling: str | None = None  # replaces the file's
+    host_memory: int | None = None  # the descriptor of the file in which conversations outlive a worker
 
 
 class TryHead(Call):
@@ -166,6 +167,12 @@ class CatchUp(Call):
     """Write to the disk cache what it lacks, since the conversations are about to be lost."""
 
     seconds: float
+
+
+class Pause(Call):
+    """Stop every request, and save the conversations on the host, so that they go on after the next `Load`."""
+
+    disk_seconds: float  # for a `CatchUp` first
 
 
 class StartHead(Call):
@@ -326,7 +333,7 @@ class Notice(Struct, tag=True):
 
 AboutDevices = Start | Touch | Survey | Probe | Fill | OfferDevices
 AboutPlans = Open | TryHead | MeasureBandwidth | MakePlan | ChooseVictims | DryRun
-AboutLoads = Load | StartHead | ProveDrafts | CatchUp | Unload | SplitPicture | Embed
+AboutLoads = Load | StartHead | ProveDrafts | CatchUp | Pause | Unload | SplitPicture | Embed
 Findings = Started | Opened | Tried | Surveyed | Planned | Chosen | Probed | Measured | Timed | Split | Embedded
 Replies = Done | Refused | Failed | Findings
 ToWorker = AboutDevices | AboutPlans | AboutLoads | Generate | Cancel

@@ -14,6 +14,7 @@ from fitserve.fit.sharing import Claim, Neighbour, eviction_order, share_out
 from fitserve.hardware.host import read_host
 from fitserve.planning.session import Neighbourhood
 from fitserve.planning.spec import ModelSpec, Policy
+from fitserve.supervisor.parked import ParkedConversations
 from fitserve.supervisor.record.snapshot import Snapshot
 from fitserve.supervisor.states import LOADED, State
 
@@ -32,6 +33,7 @@ class Arbiter(Neighbourhood):
         super().__init__(policy)
         # Two models that planned at once would each count on the memory that the other is about to take.
         self.load_lock = asyncio.Lock()
+        self.parked = ParkedConversations()
         self.started = False
         self.is_changing_limits = False
         self._host_total = read_host().total
@@ -66,6 +68,9 @@ class Arbiter(Neighbourhood):
 
     def neighbours_of(self, model: str) -> tuple[Neighbour, ...]:
         return tuple(self._as_neighbour(other) for other in self._snapshots if other != model)
+
+    def parked_bytes(self) -> int:
+        return self.parked.size
 
     @property
     def traffic_bounds(self) -> TrafficBounds:

@@ -40,6 +40,8 @@ class LimitChanger:
         async with self._deciding:
             limits = replace(self._arbiter.limits, **changes)
             if limits != self._arbiter.limits:
+                if limits.max_ram and limits.max_ram != self._arbiter.limits.max_ram:
+                    self._arbiter.parked.shrink_to(0)
                 claims = await self._claims_under(limits)
                 if self._applying:
                     self._applying.cancel()

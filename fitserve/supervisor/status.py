@@ -21,11 +21,11 @@ from fitserve.supervisor.states import NAMES, SERVING, State
 
 
 def statuses(models: Sequence[Lifecycle]) -> list[ModelStatus]:
-    devices = _devices([model.snapshot for model in models])
+    devices = _devices([model.snapshot for model in models], sum(model.host_memory.size for model in models))
     return [_status(model, devices) for model in models]
 
 
-def _devices(snapshots: Sequence[Snapshot]) -> list[DeviceStatus]:
+def _devices(snapshots: Sequence[Snapshot], conversation_bytes: int) -> list[DeviceStatus]:
     ours, withheld = Counter[str](), Counter[str]()
     for snapshot in snapshots:
         if snapshot.state is not State.UNLOADING:
@@ -33,7 +33,7 @@ def _devices(snapshots: Sequence[Snapshot]) -> list[DeviceStatus]:
             withheld |= Counter(snapshot.withheld)
     workers = [snapshot.worker for snapshot in snapshots]
     pids = [os.getpid(), *(worker.pid for worker in workers if worker.pid)]
-    ours[HOST] = sum(map(anonymous_bytes, pids))
+    ours[HOST] = sum(map(anonymous_bytes, pids)) + conversation_bytes
 
     def status(name: str, description: str, total: int, free: int, age: float) -> DeviceStatus:
         free = max(0, min(free, total - ours[name]))

@@ -48,13 +48,22 @@ class Clock:
 
 
 class Driver:
-    def __init__(self, name, devices):
+    def __init__(self, name, devices, host_memory=None):
         head = str(path_of(f"mtp-{name}")) if name in ("tiny-sliding", "tiny-headless") else None
-        self.model = Model(ModelFiles(str(path_of(name)), head=head), devices, threads=1)
+        self.model = Model(ModelFiles(str(path_of(name)), head=head), devices, threads=1, host_memory=host_memory)
         self.numbers = itertools.count()
         self.rounding = ROUNDING if name.startswith("tiny-") else QUANTIZED_ROUNDING
 
     def load(self, **changes):
+        """With nothing cached."""
+        self.model.conversations.saved.clear()
+        self._load(changes)
+
+    def refit(self, **changes):
+        self.model.pause()
+        self._load(changes)
+
+    def _load(self, changes):
         settings = with_derived(replace(SETTINGS, **changes), RequestedSettings(), self.model.shape)
         settings = replace(settings, batch=changes.get("batch", settings.batch))
         self.model.load(settings)

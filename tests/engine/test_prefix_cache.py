@@ -73,7 +73,7 @@ def test_thinning_keeps_the_system_prompt_and_the_end_however_many_turns_lie_bet
 @pytest.mark.parametrize("seed", range(20))
 def test_the_store_keeps_its_bound_and_a_refusal_changes_nothing(seed):
     rng, slots = random.Random(seed), [Slot(id=index) for index in range(2)]
-    store = PrefixStore(1000, slots)
+    store = PrefixStore(1000, slots, [])
 
     def held():
         return [(holder, list(holder.checkpoints)) for holder in (*slots, *store.saved)]

@@ -54,12 +54,23 @@ class Container:
 
 
 def anonymous_bytes(pid: int) -> int:
-    """Of a process and all below it. As in a cgroup, pages that forks share count once."""
+    """Of a process and all below it. As in a cgroup, pages that forks share count once, and so do files in RAM."""
     total = 0
     with contextlib.suppress(psutil.Error):
         leader = psutil.Process(pid)
+        total += files_in_ram(pid)
         for process in (leader, *leader.children(recursive=True)):
             with contextlib.suppress(OSError, IndexError):
                 rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
                 total += 1024 * int(rollup.split("Pss_Anon:")[1].split()[0])
+    return total
+
+
+def files_in_ram(pid: int) -> int:
+    total = 0
+    with contextlib.suppress(OSError):
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if str(descriptor.readlink()).startswith("/memfd:"):
+                    total += 512 * descriptor.stat().st_blocks
     return total

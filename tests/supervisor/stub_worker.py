@@ -142,6 +142,10 @@ class Stub:
                 return m.Timed(bytes_a_second=1e11)
             case m.DryRun():
                 return m.Measured(memory=DENSE.dry_run(call.settings))
+            case m.Pause():
+                self.misbehave("pause")
+                self.requests.clear()
+                return m.Done()
             case m.Embed():
                 self.misbehave("embed")
                 self.crash_on_poison(call.inputs)
@@ -251,7 +255,7 @@ def send(message):
 
 
 def main(folder, inherited):
-    """`inherited` has the sockets that a started process would find, by their descriptors."""
+    """`inherited` has the files that a started process would find, by their descriptors."""
     die_with_parent()
     moved = {wanted: fcntl.fcntl(end.fileno(), fcntl.F_DUPFD, max(inherited) + 1) for wanted, end in inherited.items()}
     for end in inherited.values():

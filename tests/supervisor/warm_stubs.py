@@ -2,8 +2,10 @@
 
 import asyncio
 import multiprocessing
+import os
 import socket
 from functools import partial
+from multiprocessing.connection import Connection
 
 from tests.supervisor.stub_worker import main
 
@@ -40,7 +42,7 @@ class ClosesAtEof(asyncio.StreamReaderProtocol):
 async def fork_stub(folder, *_flags, pass_fds, **_options):
     """In place of `asyncio.create_subprocess_exec`. The command is the stubs' folder."""
     loop = asyncio.get_running_loop()
-    inherited = {fd: socket.fromfd(fd, socket.AF_UNIX, socket.SOCK_STREAM) for fd in pass_fds}
+    inherited = {fd: Connection(os.dup(fd)) for fd in pass_fds}  # in which any descriptor can travel
     readers, transports = [asyncio.StreamReader() for _ in range(3)], []
     for descriptor, reader in enumerate(readers):
         ours, inherited[descriptor] = socket.socketpair()

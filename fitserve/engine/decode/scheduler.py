@@ -9,6 +9,7 @@ from fitserve.engine.binding.log import engine_log
 from fitserve.engine.decode.admission import Admission
 from fitserve.engine.decode.sequence import Sequence
 from fitserve.engine.decode.speculator import Speculator
+from fitserve.engine.prefix_cache.kept import KeptConversations
 from fitserve.engine.prefix_cache.prefixes import Slot
 from fitserve.engine.prefix_cache.slots import SlotCache
 from fitserve.protocol.messages import Progress
@@ -33,9 +34,15 @@ class Scheduler:
     """Serves the requests of one load, a step at a time."""
 
     def __init__(
-        self, context: Context, batch_cost: BatchCost, *, can_truncate: bool, projector: "Projector | None"
+        self,
+        context: Context,
+        batch_cost: BatchCost,
+        kept: KeptConversations,
+        *,
+        can_truncate: bool,
+        projector: "Projector | None",
     ) -> None:
-        self.cache = SlotCache(context, batch_cost, can_truncate=can_truncate)
+        self.cache = SlotCache(context, batch_cost, kept, can_truncate=can_truncate)
         self.requests = Admission(self.cache)
         self.speculator = Speculator(context, enabled=can_truncate or context.rollback > 0)
         self._context = context

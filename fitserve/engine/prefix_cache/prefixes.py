@@ -125,6 +125,7 @@ class Saved(Prefix):
     """A prefix whose state has been copied to the host."""
 
     state: State
+    record: State | None = None  # by which the next worker finds it
 
 
 @dataclass(eq=False, kw_only=True)

@@ -11,7 +11,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from fitserve.engine.batch_cost import BatchCost
-from fitserve.engine.binding.context import PARTIAL_STATE, Context
+from fitserve.engine.binding.context import PARTIAL_STATE, Context, State
+from fitserve.engine.prefix_cache.kept import KeptConversations, prefault
 from fitserve.engine.prefix_cache.prefixes import (
     WORTH_KEEPING,
     Checkpoint,
@@ -50,15 +51,20 @@ class PrefixMatch(NamedTuple):
 class SlotCache:
     """Mirrors the engine's KV cache, and moves prefixes between its slots and the host's store."""
 
-    def __init__(self, context: Context, batch_cost: BatchCost, *, can_truncate: bool) -> None:
+    def __init__(self, context: Context, batch_cost: BatchCost, kept: KeptConversations, *, can_truncate: bool) -> None:
         self.truncates_anywhere = can_truncate and not context.file.window
         self.batch_cost = batch_cost  # the scheduler keeps it up to date
         self.capacity = context.settings.context
         self.slots = [Slot(id=index) for index in range(context.settings.parallel)]
-        self.store = PrefixStore(context.settings.prompt_cache, self.slots)
-        self.lora: tuple[float, ...] | None = None  # the scales under which all that it holds was computed
+        self.store = PrefixStore(context.settings.prompt_cache, self.slots, kept.saved)
+        self._kept = kept
         self._context = context
         self._shared = np.zeros((len(self.slots), len(self.slots)), np.int64)  # leading cells that two slots share
+
+    @property
+    def lora(self) -> tuple[float, ...] | None:
+        """The scales under which all that it holds was computed."""
+        return self._kept.lora
 
     def use_adapters(self, scales: tuple[float, ...] | None) -> None:
         """Switch to other LoRA scales, which drops every prefix. No slot may be busy."""
@@ -66,7 +72,7 @@ class SlotCache:
             self._empty(slot)
         self.store.saved.clear()
         self._context.scale_adapters(scales)
-        self.lora = scales
+        self._kept.lora = scales
 
     # Room
 
@@ -115,7 +121,8 @@ class SlotCache:
     ) -> PrefixMatch:
         """Find the longest prefix that need not be computed. The last token always is, for its logits."""
         idle_first = sorted(self.slots, key=lambda slot: slot.busy)
-        sources: list[Prefix] = [*idle_first, *self.store.saved]
+        restorable = [saved for saved in self.store.saved if len(saved.tokens) <= self.capacity]
+        sources: list[Prefix] = [*idle_first, *restorable]
         if fetched:
             sources.append(fetched)
 
@@ -196,17 +203,20 @@ class SlotCache:
             best = best_checkpoints([*slot.checkpoint_lengths, length], slot.metadata.marks, CHECKPOINTS_PER_SLOT)
             earlier = [kept for kept in best if kept < length]
             slot.keep_checkpoints(earlier[: CHECKPOINTS_PER_SLOT - 1])
-        new = Checkpoint(length, self._context.empty_state(slot.id, PARTIAL_STATE))
-        if self.store.add_checkpoint(slot, new) and not self._context.save(slot.id, new.state, PARTIAL_STATE):
+        state = self._kept.allocate(self._context.state_size(slot.id, PARTIAL_STATE))
+        if state is None:
+            return
+        new = Checkpoint(length, state)
+        if self.store.add_checkpoint(slot, new) and not self._copy_out(slot, state, PARTIAL_STATE):
             slot.checkpoints.remove(new)
 
     def _copy_checkpoints_from_disk(self, slot: Slot) -> None:
         views = slot.checkpoints
         slot.checkpoints = []
         for view in reversed(views):
-            copy = Checkpoint(view.length, np.empty_like(view.state))
-            if self.store.add_checkpoint(slot, copy):
-                copy.state[:] = view.state
+            state = self._kept.allocate(len(view.state))
+            if state is not None and self.store.add_checkpoint(slot, Checkpoint(view.length, state)):
+                state[:] = view.state
 
     # Taking a prefix over
 
@@ -284,6 +294,8 @@ class SlotCache:
         self._empty(slot)
         if isinstance(saved, Fetched):
             saved.discard()
+        elif saved in self.store.saved:
+            self.store.saved.remove(saved)
         return False
 
     def _rewind(self, slot: Slot, length: int, position: int) -> None:
@@ -300,6 +312,18 @@ class SlotCache:
 
     # Saving to the host
 
+    def save_all(self) -> None:
+        """Save every conversation that the host has room for, since the KV cache is about to be freed."""
+        for slot in self.slots:
+            if slot.busy:  # its answer is sure to go on
+                slot.metadata = replace(slot.metadata, was_continued=True)
+                slot.last_used = self.store.now
+        for slot in sorted(self.slots, key=lambda slot: (slot.busy, slot.worth(self.store.now)), reverse=True):
+            is_worth_keeping = slot.metadata.scope is not None and len(slot.tokens) >= WORTH_KEEPING
+            if is_worth_keeping and not self._is_as_good_as_saved(slot):
+                self._save(slot)
+            self._empty(slot)  # which frees the checkpoints that were not saved with it
+
     def _move_idle_to_host(self, spare: Prefix | None) -> None:
         """Empty the idle slots that the host can keep, since attention runs over every used cell."""
         for slot in self._idle_slots(spare):
@@ -308,34 +332,46 @@ class SlotCache:
 
     def _preserve(self, slot: Slot, *, or_lose_it: bool) -> bool:
         """Save a slot unless it is as good as saved, or quicker to compute again. Returns whether the host has it."""
-        covered = 0
-        for saved in self.store.saved:
-            covered = max(covered, self._usable(saved, saved.common_with(slot.tokens, slot.metadata.scope)))
-        missing = len(slot.tokens) - covered
-        if covered >= WORTH_KEEPING and missing < 2 * WORTH_KEEPING:
+        if self._is_as_good_as_saved(slot):
             return True
         if len(slot.tokens) < WORTH_KEEPING or not self._context.settings.prompt_cache:
             return False
         copy_seconds = self._context.state_size(slot.id) / SAVED_BYTES_A_SECOND
-        copying_pays = copy_seconds < self.batch_cost.seconds(missing)
+        copying_pays = copy_seconds < self.batch_cost.seconds(len(slot.tokens) - self._saved_length(slot))
         # A chat's checkpoints would be lost with it, and the estimate is from a shallow cache.
         if copying_pays or (or_lose_it and slot.metadata.is_chat):
             return self._save(slot) is not None
         return False
 
+    def _is_as_good_as_saved(self, slot: Slot) -> bool:
+        saved = self._saved_length(slot)
+        return saved >= WORTH_KEEPING and len(slot.tokens) - saved < 2 * WORTH_KEEPING
+
+    def _saved_length(self, slot: Slot) -> int:
+        """How many of a slot's tokens the host could bring back."""
+        scope = slot.metadata.scope
+        lengths = (self._usable(saved, saved.common_with(slot.tokens, scope)) for saved in self.store.saved)
+        return max(lengths, default=0)
+
     def _save(self, slot: Slot) -> Saved | None:
         """Copy a slot to the host, in place of the saved conversations that it has outgrown."""
-        for older in self.store.saved[:]:
-            common = older.common_with(slot.tokens, slot.metadata.scope)
-            if older not in self.store.pinned and self._usable(slot, common) >= len(older.tokens):
-                self.store.saved.remove(older)
-        saved = slot.saved_in(self._context.empty_state(slot.id))
-        if not self.store.add_conversation(saved):
+        self.store.saved[:] = [older for older in self.store.saved if not self._replaces(slot, older)]
+        state = self._kept.allocate(self._context.state_size(slot.id))
+        if state is None or not self.store.add_conversation(saved := slot.saved_in(state)):
             return None
-        if not self._context.save(slot.id, saved.state):
+        if not self._copy_out(slot, state):
             self.store.saved.remove(saved)
             return None
+        self._kept.record(saved)
         return saved
+
+    def _replaces(self, slot: Slot, older: Saved) -> bool:
+        common = older.common_with(slot.tokens, slot.metadata.scope)
+        return older not in self.store.pinned and self._usable(slot, common) >= len(older.tokens)
+
+    def _copy_out(self, slot: Slot, state: State, flags: int = 0) -> bool:
+        prefault(state)
+        return self._context.save(slot.id, state, flags)
 
 
 def least_gain_of_a_copy(source: Prefix) -> int:

@@ -13,9 +13,9 @@ Holdings = dict[Prefix, list[Checkpoint]]  # each slot and saved conversation, w
 class PrefixStore:
     """Decides what the host keeps. A state's memory is taken only after the store has agreed to it."""
 
-    def __init__(self, capacity: int, slots: list[Slot]) -> None:
-        self.saved: list[Saved] = []
-        self.now = 0  # counts requests
+    def __init__(self, capacity: int, slots: list[Slot], saved: list[Saved]) -> None:
+        self.saved = saved
+        self.now = max((conversation.last_used for conversation in saved), default=0)  # counts requests
         self.pinned: list[Item] = []  # these stay, and count even if nothing else holds them
         self._capacity = capacity
         self._slots = slots
@@ -50,6 +50,15 @@ class PrefixStore:
         in_order = sorted([*slot.checkpoints, new], key=lambda checkpoint: checkpoint.length)
         return self._evict_for(new, self._holdings() | {slot: in_order})
 
+    def shrink(self) -> None:
+        """Evict until it is within its capacity, which may be less than that of the load before."""
+        holdings = self._holdings()
+        while self._size(holdings) > self._capacity:
+            victim = self._cheapest(self._worths(holdings), newcomer=None, allowance=math.inf)
+            assert victim, "nothing is pinned"
+            holdings = _without(holdings, victim)
+        self._adopt(holdings)
+
     def _evict_for(self, newcomer: Item, holdings: Holdings) -> bool:
         """Shrink the holdings until they fit, and adopt them. What spares the fewest tokens for its bytes goes first.
 
@@ -65,13 +74,15 @@ class PrefixStore:
             if isinstance(victim, Saved):
                 allowance -= worths[victim]
             holdings = _without(holdings, victim)
+        self._adopt(holdings)
+        return True
 
+    def _adopt(self, holdings: Holdings) -> None:
         for holder, checkpoints in holdings.items():
             holder.checkpoints = checkpoints
         self.saved[:] = [holder for holder in holdings if isinstance(holder, Saved)]
-        return True
 
-    def _cheapest(self, worths: dict[Item, float], newcomer: Item, allowance: float) -> Item | None:
+    def _cheapest(self, worths: dict[Item, float], newcomer: Item | None, allowance: float) -> Item | None:
         candidates = []
         for item, worth in worths.items():
             is_too_dear = isinstance(item, Saved) and worth > allowance

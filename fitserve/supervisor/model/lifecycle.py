@@ -48,6 +48,7 @@ class Lifecycle:
 
         self._worker = ModelWorker(spec, policy, self.source, arbiter, lanes, on_failure=self._inbox.wake)
         self.speeds = self._worker.speeds
+        self.host_memory = self._worker.host_memory
         self.leases = Leases(self._inbox.wake)
         self.answers = InFlight(self._inbox.wake, self.speeds)
         self._journal = Journal(self._worker, ledger, lambda snapshot: arbiter.publish(spec.id, snapshot))
@@ -122,7 +123,8 @@ class Lifecycle:
             )
             if event:
                 return event
-            await self._inbox.wait(self._checks.interval if self.snapshot.state is State.READY else None)
+            has_checks = self.snapshot.state is State.READY or self.host_memory in self._arbiter.parked
+            await self._inbox.wait(self._checks.interval if has_checks else None)
 
     @property
     def _crash(self) -> WorkerFailedError | None:
@@ -177,6 +179,8 @@ class Lifecycle:
         return None
 
     async def _run_periodic_checks(self) -> Event | None:
+        if self.host_memory in self._arbiter.parked:
+            self._arbiter.parked.drop_if_ram_is_short()
         if self.snapshot.state is not State.READY or not self._checks.are_due:
             return None
         if seconds := self._checks.idle_limit_reached(is_resident=self._arbiter.is_resident(self.spec.id)):
@@ -211,6 +215,7 @@ class Lifecycle:
             self._reply(first)
 
     def _enter(self, state: State, event: Event) -> None:
+        self._arbiter.parked.take_back(self.host_memory)
         gave_up = event if isinstance(event, moves.GaveUp) else None
         self._journal.update(
             state=state,
@@ -253,7 +258,7 @@ class Lifecycle:
                 await self._recover(crash)
                 return moves.Loaded()
             case State.RECOVERING, moves.RefitFailed(failure):
-                self.answers.detach()
+                await self._pause()
                 await self._loader.go_back(failure, LoadGoal(required_contexts=required_contexts))
                 return moves.Loaded(went_back=True)
             case State.PLANNING, _:
@@ -268,6 +273,8 @@ class Lifecycle:
                 return moves.Released()
             case State.UNLOADED, _:
                 await self._release()
+                if self.snapshot.load:
+                    self._arbiter.parked.add(self.host_memory, self.snapshot.load.plan.settings.prompt_cache)
             case State.FAILED | State.STOPPED, _:
                 await self._give_up(event)
         return None
@@ -358,6 +365,9 @@ class Lifecycle:
         if self.answers.progressed or served_for > CRASHES_ARE_UNRELATED_AFTER:
             self._crashes_in_a_row = 0
         self._crashes_in_a_row += 1
+        is_second_crash = any(answer.crashes for answer in interrupted)
+        if is_second_crash or crash.failure.cause is Cause.BAD_OUTPUT:  # a saved state may be at fault, or be spoilt
+            self.host_memory.drop()
 
         goal = LoadGoal(required_contexts=self.answers.required_contexts)
         had_remedy = await self._loader.recover(crash, goal, crashes_in_a_row=self._crashes_in_a_row)
@@ -368,11 +378,16 @@ class Lifecycle:
 
     async def _refit(self, refit: Refit) -> None:
         assert refit.progress.proposal, "a refit starts with a plan"
-        self.answers.detach()
+        await self._pause()
         self._journal.refitting(refit.progress.proposal.plan.settings, refit.reason, refit.why)
         await self._loader.load(refit.progress, refit.goal)
         if refit.reason == "comeback" and not self._journal.last_load.learned.is_restrictive:
             await self._journal.drop_lessons()
+
+    async def _pause(self) -> None:
+        """The answers take the worker's last tokens first, so that each goes on from the state that is saved."""
+        await self._worker.pause()
+        self.answers.detach()
 
     def _serve(self, *, went_back: bool) -> None:
         self._checks.note_load()
@@ -382,7 +397,7 @@ class Lifecycle:
         self.template.start(self.snapshot.worker, intake)
 
     async def _unload(self) -> None:
-        self.answers.detach()
+        await self._pause()
         if self._unloads:
             self._journal.unloading(self._unloads[0].why)
         else:
@@ -402,3 +417,4 @@ class Lifecycle:
         self.leases.refuse_waiting(self.unavailable())
         self.answers.fail_all(self.unavailable())
         await self._release()
+        self.host_memory.drop()

@@ -25,6 +25,7 @@ from fitserve.fit.recovery import retry
 from fitserve.fit.recovery.fallbacks import caused_by, in_force, inherited, named_losses, reference_settings
 from fitserve.fit.recovery.retry import Setback
 from fitserve.fit.settings import Settings
+from fitserve.fit.sharing import spare_host_bytes
 from fitserve.planning.source import changed_files
 from fitserve.protocol.errors import CannotServeError
 from fitserve.supervisor.arbiter import Arbiter, NeedsRoomError
@@ -288,6 +289,7 @@ class Loader:
         # If this attempt kills the server, the next start goes on from these. A refit must not cost what worked.
         safe = self._journal.last_load if goal.is_optional else progress
         await self._journal.begin_attempt(proposal.plan, progress.scope, safe.learned, safe.fallbacks)
+        self._arbiter.parked.shrink_to(spare_host_bytes(proposal.plan))
         actual = await self._worker.load(proposal.plan)
         with suppress(WorkerFailedError):  # the life cycle notices a death once the worker is in service
             await self._worker.survey()

@@ -22,7 +22,7 @@ from fitserve.worker.intake.pool import Intake, Lanes
 from fitserve.worker.process import RefusedError, Worker, WorkerFailedError
 from fitserve.worker.visible_gpus import CardView
 
-SAVE_CONVERSATIONS_SECONDS = 10
+DISK_SECONDS = 10  # to write to the disk cache, before the KV cache is freed
 
 
 class Connection(NamedTuple):
@@ -44,6 +44,7 @@ class ModelWorker(PlanningSession):
         self._lanes = lanes
         self._on_failure = on_failure
         self._intake: Intake | None = None
+        self._kept_for: m.ModelFiles | None = None  # what computed the conversations in `host_memory`
 
     @property
     def connection(self) -> Connection:
@@ -57,7 +58,7 @@ class ModelWorker(PlanningSession):
     async def load(self, plan: Plan) -> Memory:
         """Load the plan and prove that it computes. Returns the memory that it really took."""
         settings, worker = plan.settings, self.connection.worker
-        await self._save_conversations()
+        await self._catch_up_on_disk()
         uses_nodes = any(device.remote and device.name in settings.devices for device in plan.budget.devices)
         worker.expect(serving=False, uses_nodes=uses_nodes)
         self._loaded = ()
@@ -78,14 +79,20 @@ class ModelWorker(PlanningSession):
         self._loaded = tuple(replace(usage, driver=drivers.get(usage.device, 0)) for usage in actual)
         return self._loaded
 
+    async def pause(self) -> None:
+        """Stop the answers and save every conversation, before a reload or an unload by choice."""
+        if self._loaded:
+            with suppress(WorkerFailedError):  # then it is replaced, and only what the host had is kept
+                await self.call(m.Pause(DISK_SECONDS), m.Done)
+
     async def free_context(self) -> None:
         """Free all but the weights, which the next load may be able to use."""
-        await self._save_conversations()
+        await self._catch_up_on_disk()
         await self.call(m.Unload(), m.Done)
         self._loaded = ()
 
     async def close(self) -> None:
-        await self._save_conversations()
+        await self._catch_up_on_disk()
         if self._intake:
             self._intake.close()
         await super().close()
@@ -132,16 +139,25 @@ class ModelWorker(PlanningSession):
         """The worker forks for its intake processes before it touches a card, so that no fork holds a GPU context."""
         self._intake = Intake(self._lanes)
         with self._intake.workers_end as workers_end:
-            descriptor = workers_end.fileno()
-            worker = await self._policy.start_worker(view, descriptors=(descriptor,), on_failure=self._on_failure)
-        return worker, descriptor
+            intake = workers_end.fileno()
+            descriptors = [number for number in (intake, self._open_host_memory()) if number is not None]
+            worker = await self._policy.start_worker(view, descriptors=descriptors, on_failure=self._on_failure)
+        return worker, intake
 
-    async def _save_conversations(self) -> None:
+    def _open_host_memory(self) -> int | None:
+        """Conversations pass only to a worker that has the same files."""
+        if self._kept_for != self._located.files:
+            self.host_memory.drop()
+        self._kept_for = self._located.files
+        self.host_memory.open()
+        return self.host_memory.descriptor
+
+    async def _catch_up_on_disk(self) -> None:
         """Write to the disk cache what it lacks, since the KV cache is about to be freed."""
         if self._loaded and self._policy.disk_cache and not self.failure:
             with suppress(WorkerFailedError, TimeoutError):
-                async with asyncio.timeout(SAVE_CONVERSATIONS_SECONDS + 1):
-                    await self.call(m.CatchUp(SAVE_CONVERSATIONS_SECONDS), m.Done)
+                async with asyncio.timeout(DISK_SECONDS + 1):
+                    await self.call(m.CatchUp(DISK_SECONDS), m.Done)
 
 
 async def _load_in_steps(worker: Worker, load: m.Load) -> Memory:
