@@ -7,6 +7,9 @@ from fitserve.api import admin
 from fitserve.api.dialects import cohere
 from fitserve.api.dialects.anthropic import messages
 from fitserve.api.dialects.llama_server import completion, embedding, props, rerank, tokenize
+from fitserve.api.dialects.ollama import embed as ollama_embed
+from fitserve.api.dialects.ollama import generate as ollama_generate
+from fitserve.api.dialects.ollama import models as ollama_models
 from fitserve.api.dialects.openai import chat, completions, embeddings, models, responses
 from fitserve.api.errors import ApiError, ErrorBody, as_api_error
 from fitserve.api.http.access import AccessControl, cors_config
@@ -39,6 +42,14 @@ ROUTES = (
     props.adapters,
     models.list_models,
     models.retrieve_model,
+    ollama_generate.ollama_chat,
+    ollama_generate.ollama_generate,
+    ollama_embed.ollama_embed,
+    ollama_embed.ollama_embeddings,
+    ollama_models.ollama_tags,
+    ollama_models.ollama_show,
+    ollama_models.ollama_ps,
+    ollama_models.ollama_version,
     admin.load_model,
     admin.unload_model,
     admin.forget_failures,
@@ -54,7 +65,7 @@ ROUTES = (
 def create_app(served_models: Models, options: ApiOptions) -> Litestar:
     specs = [spec_of(route) for route in ROUTES]
     return Litestar(
-        [*ROUTES, *reference_routes(specs), *status_page_routes()],
+        [*ROUTES, *ollama_models.refused_routes(), *reference_routes(specs), *status_page_routes()],
         state=State({"server": ServerState(served_models, options)}),
         guards=[AccessControl(options).guard],
         cors_config=cors_config(options),
@@ -69,10 +80,11 @@ def _error_response(request: HttpRequest, cause: Exception) -> Response[object]:
     """Answer what fails outside a `RequestContext`: an unknown path, a refusal by access control, or a GET."""
     request_id = new_request_id()
     error = as_api_error(cause, request_id)
-    spec: RouteSpec | None = request.route_handler.opt.get("spec") if "route_handler" in request.scope else None
+    declared = request.route_handler.opt if "route_handler" in request.scope else {}
+    spec: RouteSpec | None = declared.get("spec")
     if error.status in (401, 403):
         _record_refusal(request, request_id, spec.path if spec else request.scope["path_template"], error)
-    error_shape = spec.error if spec else ErrorBody
+    error_shape = declared.get("error", ErrorBody)
     headers = {"x-request-id": request_id, **error.headers}
     return Response(error_shape.of(error), status_code=error.status, headers=headers)
 

@@ -30,6 +30,8 @@ MAX_HEADER_BYTES = 2**28
 MAX_ENTRIES = 2**18
 MAX_STRINGS = 2**22
 MAX_KEPT_TEXT = 1024
+MAX_KEPT_TEMPLATE = 2**17
+TEMPLATE_KEY = "tokenizer.chat_template"
 
 STRING, ARRAY = 8, 9
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -57,6 +59,8 @@ class Header:
     tensors: frozenset[str]  # their names, with N for the number of any block but the first
     digest: bytes
     size: int  # of the whole file
+    parameters: int = 0
+    chat_template: str = ""
 
     @property
     def architecture(self) -> str:
@@ -110,7 +114,9 @@ def _read(path: Path, size: int, _version: object) -> Header:
             metadata, tensors, needed = reader.header()
         _check_size(path, size, needed)
         with memoryview(data) as view:
-            return Header(metadata, tensors, hashlib.sha256(view[: reader.offset]).digest(), size)
+            digest = hashlib.sha256(view[: reader.offset]).digest()
+        template = str(metadata.pop(TEMPLATE_KEY, ""))
+        return Header(metadata, tensors, digest, size, reader.parameters, template)
 
 
 def header_length(name: str, start: bytearray, reach: Callable[[int], None], size: int) -> int:
@@ -158,6 +164,7 @@ class _Reader:
         self.data = data
         self.reach = reach
         self.offset = 8  # after the magic and the version
+        self.parameters = 0  # of the tensors so far
 
     def header(self) -> tuple[dict[str, Value], frozenset[str], int]:
         """The metadata, the tensors' names, and the offset at which the last tensor ends."""
@@ -166,7 +173,7 @@ class _Reader:
         metadata = {}
         for _ in range(key_count):
             key = self.text()
-            value = self.value()
+            value = self.value(MAX_KEPT_TEMPLATE if key == TEMPLATE_KEY else MAX_KEPT_TEXT)
             if not key:
                 raise ValueError("a key has no name")
             if value is not None:
@@ -185,16 +192,17 @@ class _Reader:
         name = self.text() or ""
         dimensions = self.count("I", 4, "dimensions")
         values = math.prod(self.integer("Q") for _ in range(dimensions))
+        self.parameters += values
         # A type newer than our table is for the engine to judge.
         block, block_bytes = BLOCKS.get(self.integer("I"), (1, 0))
         start = self.integer("Q")
         return name, start + values // block * block_bytes
 
-    def value(self) -> Value | None:
+    def value(self, longest: int) -> Value | None:
         """A key's value, or None for an array or a long text, which is skipped."""
         kind = self.integer("I")
         if kind == STRING:
-            return self.text()
+            return self.text(longest)
         if kind != ARRAY:
             return self.number(_scalar(kind))
         item = self.integer("I")
@@ -204,10 +212,10 @@ class _Reader:
             self.skip(self.integer("Q") * struct.calcsize("<" + _scalar(item)))
         return None
 
-    def text(self) -> str | None:
+    def text(self, longest: int = MAX_KEPT_TEXT) -> str | None:
         length = self.integer("Q")
         self.skip(length)
-        if length > MAX_KEPT_TEXT:
+        if length > longest:
             return None
         return self.data[self.offset - length : self.offset].decode(errors="replace")
 

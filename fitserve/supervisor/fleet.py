@@ -16,6 +16,7 @@ from fitserve.protocol.errors import CannotServeError, UnavailableError
 from fitserve.protocol.status import ModelStatus, Phase
 from fitserve.protocol.tokens import Task
 from fitserve.supervisor.arbiter import Arbiter
+from fitserve.supervisor.interface import Description
 from fitserve.supervisor.leased_model import LeasedModel, make_room_in_queue
 from fitserve.supervisor.ledger import Ledger
 from fitserve.supervisor.limits import LimitChanger
@@ -146,6 +147,13 @@ class Fleet:
     async def files_ids(self) -> dict[str, str]:
         found = {name: await model.source.peek() for name, model in list(self._router.offered.items())}
         return {name: located.files_id for name, located in found.items() if located}
+
+    async def describe(self, model_id: str) -> Description:
+        model = self._models[model_id]
+        return Description(model.spec, await model.source.peek(), model.idle.seconds_left)
+
+    def keep_loaded(self, model_id: str, seconds: float, *, by_operator: bool) -> bool:
+        return self._models[model_id].idle.wish(seconds, by_operator=by_operator)
 
     # An operator's actions
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from fitserve.chat import Conversation
 from fitserve.fit.budget import Limits, TrafficBounds
 from fitserve.fit.sizes import Amount
+from fitserve.planning.spec import Located, ModelSpec
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.status import ModelStatus, Phase
@@ -97,6 +98,14 @@ class Model(Protocol):
         """Little-endian float32 vectors of unit length, or a reranker's scores. Only for an `embedding` shape."""
 
 
+class Description(NamedTuple):
+    """What is known of a model without loading it."""
+
+    spec: ModelSpec
+    located: Located | None  # None if its files are broken, or not downloaded yet
+    idle_seconds_left: float  # until it unloads if no request comes; infinite if it stays
+
+
 class Models(Protocol):
     @property
     def ready(self) -> bool:
@@ -115,6 +124,11 @@ class Models(Protocol):
 
     async def files_ids(self) -> Mapping[str, str]:
         """By id, for the models whose files are known."""
+
+    async def describe(self, model_id: str) -> Description: ...
+
+    def keep_loaded(self, model_id: str, seconds: float, *, by_operator: bool) -> bool:
+        """Have a model unload after so long without a request, this once. Returns whether it will."""
 
     def aliases(self) -> Mapping[str, str]:
         """Each further name, with the id that it stands for."""

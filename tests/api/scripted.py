@@ -1,6 +1,7 @@
 """Models that say exactly what a test tells them to, behind the real app on a real socket."""
 
 import asyncio
+import math
 import re
 import socket
 import struct
@@ -19,10 +20,12 @@ from fitserve.fit.budget import Limits, traffic_bounds
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import GiB
+from fitserve.planning.spec import ModelSpec
 from fitserve.protocol.errors import UnknownModelError
 from fitserve.protocol.messages import ModelInfo
 from fitserve.protocol.status import DeviceStatus, ModelStatus
 from fitserve.protocol.tokens import Picture, Prompt, Token
+from fitserve.supervisor.interface import Description
 from fitserve.worker.intake.calls import PreparedPrompts
 
 # ChatML with reasoning and Hermes-style tool calls.
@@ -182,6 +185,9 @@ class ScriptedModels:
         self.statuses = [model_status(name) for name in self._models]
         self.started, self.lease_asked, self.lease_ended = threading.Event(), threading.Event(), threading.Event()
 
+    def use_template(self, template):
+        self._models["talker"] = ScriptedModel("talker", self, replace(model_info(), chat_template=template))
+
     def info_of(self, name):
         return self._models[name].info
 
@@ -210,6 +216,13 @@ class ScriptedModels:
 
     async def files_ids(self):
         return {}
+
+    async def describe(self, model_id):
+        return Description(ModelSpec(id=model_id, locate=None), None, math.inf)
+
+    def keep_loaded(self, model_id, seconds, *, by_operator):
+        self.actions.append(("keep", model_id, seconds))
+        return True
 
     def aliases(self):
         return {"chatty": "talker"}

@@ -1,6 +1,7 @@
 # What the Ingress routes, by pathType: every path of the server but those that steer it.
 Prefix:
   - /v1
+  - /api
   - /v2
   - /chat/completions
   - /responses

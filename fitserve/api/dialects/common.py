@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
@@ -13,7 +14,7 @@ from fitserve.api import limits
 from fitserve.api.errors import ApiError
 from fitserve.api.http.request import RequestContext
 from fitserve.api.params import JsonObject
-from fitserve.chat import Content, Delta, Message, NamedTool, Tool
+from fitserve.chat import CallArguments, CallStart, Content, Delta, Message, NamedTool, Tool, ToolCall
 from fitserve.fit.settings import Settings
 from fitserve.protocol.status import ModelStatus
 from fitserve.protocol.tokens import Alternative, Picture, Token
@@ -49,6 +50,22 @@ def parse_arguments(text: str) -> JsonObject:
     except (ValueError, RecursionError):
         return {}
     return arguments if isinstance(arguments, dict) else {}
+
+
+def arguments_text(arguments: JsonObject | str | None) -> str:
+    """The arguments of a call in a history, which clients send as JSON text or as an object."""
+    if isinstance(arguments, str):
+        return arguments or "{}"
+    return msgspec.json.encode(arguments or {}).decode()
+
+
+def whole_calls(deltas: list[Delta]) -> list[ToolCall]:
+    arguments: defaultdict[int, list[str]] = defaultdict(list)
+    for delta in deltas:
+        if isinstance(delta, CallArguments):
+            arguments[delta.index].append(delta.text)
+    starts = [delta for delta in deltas if isinstance(delta, CallStart)]
+    return [ToolCall(start.id, start.name, "".join(arguments[start.index])) for start in starts]
 
 
 def describe_found_tools(tools: Sequence[Tool]) -> str:

@@ -1,4 +1,4 @@
-"""Server-sent events, with keep-alives while an answer is silent."""
+"""Streams of events, with keep-alives while an answer is silent."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,7 +11,9 @@ from fitserve.api.errors import ApiError
 KEEP_ALIVE_SECONDS = 2.0
 KEEP_ALIVE = b": keep-alive\n\n"
 DONE = b"data: [DONE]\n\n"
-HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", "x-accel-buffering": "no"}
+SERVER_SENT_EVENTS = "text/event-stream"
+JSON_LINES = "application/x-ndjson"
+HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 _encode = msgspec.json.Encoder().encode
 
@@ -26,6 +28,8 @@ def named_event(name: str, data: object) -> bytes:
 
 class StreamFormat:
     """The two events that any stream may need. These are OpenAI's, and a dialect may override them."""
+
+    content_type = f"{SERVER_SENT_EVENTS}; charset=utf-8"
 
     def keep_alive(self) -> bytes:
         return KEEP_ALIVE

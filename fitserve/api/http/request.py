@@ -21,7 +21,7 @@ from msgspec.structs import asdict
 from fitserve.api import limits
 from fitserve.api.errors import ApiError, ErrorBody, ErrorShape, as_api_error, log
 from fitserve.api.http import events
-from fitserve.api.http.access import KEY_DIGEST
+from fitserve.api.http.access import KEY_DIGEST, admin_access
 from fitserve.api.http.body import Unsupported, decode_body, decoded_size, read_body
 from fitserve.api.http.routes import RouteSpec
 from fitserve.api.metrics import RequestMetrics
@@ -50,6 +50,7 @@ def model_route(
     response: type,
     *,
     events: type | None = None,
+    media_type: str = events.SERVER_SENT_EVENTS,
     unsupported: Mapping[str, Unsupported] | None = None,
     error: type[ErrorShape] = ErrorBody,
     also: Sequence[str] = (),
@@ -65,6 +66,7 @@ def model_route(
             request=body_type,
             response=response,
             events=events,
+            media_type=media_type,
             unsupported=unsupported or {},
             error=error,
         )
@@ -161,6 +163,11 @@ class RequestContext:
             return self.server.model_label(self._requested_model)
         return self._leased_model
 
+    @property
+    def may_steer(self) -> bool:
+        """Whether its sender could use the admin routes without a key."""
+        return admin_access(self.server.options, dict(self._request.scope["headers"])) == "open"
+
     @asynccontextmanager
     async def lease(self, name: str | None, task: Task = "text") -> AsyncIterator[Model]:
         """Wait until the model is loaded, and keep it so for the block."""
@@ -239,7 +246,7 @@ class RequestContext:
     async def _open_stream(self, stream_format: events.StreamFormat) -> events.EventStream:
         if not self._stream:
             self._stream = events.EventStream(self._send_events, stream_format)
-            await self._send_headers(200, events.HEADERS)
+            await self._send_headers(200, {"content-type": stream_format.content_type, **events.HEADERS})
         return self._stream
 
     def _stop_keep_alives(self) -> None:

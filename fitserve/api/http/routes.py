@@ -12,6 +12,7 @@ from msgspec import Struct
 from fitserve.api.errors import ErrorBody, ErrorShape
 from fitserve.api.http.access import Access
 from fitserve.api.http.body import Unsupported
+from fitserve.api.http.events import SERVER_SENT_EVENTS
 
 
 class RouteSpec(Struct, frozen=True, kw_only=True):
@@ -23,6 +24,7 @@ class RouteSpec(Struct, frozen=True, kw_only=True):
     request: type | None = None  # the body of a POST
     response: type
     events: type | None = None  # what `stream` turns the response into
+    media_type: str = SERVER_SENT_EVENTS  # of those
     unsupported: Mapping[str, Unsupported] = {}
     error: type[ErrorShape] = ErrorBody
 
@@ -30,7 +32,7 @@ class RouteSpec(Struct, frozen=True, kw_only=True):
         return route(
             [self.path, *self.other_paths],
             http_method=["POST"] if self.request else ["GET", "HEAD"],
-            opt={"spec": self, "access": self.access},
+            opt={"spec": self, "access": self.access, "error": self.error},
         )(handler)
 
 
@@ -40,7 +42,12 @@ def spec_of(handler: HTTPRouteHandler) -> RouteSpec:
 
 
 def get_route(
-    path: str, response: type, *, access: Access = Access.API_KEY, also: Sequence[str] = ()
+    path: str,
+    response: type,
+    *,
+    access: Access = Access.API_KEY,
+    error: type[ErrorShape] = ErrorBody,
+    also: Sequence[str] = (),
 ) -> Callable[[Callable[..., Awaitable[object]]], HTTPRouteHandler]:
     """Declare a GET. The function is an ordinary Litestar handler, and its docstring describes the route."""
 
@@ -52,6 +59,7 @@ def get_route(
             summary=handler.__doc__ or "",
             access=access,
             response=response,
+            error=error,
         )
         return spec.handled_by(handler)
 

@@ -70,7 +70,7 @@ def _operation(spec: RouteSpec, schema_of: dict[type, JsonObject]) -> JsonObject
 
     success: JsonObject = {"description": "The answer.", "content": content(spec.response)}
     if spec.events:
-        success["content"] |= content(spec.events, "text/event-stream")
+        success["content"] |= content(spec.events, spec.media_type)
     if spec.request and spec.access is not Access.ADMIN:
         success["headers"] = {
             name: {"description": meaning, "schema": {"type": "string"}} for name, meaning in ANSWER_HEADERS.items()

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import PurePath
 
 import jinja2
-from litestar import MediaType, Response, get
+from litestar import MediaType, Response, get, route
 from litestar.exceptions import NotFoundException
 from litestar.handlers import HTTPRouteHandler
 
@@ -62,7 +62,7 @@ def status_page_routes() -> list[HTTPRouteHandler]:
             raise NotFoundException
         return Response(contents[name], media_type=MEDIA_TYPES[PurePath(name).suffix], headers=STATUS_PAGE_HEADERS)
 
-    @get("/", opt=PUBLIC)
+    @route("/", http_method=["GET", "HEAD"], opt=PUBLIC)  # Ollama's clients send a HEAD to see whether a server runs
     async def index() -> Response[bytes]:
         return file_response("index.html")
 

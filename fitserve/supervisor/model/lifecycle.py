@@ -16,6 +16,7 @@ from fitserve.protocol.errors import CannotServeError, ServeError, UnavailableEr
 from fitserve.supervisor.arbiter import Arbiter, NeedsRoomError
 from fitserve.supervisor.ledger import Ledger
 from fitserve.supervisor.model import moves
+from fitserve.supervisor.model.idle import IdleTimer
 from fitserve.supervisor.model.load import Loader, LoadGoal, LoadPausedError, LoadProgress
 from fitserve.supervisor.model.moves import Event, Inbox, Posted, Verdict
 from fitserve.supervisor.model.periodic import PeriodicChecks
@@ -55,6 +56,7 @@ class Lifecycle:
         self._loader = Loader(self._worker, self._journal, arbiter, policy.limits)
         self._refitter = Refitter(self._worker, self._loader, self._journal, arbiter, self.answers, policy)
         self._checks = PeriodicChecks(self._worker, self._journal, policy)
+        self.idle = IdleTimer(self._worker, self._journal, self._checks, arbiter)
 
         self._unloads: list[moves.Unload] = []  # open until the memory is free
         self._deferred: list[Event] = []  # to take once the arbiter has made room
@@ -183,8 +185,8 @@ class Lifecycle:
             self._arbiter.parked.drop_if_ram_is_short()
         if self.snapshot.state is not State.READY or not self._checks.are_due:
             return None
-        if seconds := self._checks.idle_limit_reached(is_resident=self._arbiter.is_resident(self.spec.id)):
-            return moves.Unload(f"unloaded after {seconds:g} s without a request")
+        if self.idle.has_run_out:
+            return moves.Unload(f"unloaded after {self.idle.limit:g} s without a request")
         await self._checks.run()
         if self._arbiter.started and not self._deferred and self._refitter.review_is_due():
             return moves.ReviewDue()
@@ -405,6 +407,7 @@ class Lifecycle:
         await self._release()
 
     async def _release(self) -> None:
+        self.idle.forget_wish()
         await self._worker.close()
         await self._journal.close_attempt()
         self._journal.update()

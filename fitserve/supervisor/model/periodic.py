@@ -1,4 +1,4 @@
-"""What a model's task checks about twice a second while the model serves: idle time, files and free memory."""
+"""What a model's task checks about twice a second while the model serves: files and free memory."""
 
 import asyncio
 import time
@@ -14,7 +14,6 @@ from fitserve.worker.process import WorkerFailedError
 
 CHECK_SECONDS = 0.5
 SURVEY_SECONDS = 2
-IDLE_UNLOAD_ON_DEMAND = 300
 
 
 class PeriodicChecks:
@@ -33,16 +32,6 @@ class PeriodicChecks:
     def note_load(self) -> None:
         self.loaded_at = self._surveyed_at = time.monotonic()
         self._said_file_changed = False
-
-    def idle_limit_reached(self, *, is_resident: bool) -> float | None:
-        """The seconds that the model may stay idle, if it has been idle for longer."""
-        limit = self._worker.spec.idle_unload
-        if limit is None and not is_resident:
-            limit = IDLE_UNLOAD_ON_DEMAND
-        snapshot = self._journal.snapshot
-        if not limit or snapshot.in_use:
-            return None
-        return limit if time.monotonic() - max(snapshot.last_used, self.loaded_at) >= limit else None
 
     async def run(self) -> None:
         self._next_check = time.monotonic() + self.interval

@@ -1,9 +1,7 @@
 """/v1/chat/completions: its JSON, its routes, and how it is converted to a conversation and back."""
 
-from collections import defaultdict
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from fitserve.api import limits
@@ -12,10 +10,12 @@ from fitserve.api.dialects.common import (
     TokenLogprob,
     ToolMode,
     ToolName,
+    arguments_text,
     content_of,
     keep_allowed_tools,
     picture_from_url,
     token_logprob,
+    whole_calls,
 )
 from fitserve.api.dialects.openai.responses_wire import InputTokens
 from fitserve.api.dialects.unsupported import CHANGES_THE_PROMPT, CONVERSATION, refused_in
@@ -299,17 +299,15 @@ def _to_part(part: TextPart | ImagePart | RefusalPart) -> str | Picture:
 
 
 def _to_tool_call(call: ChatToolCall) -> ToolCall:
-    arguments = call.function.arguments or "{}"
-    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-    return ToolCall(call.id or "", call.function.name, text)
+    return ToolCall(call.id or "", call.function.name, arguments_text(call.function.arguments))
 
 
-def _to_tool(function: Function) -> Tool:
+def to_tool(function: Function) -> Tool:
     return Tool(function.name, function.description or "", dict(function.parameters or {}), bool(function.strict))
 
 
 def _tools_and_mode(body: ChatRequest) -> tuple[list[Tool], ToolMode]:
-    tools = [_to_tool(tool.function) for tool in body.tools or ()]
+    tools = [to_tool(tool.function) for tool in body.tools or ()]
     match body.tool_choice:
         case NamedChatTool(function):
             return tools, NamedTool(function.name)
@@ -380,22 +378,13 @@ class ChatFormatter(Formatter):
     def _whole_choice(self, choice: Choice) -> ChatChoice:
         content = content_of(choice.deltas)
         reasoning = "".join(delta.text for delta in choice.deltas if isinstance(delta, Reasoning))
-        calls = _whole_tool_calls(choice.deltas)
+        calls = [
+            ChatToolCall(id=call.id, function=FunctionCall(call.name, call.arguments))
+            for call in whole_calls(choice.deltas)
+        ]
         message = AnswerMessage(None if calls and not content else content, reasoning or None, calls or None)
         logprobs = _logprobs(choice.tokens) if self._with_logprobs else None
         return ChatChoice(choice.index, message, logprobs, _finish_reason(choice))
-
-
-def _whole_tool_calls(deltas: list[Delta]) -> list[ChatToolCall]:
-    arguments: defaultdict[int, list[str]] = defaultdict(list)
-    for delta in deltas:
-        if isinstance(delta, CallArguments):
-            arguments[delta.index].append(delta.text)
-    return [
-        ChatToolCall(id=delta.id, function=FunctionCall(delta.name, "".join(arguments[delta.index])))
-        for delta in deltas
-        if isinstance(delta, CallStart)
-    ]
 
 
 def _to_message_delta(delta: Delta) -> MessageDelta:

@@ -47,21 +47,21 @@ class ModelList(Struct, tag_field="object", tag="list"):
 @get_route("/v1/models", ModelList, also=["/models"])
 async def list_models(request: HttpRequest) -> ModelList:
     """List the models and their aliases."""
-    return ModelList(await _model_cards(server_of(request)))
+    return ModelList(await model_cards(server_of(request)))
 
 
 @get_route("/v1/models/{model:path}", ModelCard)
 async def retrieve_model(request: HttpRequest) -> ModelCard:
     """Describe one model."""
     name = request.path_params["model"].removeprefix("/")
-    cards = await _model_cards(server_of(request))
+    cards = await model_cards(server_of(request))
     for card in cards:
         if card.id == name:
             return card
     raise UnknownModelError(name, [card.id for card in cards])
 
 
-async def _model_cards(server: ServerState) -> list[ModelCard]:
+async def model_cards(server: ServerState) -> list[ModelCard]:
     await server.models.look_for_models()
     files_ids = await server.models.files_ids()
     offered = set(server.models.ids)  # one whose file is gone keeps a status while it finishes its answers
@@ -73,15 +73,19 @@ async def _model_cards(server: ServerState) -> list[ModelCard]:
     ]
 
 
-def _model_card(name: str, status: ModelStatus, created: int, files_id: str | None) -> ModelCard:
+def promised_context(status: ModelStatus) -> int | None:
     settings = settings_in_force(status)
+    return settings.context if settings else None
+
+
+def _model_card(name: str, status: ModelStatus, created: int, files_id: str | None) -> ModelCard:
     return ModelCard(
         id=name,
         root=status.id,
         created=created,
         owned_by="fitserve",
         state=status.state,
-        max_model_len=settings.context if settings else None,
+        max_model_len=promised_context(status),
         status=LoadStatus(LOAD_VALUES[status.state], failed=status.state == "failed"),
         files_id=files_id,
     )
