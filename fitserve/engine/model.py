@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from msgspec.structs import replace
 
-from fitserve.engine.binding import probes
 from fitserve.engine.binding.context import Context
 from fitserve.engine.binding.devices import Devices
+from fitserve.engine.binding.speed_probe import measure_throughput
 from fitserve.engine.binding.weights import ModelFile, Weights
 from fitserve.engine.decode.embedding import embed
 from fitserve.engine.decode.scheduler import Scheduler
@@ -29,6 +29,7 @@ from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import Memory, Usage, combined, usage_on
 from fitserve.fit.plan import EngineRefusesError, Plan
 from fitserve.fit.planner.planner import make_plan
+from fitserve.fit.planner.throughput import Throughput
 from fitserve.fit.settings import RequestedSettings, Settings
 from fitserve.fit.sizes import MiB
 from fitserve.protocol.errors import BadInputError
@@ -151,10 +152,10 @@ class Model:
                 problem = str(error)
         self.shape = replace(self.shape, head_problem=problem)
 
-    def measure_bandwidth(self, device: str, size: int) -> float | None:
+    def measure_throughput(self, device: str, size: int) -> Throughput | None:
         if not self.shape.reads:
             return None
-        return probes.measure_bandwidth(self._devices.handle(device), self.shape.reads.matrix, size, self._threads)
+        return measure_throughput(self._devices.handle(device), self.shape.reads.matrix, size, self._threads)
 
     def forget_assumed_gpus(self) -> None:
         """Drop what was dry-run so far, since a real card is about to replace its assumed GPU."""

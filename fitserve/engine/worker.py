@@ -260,7 +260,7 @@ class Worker:
                 return self._answer_about_devices(call, devices)
             case m.Open():
                 return self._open(call, devices)
-            case m.TryHead() | m.MeasureBandwidth() | m.MakePlan() | m.ChooseVictims() | m.DryRun():
+            case m.TryHead() | m.MeasureThroughput() | m.MakePlan() | m.ChooseVictims() | m.DryRun():
                 return _answer_about_plans(call, self._model)
             case m.Load():
                 return m.Measured(memory=self._load(call))
@@ -360,14 +360,14 @@ class Worker:
 
 
 def _answer_about_plans(
-    call: m.TryHead | m.MeasureBandwidth | m.MakePlan | m.ChooseVictims | m.DryRun, model: Model
+    call: m.TryHead | m.MeasureThroughput | m.MakePlan | m.ChooseVictims | m.DryRun, model: Model
 ) -> m.Reply:
     match call:
         case m.TryHead():
             model.try_head(call.problem)
             return m.Tried(problem=model.shape.head_problem)
-        case m.MeasureBandwidth():
-            return m.Timed(bytes_a_second=model.measure_bandwidth(call.device, call.size))
+        case m.MeasureThroughput():
+            return m.Timed(throughput=model.measure_throughput(call.device, call.size))
         case m.MakePlan():
             return m.Planned(plan=model.plan(call.requested, call.ceilings, call.budget))
         case m.ChooseVictims():

@@ -85,7 +85,7 @@ class Speeds:
         self._tokens = self._seconds = 0.0
 
     async def prepare(
-        self, plan: Plan, facts: WorkerFacts, measure: Callable[[m.MeasureBandwidth], Awaitable[m.Timed]]
+        self, plan: Plan, facts: WorkerFacts, measure: Callable[[m.MeasureThroughput], Awaitable[m.Timed]]
     ) -> None:
         """Measure the bandwidths for a plan's predicted speed, taking no more of a device than the plan would."""
         shape, hardware = self.meter(facts).shape, facts.hardware
@@ -101,11 +101,12 @@ class Speeds:
             bandwidth = await self._book.read(key, BANDWIDTH)
             if not bandwidth:
                 size = min(enough, usage_on(plan.memory, name).total, (device or hardware.host).free // 2)
-                bandwidth = (await measure(m.MeasureBandwidth(name, size))).bytes_a_second
-                if bandwidth and size == enough:
-                    self._book.write(key, bandwidth)
-                if not bandwidth:  # the card is about to cause a fallback, whose cost a rough figure still shows
-                    bandwidth = (await measure(m.MeasureBandwidth(name, size // 8))).bytes_a_second
+                found = (await measure(m.MeasureThroughput(name, size))).throughput
+                if found and size == enough and not found.disturbed:
+                    self._book.write(key, found.bandwidth)
+                if not found:  # the card is about to cause a fallback, whose cost a rough figure still shows
+                    found = (await measure(m.MeasureThroughput(name, size // 8))).throughput
+                bandwidth = found.bandwidth if found else None
             if bandwidth:
                 self._bandwidths[name] = bandwidth
 

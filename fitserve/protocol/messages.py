@@ -11,6 +11,7 @@ from fitserve.fit.causes import Failure
 from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import Device, Memory, ModelShape
 from fitserve.fit.plan import Plan
+from fitserve.fit.planner.throughput import Throughput
 from fitserve.fit.settings import RequestedSettings, Settings
 from fitserve.fit.sharing import Machine
 from fitserve.protocol.sampling import Sampling
@@ -116,7 +117,7 @@ class TryHead(Call):
     problem: str = ""  # already known, so that it is only noted
 
 
-class MeasureBandwidth(Call):
+class MeasureThroughput(Call):
     device: str
     size: int  # the most to allocate
 
@@ -282,7 +283,7 @@ class Tried(Reply):
 
 
 class Timed(Reply):
-    bytes_a_second: float | None
+    throughput: Throughput | None
 
 
 class Split(Reply):
@@ -332,7 +333,7 @@ class Notice(Struct, tag=True):
 
 
 AboutDevices = Start | Touch | Survey | Probe | Fill | OfferDevices
-AboutPlans = Open | TryHead | MeasureBandwidth | MakePlan | ChooseVictims | DryRun
+AboutPlans = Open | TryHead | MeasureThroughput | MakePlan | ChooseVictims | DryRun
 AboutLoads = Load | StartHead | ProveDrafts | CatchUp | Pause | Unload | SplitPicture | Embed
 Findings = Started | Opened | Tried | Surveyed | Planned | Chosen | Probed | Measured | Timed | Split | Embedded
 Replies = Done | Refused | Failed | Findings

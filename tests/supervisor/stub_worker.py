@@ -24,6 +24,7 @@ from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.memory import Device, usage_on
 from fitserve.fit.plan import NoFitError
 from fitserve.fit.planner.planner import make_plan
+from fitserve.fit.planner.throughput import NOMINAL_GPU
 from fitserve.fit.sharing import choose_victims
 from fitserve.fit.sizes import MiB
 from fitserve.protocol import messages as m
@@ -137,9 +138,9 @@ class Stub:
                 )
             case m.Probe():
                 return m.Probed(given=call.sizes[GPU] <= self.free - self.knob("hidden"))
-            case m.MeasureBandwidth():
+            case m.MeasureThroughput():
                 self.misbehave("measure")
-                return m.Timed(bytes_a_second=1e11)
+                return m.Timed(throughput=NOMINAL_GPU)
             case m.DryRun():
                 return m.Measured(memory=DENSE.dry_run(call.settings))
             case m.Pause():

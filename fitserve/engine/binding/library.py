@@ -3,7 +3,7 @@
 import ctypes
 import hashlib
 import os
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int32, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -109,8 +109,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "init": (c_void_p, InitParams),
     "free": (None, c_void_p),
     "new_tensor_2d": (c_void_p, c_void_p, c_int, ctypes.c_int64, ctypes.c_int64),
+    "new_tensor_3d": (c_void_p, c_void_p, c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64),
     "row_size": (c_size_t, c_int, ctypes.c_int64),
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "add": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "rms_norm": (c_void_p, c_void_p, c_void_p, c_float),
+    "permute": (c_void_p, c_void_p, c_void_p, c_int, c_int, c_int, c_int),
+    "flash_attn_ext": (c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_float, c_float, c_float),
     "new_graph": (c_void_p, c_void_p),
     "build_forward_expand": (None, c_void_p, c_void_p),
     "op_desc": (c_char_p, c_void_p),
