@@ -37,6 +37,7 @@ REMEDY_WORDS = {
     "projector_to_host": "move it to the host",
     "stay_within_card": "plan for what is free now, and double the margin if no other program explains it",
     "all_layers_or_none": "put all layers on the GPUs, or none",
+    "unpin_experts": "map the host's experts, if the planner had pinned them",
     "one_slot": "use one slot",
     "drop_risky_options": "drop a quantized cache, `no_host` and nodes",
     "drop_device": "drop the device",

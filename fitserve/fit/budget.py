@@ -52,6 +52,7 @@ class DeviceBudget(Struct, frozen=True):
     remote: bool = False
     maps_weights: bool = False
     avoids_mmap: bool = False
+    bandwidth: float | None = None
 
 
 class Budget(Struct, frozen=True):
@@ -126,6 +127,7 @@ def budget_for(
             remote=device.endpoint is not None,
             maps_weights=device.maps_weights,
             avoids_mmap=device.avoids_mmap,
+            bandwidth=device.bandwidth,
         )
 
     devices = tuple(budget_of(device) for device in hardware.devices)

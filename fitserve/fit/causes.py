@@ -27,6 +27,7 @@ from fitserve.fit.learned_limits import (
     shrink_budget,
     shrink_scratch,
     stay_within_card,
+    unpin_experts,
 )
 
 # The flags that advice names, in each program's spelling.
@@ -127,7 +128,7 @@ class Cause(StrEnum):
             out_of_memory=True,
             buffer="pinned host memory",
             blames=Blame.HOST,
-            remedies=((correct_budget,),),
+            remedies=((unpin_experts,), (correct_budget,)),
             advice="Page-locked host memory ran out. Pass --no-host (llama.cpp: the same, Ollama: "
             "GGML_CUDA_NO_PINNED=1), keep --load-mode mmap, or free some RAM.",
         ),
@@ -193,7 +194,7 @@ class Cause(StrEnum):
         Row(
             out_of_memory=True,
             blames=Blame.HOST,
-            remedies=((shrink_budget,),),
+            remedies=((unpin_experts,), (shrink_budget,)),
             advice="The process was killed, most likely for using too much host memory. Raise the container's "
             f"limit, set --max-ram below it, or lower {CONTEXT} and --prompt-cache (llama.cpp: --cache-ram).",
         ),

@@ -34,6 +34,9 @@ class Ladder:
     def __init__(self, requested: RequestedSettings, shape: ModelShape, strategy: Strategy, start: Settings) -> None:
         self._requested, self._shape, self._strategy = requested, shape, strategy
         self._has_head = shape.has_head and not shape.head_problem and requested.mtp is not False
+        self._has_named_extras = start.draft or start.swa_full
+        # Without a head or a draft model, the copies of a recurrent state serve only n-gram drafts.
+        self._copies_for_ngrams = shape.takes_rollback and not start.mtp and not start.draft
         self._floors = {"context": requested.min_context or DEFAULT_MIN_CONTEXT, "ubatch": shape.min_ubatch}
         # A pin also holds up the settings that it depends on.
         if requested.pins("ubatch"):
@@ -46,10 +49,15 @@ class Ladder:
         for_speed = self._strategy is Strategy.SPEED
         for_context = self._strategy is Strategy.CONTEXT
         shorter_context = Step("context", MODEST_CONTEXT if for_speed else ROOMY_CONTEXT)
+        no_pipeline = self._if_automatic(Step("pipeline", False))
+        no_copies = self._if_automatic(Step("speculation", 0))
         return self._allowed(
+            no_pipeline if self._has_named_extras else None,  # it goes before any named setting
             None if for_speed else Step("draft", False),
             Step("swa_full", False),
+            no_copies if self._copies_for_ngrams and not for_speed else None,
             None if for_context else self._if_automatic(shorter_context),
+            no_pipeline,
             Step("moe_cache", 0),
             Step("prompt_cache", 0),
             Step("speculation", HEAD_DRAFT_TOKENS if self._has_head or for_speed else 0),
@@ -59,6 +67,7 @@ class Ladder:
             Step("draft", False),
             Step("mtp", False),
             Step("speculation", 0),
+            Step("pipeline", False),
             Step("context", ROOMY_CONTEXT),
             None if self._shape.experts else Step("context", MODEST_CONTEXT),  # moving experts costs less than this
             Step("projector_on_gpu", False),
@@ -72,6 +81,7 @@ class Ladder:
         keeps_head = self._has_head and has_experts
         drops_rollback = self._shape.takes_rollback and not keeps_head
         return self._allowed(
+            Step("pipeline", False),
             Step("draft", False),
             Step("swa_full", False),
             self._if_automatic(Step("context", ROOMY_CONTEXT if roomy else MODEST_CONTEXT)),

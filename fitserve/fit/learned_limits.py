@@ -28,6 +28,7 @@ class Ceilings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     no_risky_options: bool = False  # a quantized cache, no_host, remote devices
     projector_on_host: bool = False
     no_head: bool = False
+    no_pinned_experts: bool = False
     dropped_devices: tuple[str, ...] = ()
 
 
@@ -210,6 +211,16 @@ def draft_fewer_tokens(case: Case) -> bool:
 def drop_head(case: Case) -> bool:
     case.set_ceilings(no_head=True)
     return case.settings.mtp and not case.requested.pins("mtp")
+
+
+def unpin_experts(case: Case) -> bool:
+    """Map the host's experts again, if it was the planner that chose to pin them."""
+    settings = case.settings
+    avoids_mmap = any(device.avoids_mmap for device in case.hardware.devices if device.name in settings.devices)
+    if settings.load_mode == "mmap" or case.requested.names("load_mode") or avoids_mmap:
+        return False
+    case.set_ceilings(no_pinned_experts=True)
+    return True
 
 
 def one_slot(case: Case) -> bool:

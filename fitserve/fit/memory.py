@@ -79,6 +79,7 @@ class Device(Struct, frozen=True, kw_only=True):
     reserved: int = 0  # the part of a unified device that firmware keeps apart from the host's
     maps_weights: bool = False  # computes from the file's own pages, and is blind to other processes, as Metal
     avoids_mmap: bool = False  # a mapped file would be a second copy of its weights in the same memory
+    bandwidth: float | None = None  # bytes a second, as rated and never as measured
     pci_id: str | None = None
     endpoint: str | None = None  # HOST:PORT of the node that offers it
 

@@ -60,6 +60,7 @@ DEFAULT_MIN_CONTEXT = 2048
 SHORT_OF_VRAM = "there is too little GPU memory"
 SHORT_OF_RAM = "there is too little RAM"
 LLAMA_LOAD_MODES = {"mlock": "mmap+mlock", "direct-io": "dio", "none": "none"}
+NO_TENSOR = "^$"  # any tensor override turns the engine's pipeline off, even this one that matches nothing
 
 
 def kv_types(kv_type: str) -> tuple[str, str]:
@@ -80,6 +81,10 @@ def _llama_tensor_split(settings: "Settings") -> dict[str, str]:
     if len(settings.devices) < 2:
         return {}
     return {"-ts": ",".join(str(layers) for layers in settings.layer_split)}
+
+
+def _llama_pipeline(settings: "Settings") -> dict[str, str]:
+    return {} if settings.pipeline else {"-ot": f"{NO_TENSOR}=CPU"}
 
 
 def _llama_cache_types(settings: "Settings") -> dict[str, str]:
@@ -228,6 +233,17 @@ class Settings(Struct, frozen=True, kw_only=True):
             llama=_llama_tensor_split,
         ),
     ] = ()
+    pipeline: Annotated[
+        bool,
+        Row(
+            unit=Unit.SWITCH,
+            help="let several GPUs overlap their work on a prompt, for more workspace",
+            pinnable=True,
+            lowered_because=SHORT_OF_VRAM,
+            moves_weights=True,
+            llama=_llama_pipeline,
+        ),
+    ] = True
     op_offload: Annotated[
         bool,
         Row(
@@ -254,6 +270,7 @@ class Settings(Struct, frozen=True, kw_only=True):
             help="how weights are read: mmap, mlock, direct-io or none",
             spellings={"direct_io": "direct-io", "dio": "direct-io", "mmap+mlock": "mlock"},
             pinnable=True,
+            rank=lambda mode: mode != "mmap",  # the others keep the weights in RAM
             moves_weights=True,
             llama=lambda settings: {"--load-mode": LLAMA_LOAD_MODES.get(settings.load_mode)},
         ),

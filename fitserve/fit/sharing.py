@@ -32,7 +32,11 @@ def sacrifices(plan: Plan, requested: RequestedSettings) -> set[tuple[str, Value
     def matters(setting: str) -> bool:
         if requested.names(setting):
             return True
-        return plan.settings.context < ROOMY_CONTEXT if setting == "context" else setting != "prompt_cache"
+        if setting == "context":
+            return plan.settings.context < ROOMY_CONTEXT
+        if setting == "speculation" and plan.wanted.rollback:  # for n-grams alone, it goes before spare context
+            return plan.wanted.mtp or plan.wanted.draft
+        return setting not in ("prompt_cache", "pipeline")
 
     lost = {
         (change.setting, change.effective)

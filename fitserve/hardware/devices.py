@@ -16,15 +16,18 @@ from fitserve.fit.memory import Device
 from fitserve.hardware import cgroups
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+TRANSFERS_A_CYCLE = 2
 
 
 def cross_check(devices: Sequence[Device]) -> tuple[Device, ...]:
-    """Believe the lower figure for free memory, and find what firmware keeps for integrated GPUs."""
+    """Believe the lower figure for free memory. Add rated bandwidths, and what firmware keeps for integrated GPUs."""
     checked = []
     for device, free in zip(devices, nvml_free(devices), strict=True):
         if free is not None:
             device = replace(device, free=min(device.free, free))
         pci_id = local_pci_id(device)
+        if pci_id and not device.bandwidth:
+            device = replace(device, bandwidth=_rated_bandwidth(pci_id))
         if device.unified and pci_id:
             carved_out = cgroups.read_number(PCI_DEVICES / pci_id / "mem_info_vram_total")
             device = replace(device, reserved=min(carved_out or device.reserved, device.total))
@@ -87,6 +90,18 @@ def _read_gpu(nvml: Any, handle: Any) -> NvidiaGpu:
         total=memory.total if memory_is_known else None,
         free=memory.free if memory_is_known else None,
     )
+
+
+@cache
+def _rated_bandwidth(pci_id: str) -> float | None:
+    """Bytes a second, from the card's highest memory clock and the width of its bus."""
+    nvml = _nvml()
+    handle = _ask(nvml.nvmlDeviceGetHandleByPciBusId, pci_id) if nvml else None
+    if handle is None:
+        return None
+    megahertz = _ask(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_MEM)
+    bits = _ask(nvml.nvmlDeviceGetMemoryBusWidth, handle)
+    return TRANSFERS_A_CYCLE * megahertz * 1e6 * bits / 8 if megahertz and bits else None
 
 
 @cache

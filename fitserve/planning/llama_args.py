@@ -56,9 +56,11 @@ def _plan_flags(files: ModelFiles, settings: Settings, shape: ModelShape) -> Fla
     elif settings.mtp:
         flags["-md"] = files.head
 
-    # llama-server needs none of these three, but without them fitserve would choose otherwise.
+    # llama-server needs none of these, but without them fitserve would choose otherwise.
     if settings.cpu_moe_layers and not settings.moe_cache:
         flags["--moe-cache-mib"] = 0
+    if settings.moe_cache and settings.load_mode == "mmap":
+        flags["--load-mode"] = "mmap"
     if settings.speculation != usual_speculation(shape):
         flags |= {"--spec-draft-n-max": settings.speculation} if settings.speculation else {"--spec-type": "none"}
     if shape.has_head and settings.speculation and not settings.mtp:

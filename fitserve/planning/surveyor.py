@@ -14,7 +14,7 @@ from fitserve.fit.settings import RequestedSettings
 from fitserve.hardware.devices import cross_check
 from fitserve.hardware.host import anonymous_bytes, read_host
 from fitserve.nodes.client import NodeError, NodeInfo, ask_node
-from fitserve.planning.spec import Policy
+from fitserve.planning.spec import AssumedCard, Policy
 from fitserve.protocol.messages import ModelInfo, Stamp
 
 logger = logging.getLogger("fitserve")
@@ -75,7 +75,7 @@ class Surveyor:
         """`others` is what our other models hold."""
         self._connected |= nodes.keys()
         if cards := self._policy.assumed_gpus:
-            found = [*(_assumed(card.name, card.size) for card in cards), *(d for d in found if d.endpoint)]
+            found = [*map(_assumed, cards), *(d for d in found if d.endpoint)]
         devices = cross_check([_within_offer(_beside(device, others), nodes) for device in found])
         held = held_on_host(anonymous_bytes(self._pid) - self._idle_bytes, usage_on(loaded, HOST).anonymous, devices)
         own = anonymous_bytes(os.getpid()) + self._idle_bytes + others[HOST]
@@ -88,8 +88,16 @@ def held_on_host(resident: int, reported: int, devices: Sequence[Device]) -> int
     return max(0, resident, shared and shared + reported)
 
 
-def _assumed(name: str, size: int) -> Device:
-    return Device(name=name, description="assumed", total=size, free=size, driver=USUAL_DRIVER_BYTES, untouched=True)
+def _assumed(card: AssumedCard) -> Device:
+    return Device(
+        name=card.name,
+        description="assumed",
+        total=card.size,
+        free=card.size,
+        driver=USUAL_DRIVER_BYTES,
+        untouched=True,
+        bandwidth=card.bandwidth,
+    )
 
 
 def _beside(device: Device, others: Counter[str]) -> Device:

@@ -15,7 +15,7 @@ from fitserve.fit.planner.planner import make_plan
 from fitserve.fit.recovery.retry import learn
 from fitserve.fit.settings import PINNABLE, RequestedSettings
 from fitserve.fit.sizes import GiB, MiB
-from tests.fit.toy import DENSE, EMBEDDING, HEADED, MOE, RECURRENT, SLIDING, WITH_DRAFT, fits, machine
+from tests.fit.toy import DENSE, EMBEDDING, HEADED, HYBRID, MOE, RECURRENT, SLIDING, WITH_DRAFT, fits, machine
 
 NAMED = ("context", "ubatch", "gpu_layers", "kv_type", "parallel")
 STEP_UP = {
@@ -29,13 +29,14 @@ STEP_UP = {
 }
 seeded = settings(derandomize=True, max_examples=200, phases=[Phase.generate], deadline=None, database=None)
 
-toys = st.sampled_from([DENSE, MOE, SLIDING, RECURRENT, HEADED])
+toys = st.sampled_from([DENSE, MOE, SLIDING, RECURRENT, HEADED, HYBRID])
 sizes = st.integers(0, 480).map(lambda tenths: tenths / 10)
 budgets = st.builds(
-    lambda gpus, ram, limited: machine(*gpus, ram=ram, limited=limited),
+    lambda gpus, ram, limited, gbps: machine(*gpus, ram=ram, limited=limited, gbps=gbps),
     st.lists(sizes, max_size=3),
     sizes,
     st.booleans(),
+    st.lists(st.sampled_from([None, 300, 500, 900]), min_size=3, max_size=3),
 )
 ceilings = st.builds(
     Ceilings,
@@ -133,7 +134,7 @@ def test_settings_that_fit_come_back_unchanged(toy, requested, budget):
         else None
     )
     if estimate and estimate.fits:
-        assert [change.setting for change in plan.changes if change.setting != "devices"] == []
+        assert [change for change in plan.changes if "faster cards" not in change.reason] == []
 
 
 @seeded
@@ -219,8 +220,9 @@ def test_compute_caps_ubatch_only_while_it_is_over_256():
 
 def test_unexplained_aborts_widen_every_gpus_margin_and_lower_ubatch_ever_faster():
     learned, ubatches = None, []
+    named = {"ubatch": 8192, "context": 8192, "devices": ("GPU0", "GPU1")}
     for _ in range(4):
-        learned = after(Cause.RUNTIME_OOM, learned=learned, device="GPU1", gpus=(24, 24), ubatch=8192, context=8192)
+        learned = after(Cause.RUNTIME_OOM, learned=learned, device="GPU1", gpus=(24, 24), **named)
         ubatches.append(learned.ceilings.ubatch)
     assert ubatches == [4096, 1024, 256, 128]
     assert learned.corrections.margin_doublings == {"GPU0": 4, "GPU1": 4}

@@ -58,7 +58,9 @@ class Toy:
         parts += [Usage(home, size, mapped=size * (home == HOST and s.load_mode == "mmap")) for home, size in weights]
         workspace = s.ubatch * (200_000 + 2 * s.context) + s.outputs * MiB // 2
         computing = s.devices if s.gpu_layers or s.op_offload else ()
-        parts += [Usage(name, compute=workspace) for name in computing]
+        is_pipelined = s.pipeline and len(s.devices) > 1 and s.all_on_gpus(shape.layers)
+        copies = 3 * 2 * s.ubatch * s.context * is_pipelined  # of the attention's mask
+        parts += [Usage(name, compute=workspace + copies) for name in computing]
         parts.append(Usage(HOST, compute=workspace // 2))
         last = s.devices[-1] if s.devices else HOST
         parts.append(Usage(last, weights=self.draft * s.draft + self.layer * s.mtp, cache=s.moe_cache))
@@ -74,13 +76,15 @@ MOE = Toy(ModelShape(blocks=48, trained_context=262144, experts=128), 12 * MiB, 
 SLIDING = Toy(ModelShape(blocks=48, trained_context=262144, sliding=True))
 RECURRENT = Toy(ModelShape(blocks=32, trained_context=1048576, recurrent=True), cache_per_token=1024)
 HEADED = Toy(replace(RECURRENT.shape, has_head=True, takes_rollback=True), cache_per_token=1024)
+HYBRID = Toy(replace(RECURRENT.shape, takes_rollback=True), cache_per_token=1024)
 EMBEDDING = Toy(ModelShape(blocks=12, trained_context=32768, embedding=True))
 WITH_DRAFT = Toy(replace(DENSE.shape, has_draft=True, has_projector=True), projector=GiB, draft=GiB)
 
 
-def machine(*gpus, ram=64, limited=False):
+def machine(*gpus, ram=64, limited=False, gbps=()):
     """Sizes in GiB."""
-    devices = tuple(DeviceBudget(f"GPU{index}", int(size * GiB)) for index, size in enumerate(gpus))
+    rated = {index: speed * 1e9 for index, speed in enumerate(gbps) if speed}
+    devices = tuple(DeviceBudget(f"GPU{i}", int(size * GiB), bandwidth=rated.get(i)) for i, size in enumerate(gpus))
     return Budget(devices, int(ram * GiB), limited)
 
 

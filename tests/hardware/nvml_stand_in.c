@@ -5,8 +5,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 enum { SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2 };
+enum { CLOCK_MEM = 2 };
 
 typedef struct {
     char legacy_bus_id[16];
@@ -77,5 +79,27 @@ int nvmlDeviceGetPciInfo_v3(Gpu * gpu, PciInfo * out) {
 
 int nvmlDeviceGetMemoryInfo(Gpu * gpu, Memory * out) {
     *out = (Memory){gpu->total, gpu->free, gpu->total - gpu->free};
+    return gpu->memory_result;
+}
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char * bus_id, Gpu ** out) {
+    reread();
+    for (Gpu * g = gpus; g < gpus + count; g++) {
+        if (g->pci_result == SUCCESS && strcasecmp(strchr(g->bus_id, ':'), strchr(bus_id, ':')) == 0) {
+            *out = g;
+            return g->handle_result;
+        }
+    }
+    return INVALID_ARGUMENT;
+}
+
+// Every card has the memory of an RTX 3090.
+int nvmlDeviceGetMaxClockInfo(Gpu * gpu, unsigned clock, unsigned * megahertz) {
+    *megahertz = clock == CLOCK_MEM ? 9751 : 2100;
+    return gpu->memory_result;
+}
+
+int nvmlDeviceGetMemoryBusWidth(Gpu * gpu, unsigned * bits) {
+    *bits = 384;
     return gpu->memory_result;
 }

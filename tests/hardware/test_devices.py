@@ -37,12 +37,14 @@ def driver(library, tmp_path, monkeypatch):
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     monkeypatch.setattr(devices, "PCI_DEVICES", tmp_path)
     devices._nvml.cache_clear()
+    devices._rated_bandwidth.cache_clear()
 
     def answer(*gpus, init=0):
         (tmp_path / "gpus").write_text("\n".join([str(init), *gpus]), encoding="latin-1")
 
     yield answer
     devices._nvml.cache_clear()
+    devices._rated_bandwidth.cache_clear()
 
 
 def gpu(bus="0A", free=10, *, name="Card A", handle=0, pci=0, memory=0):
@@ -59,6 +61,12 @@ def test_gpus_come_with_pci_ids_as_the_engine_writes_them(driver):
         NvidiaGpu("Card A", "0000:0a:00.0", 16 * GiB, 10 * GiB),
         NvidiaGpu("Card B", "0000:c1:00.0", 16 * GiB, 3 * GiB),
     ]
+
+
+def test_a_cards_rated_bandwidth_follows_from_its_memory_clock_and_bus(driver):
+    driver(gpu())
+    rated, unknown = cross_check([device(), device("0b")])
+    assert (rated.bandwidth, unknown.bandwidth) == (pytest.approx(936e9, rel=1e-3), None)
 
 
 @pytest.mark.parametrize("refusal", [NVML_ERROR_NOT_SUPPORTED, NVML_ERROR_NO_PERMISSION])

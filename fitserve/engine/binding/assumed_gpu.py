@@ -15,6 +15,7 @@ from fitserve.protocol.errors import BadInputError
 NAME, DESCRIPTION, MEMORY, TYPE, PROPERTIES, INIT, BUFFER_TYPE, HOST_BUFFER_TYPE = range(8)
 SUPPORTS_BUFFER_TYPE, OFFLOAD_OP, REGISTRY, DEVICE_WORDS = 10, 11, 15, 17
 ALLOC_SIZE, IS_HOST, OWNER, BUFFER_TYPE_WORDS = 5, 7, 8, 10
+ASYNC, EVENTS = 0, 3  # of `ggml_backend_dev_caps`
 BACKEND_WORDS_AT_MOST = 32
 LEAST_OFFLOADED_BATCH = 32  # as CUDA's backend has it
 F16 = 1
@@ -71,6 +72,8 @@ class AssumedGpu:
         properties.free = properties.total = 0
         properties.type = GPU
         properties.mmap_support = True
+        for capability in (ASYNC, EVENTS):  # with these, several GPUs get a pipeline and its copies
+            properties.other_capabilities[capability] = True
 
     def _start_backend(self, *_: int) -> int | None:
         """Start a CPU backend, and make it name this device as its own."""

@@ -16,7 +16,7 @@ from fitserve.engine.binding.log import engine_log
 from fitserve.engine.binding.vocabulary import Vocabulary
 from fitserve.fit.causes import Cause
 from fitserve.fit.memory import ModelShape
-from fitserve.fit.settings import Settings
+from fitserve.fit.settings import NO_TENSOR, Settings
 from fitserve.fit.sizes import GiB
 from fitserve.protocol.errors import BadInputError
 from fitserve.protocol.messages import ModelInfo
@@ -143,7 +143,7 @@ class Weights:
 
 def _kept_on_the_host(settings: Settings) -> list[str]:
     """Regexes for the tensors that stay on the host, wherever their layers are."""
-    patterns = []
+    patterns = [] if settings.pipeline else [NO_TENSOR]
     for layers, tensors in ((settings.cpu_moe_layers, EXPERT_TENSORS), (settings.cpu_ffn_layers, FFN_TENSORS)):
         if layers:
             blocks = "|".join(map(str, range(layers)))

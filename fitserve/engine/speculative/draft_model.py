@@ -57,6 +57,7 @@ def draft_model_settings(draft: ModelFile, main: Settings) -> Settings:
         load_mode=main.load_mode,
         devices=main.devices if layers else (),
         layer_split=proportional(layers, main.layer_split) if layers else (),
+        pipeline=main.pipeline,
         repack=main.repack,
     )
 

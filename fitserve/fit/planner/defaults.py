@@ -44,6 +44,7 @@ def wanted_settings(
         "mtp": shape.has_head,
         "prompt_cache": 0 if shape.embedding else _usual_prompt_cache(budget),
         "load_mode": "none" if avoids_mmap else "mmap",
+        "pipeline": not requested.override_tensor or bool(_expert_layers_on_host(requested, shape)),
         "draft": shape.has_draft,
         "projector_on_gpu": shape.has_projector and bool(devices),
     }

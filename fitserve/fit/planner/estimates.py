@@ -61,12 +61,17 @@ class Estimator:
         self._splits_that_fit: dict[tuple[tuple[str, ...], int], Split] = {}  # by devices and gpu_layers
 
     def estimate(self, settings: Settings) -> Estimate | None:
-        """What these settings would take and leave, or None if the engine refuses them."""
+        """What these settings would take and leave, or None if the engine refuses them.
+
+        The layers are shared out here, unless `layer_split` already places every one.
+        """
         if not settings.devices:
             return self._with_split(settings, ())
         if not settings.gpu_layers:  # one GPU is enough to compute for the host's layers
             roomiest = max(settings.devices, key=self.budget.of)
             return self._with_split(replace(settings, devices=(roomiest,)), (0,))
+        if len(settings.layer_split) == len(settings.devices) and sum(settings.layer_split) == settings.gpu_layers:
+            return self._with_split(settings, settings.layer_split)
         shares = [self.tensor_split.get(name, 0) for name in settings.devices]
         if any(shares):
             return self._with_split(settings, proportional(settings.gpu_layers, shares))

@@ -4,6 +4,7 @@
     search.py     lowers settings in the order of fit/ladder.py until they fit, then restores what it can
     estimates.py  tells the search whether settings fit, from a dry run of the engine
     ranking.py    tells which of two placements is faster
+    cards.py      tells which cards are worth using
 
 This module decides which searches to run, and which result to take.
 """
@@ -18,6 +19,7 @@ from fitserve.fit.ladder import MODEST_CONTEXT, Strategy
 from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.plan import NoFitError, Plan
+from fitserve.fit.planner import cards
 from fitserve.fit.planner.defaults import devices_to_use, longest_context, wanted_settings
 from fitserve.fit.planner.estimates import DryRun, Estimator
 from fitserve.fit.planner.ranking import NOTABLY_FASTER, nominal_speedometer
@@ -107,14 +109,24 @@ def _plan_with_strategy(strategy: Strategy, requested: RequestedSettings, estima
     def search_on(devices: tuple[str, ...]) -> Search:
         return Search(wanted_settings(requested, shape, budget, devices), requested, strategy, estimator)
 
+    def on_fewest_cards(plan: Plan) -> Plan:
+        if plan.pages_from_disk or not cards.are_left_to_us(requested):
+            return plan
+        for subset in cards.smaller_sets(plan, without=estimator.ceilings.dropped_devices):
+            with suppress(NoFitError):
+                other = search_on(subset).keep_in_place()
+                if other and cards.is_as_good(other, than=plan):
+                    return replace(other, wanted=plan.wanted)
+        return plan
+
     # The network is slow, so other machines come in only if they must.
     if local_devices != all_devices and not estimator.tensor_split:
         with suppress(NoFitError):
             if plan := search_on(local_devices).keep_in_place():
-                return plan
+                return on_fewest_cards(plan)
 
     search = search_on(all_devices)
     plan = search.keep_in_place() or search.spill_to_host() or search.page_from_disk()
     if plan is None:
         raise NoFitError(shortage(search.lowest, requested, budget))
-    return plan
+    return on_fewest_cards(plan) if local_devices == all_devices else plan

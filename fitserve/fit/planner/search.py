@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT, Ladder, Step, Strategy
 from fitserve.fit.memory import HOST
 from fitserve.fit.plan import NoFitError, Plan
+from fitserve.fit.planner import cards
 from fitserve.fit.planner.defaults import UBATCH_OVER_CONTEXT, allowed_settings, automatic_context, with_derived
 from fitserve.fit.planner.estimates import Estimate, Estimator
 from fitserve.fit.planner.ranking import depth_in_play, step_seconds
@@ -33,9 +34,11 @@ class Search:
     def __init__(self, wanted: Settings, requested: RequestedSettings, strategy: Strategy, estimator: Estimator):
         self._wanted = wanted
         self._requested = requested
+        self._strategy = strategy
         self._estimator = estimator
         self._shape, self._budget, self._ceilings = estimator.shape, estimator.budget, estimator.ceilings
         self._start, self._reasons = allowed_settings(wanted, requested, self._shape, self._budget, self._ceilings)
+        self._late_reasons: dict[str, Reason] = {}
         self._ladder = Ladder(requested, self._shape, strategy, self._start)
         estimate = estimator.estimate(self._start)
         if estimate is None:
@@ -74,6 +77,8 @@ class Search:
             return None
         settings = self._restore_what_fits(settings, given_up)
         settings = self._use_spare_gpu_memory(settings)
+        settings = self._fill_fastest_cards(settings)
+        settings = self._pin_experts(settings)
         return self._plan_of(settings)
 
     # Going down
@@ -192,6 +197,15 @@ class Search:
                 return with_cache
         return settings
 
+    def _pin_experts(self, settings: Settings) -> Settings:
+        """An expert cache uploads its misses at the link's full speed only from page-locked memory, never mapped."""
+        uploads = settings.moe_cache and settings.cpu_moe_layers and not settings.no_host
+        over_a_bus = not any(device.unified or device.remote for device in map(self._budget.device, settings.devices))
+        allowed = self._is_left_to_us("load_mode") and not self._ceilings.no_pinned_experts
+        if uploads and over_a_bus and allowed and not self._estimator.pages_from_disk:
+            return self._raise(settings, Step("load_mode", "none"), self._room)
+        return settings
+
     def _largest_useful_ubatch(self, settings: Settings) -> int:
         limits = (
             LARGEST_UBATCH_BESIDE_EXPERT_CACHE if settings.moe_cache else LARGEST_AUTOMATIC_UBATCH,
@@ -211,11 +225,47 @@ class Search:
         best = _last_that_fits(values, lambda value: room_of(self._with(settings, setting, value)))
         return self._with(settings, setting, best)
 
+    # Cards of different speeds
+
+    def _fill_fastest_cards(self, settings: Settings) -> Settings:
+        """Leave the slower cards only what the faster cannot hold. Spare automatic context is not worth much speed."""
+        has_choice = settings.gpu_layers and cards.moves_to_faster_cards(settings.devices, self._budget)
+        if not has_choice or not cards.are_left_to_us(self._requested):
+            return settings
+        best = self._moved_to_faster_cards(settings)
+        roomy = max(ROOMY_CONTEXT, settings.ubatch, self._requested.min_context or 0)
+        has_spare_context = settings.context > roomy and self._is_left_to_us("context")
+        if has_spare_context and self._strategy is not Strategy.CONTEXT:
+            shorter = self._moved_to_faster_cards(self._with(settings, "context", roomy))
+            if cards.gain(best, shorter, self._budget) >= cards.NOTABLE_GAIN:
+                best = self._raise(shorter, Step("context", settings.context), self._room)
+                self._late_reasons["context"] = Reason("to keep to the faster cards; --prefer context uses all")
+        return best
+
+    def _moved_to_faster_cards(self, settings: Settings) -> Settings:
+        """The settings with a split of their own, and without the cards that it leaves empty."""
+        placed = (self._estimator.estimate(settings) or self.lowest).settings
+        layers = dict.fromkeys(settings.devices, 0) | dict(zip(placed.devices, placed.layer_split, strict=True))
+
+        def with_split(split: dict[str, int]) -> Settings:
+            return replace(settings, layer_split=tuple(split.values()))
+
+        def room_on_each_card(split: dict[str, int]) -> Room:
+            estimate = self._estimator.estimate(with_split(split))
+            return estimate.room | estimate.device_room if estimate else None
+
+        for slow, fast in cards.moves_to_faster_cards(settings.devices, self._budget):
+            moved = range(layers[slow] + 1)
+            splits = [layers | {slow: layers[slow] - count, fast: layers[fast] + count} for count in moved]
+            layers = _last_that_fits(splits, room_on_each_card)
+        used = {card: count for card, count in layers.items() if count}
+        return self._with(with_split(used), "devices", tuple(used))
+
     # The result
 
     def _plan_of(self, settings: Settings) -> Plan:
         """Drop what the settings have no use for, and give every change its reason."""
-        reasons = {}
+        reasons = dict(self._late_reasons)
         if settings.ubatch > settings.context:  # the engine would cut it without a word
             settings = self._with(settings, "ubatch", settings.context)
             reasons["ubatch"] = Reason(UBATCH_OVER_CONTEXT)
@@ -228,7 +278,10 @@ class Search:
                 reasons.setdefault(setting, reason)
 
         estimate = self._estimator.estimate(settings) or self.lowest
-        changes = changes_between(self._wanted, estimate.settings, self._requested, self._shape, self._budget, reasons)
+        wanted = self._wanted
+        if estimate.settings.devices and cards.are_left_to_us(self._requested) and "devices" not in reasons:
+            wanted = replace(wanted, devices=estimate.settings.devices)  # an idle card is no loss in itself
+        changes = changes_between(wanted, estimate.settings, self._requested, self._shape, self._budget, reasons)
         return Plan(
             settings=estimate.settings,
             memory=estimate.memory,

@@ -8,6 +8,7 @@ from fitserve.fit.budget import Budget
 from fitserve.fit.learned_limits import Backoff, LearnedLimits
 from fitserve.fit.memory import Hardware, usage_on
 from fitserve.fit.plan import Plan
+from fitserve.fit.planner import cards
 from fitserve.fit.planner.reasons import differences
 from fitserve.fit.settings import is_lower
 from fitserve.fit.sizes import MiB
@@ -93,7 +94,11 @@ def is_step_up(current: Plan, new: Plan, lowered: Collection[str] = ()) -> bool:
 
     One place can gain memory while another loses it, so a trade counts only if no GPU in use has lost any.
     """
-    gains = [is_lower(name, old, now) for name, old, now in differences(current.settings, new.settings, lowered)]
+    changed = differences(current.settings, new.settings, lowered)
+    misses_a_card = any(change.setting == "devices" for change in current.changes)  # else more cards are no gain
+    gains = [is_lower(name, old, now) for name, old, now in changed if name != "devices" or misses_a_card]
+    if cards.gain(current.settings, new.settings, new.budget) >= cards.NOTABLE_GAIN:
+        gains.append(True)
     left = {device.name: device.bytes for device in new.budget.devices}
     squeezed = any(left.get(name, 0) * NOTABLE_CHANGE < current.budget.of(name) for name in current.settings.devices)
     return any(gains) and (all(gains) or not squeezed)

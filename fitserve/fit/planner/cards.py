@@ -1,0 +1,70 @@
+"""Tell which cards are worth using: the fastest, and of those the fewest that hold a plan.
+
+Cards are ranked by their rated bandwidth, which is the same at every start. Unless all have one, they count as alike.
+"""
+
+from collections.abc import Collection, Iterator
+from itertools import combinations
+
+from fitserve.fit.budget import Budget
+from fitserve.fit.memory import HOST
+from fitserve.fit.plan import Plan
+from fitserve.fit.settings import REPORTED, RequestedSettings, Settings, is_lower
+
+ABOUT_AS_FAST = 1.02
+NOTABLE_GAIN = 1.1  # in speed, which is worth a reload, or an automatic context's spare length
+
+
+def are_left_to_us(requested: RequestedSettings) -> bool:
+    return not (requested.names("devices") or requested.pins("devices") or requested.tensor_split)
+
+
+def ratings(cards: Collection[str], budget: Budget) -> dict[str, float]:
+    rated = {device.name: device.bandwidth for device in budget.devices if device.bandwidth}
+    if all(card in rated for card in cards):
+        return {card: rated[card] for card in cards}
+    return dict.fromkeys(cards, 1.0)
+
+
+def gain(before: Settings, after: Settings, budget: Budget) -> float:
+    """How many times as fast the cards of `after` read an average layer as those of `before`."""
+    if not before.gpu_layers or not after.gpu_layers:
+        return 1
+    rating = ratings({*before.devices, *after.devices}, budget)
+
+    def time_of(settings: Settings) -> float:
+        shares = zip(settings.devices, settings.layer_split, strict=True)
+        return sum(layers / rating[card] for card, layers in shares) / settings.gpu_layers
+
+    return time_of(before) / time_of(after)
+
+
+def moves_to_faster_cards(cards: Collection[str], budget: Budget) -> list[tuple[str, str]]:
+    """Each card paired with a faster one. The slowest is emptied first, into the fastest first."""
+    rating = ratings(cards, budget)
+    pairs = combinations(sorted(cards, key=rating.__getitem__), 2)
+    moves = [(slow, fast) for slow, fast in pairs if rating[fast] > rating[slow] * ABOUT_AS_FAST]
+    return sorted(moves, key=lambda move: (rating[move[0]], -rating[move[1]]))
+
+
+def smaller_sets(plan: Plan, without: Collection[str]) -> Iterator[tuple[str, ...]]:
+    """Fewer cards that might hold the plan, the fewest first: of each count, the fastest and then the roomiest."""
+    budget = plan.budget
+    cards = [card for card in plan.wanted.devices if budget.of(card) and card not in without]
+    rating = ratings(cards, budget)
+    # Among cards that are alike the first is taken, so that a few bytes more or less do not move the model.
+    orders = sorted(cards, key=lambda card: -rating[card]), sorted(cards, key=lambda card: -budget.of(card))
+    least = sum(usage.weights + usage.cache for usage in plan.memory if usage.device != HOST)
+    for count in range(1, len(plan.settings.devices)):
+        chosen = (tuple(card for card in cards if card in order[:count]) for order in orders)
+        for subset in dict.fromkeys(chosen):
+            if sum(map(budget.of, subset)) >= least:
+                yield subset
+
+
+def is_as_good(plan: Plan, than: Plan) -> bool:
+    """Whether a plan on other cards is about as fast, and gives up nothing more."""
+    ours, theirs = plan.settings, than.settings
+    compared = (setting for setting in REPORTED if setting not in ("devices", "pipeline"))
+    gives_up_more = any(is_lower(name, getattr(ours, name), getattr(theirs, name)) for name in compared)
+    return not gives_up_more and gain(ours, theirs, plan.budget) < ABOUT_AS_FAST
