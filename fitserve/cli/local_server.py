@@ -15,7 +15,7 @@ import click
 
 from fitserve.cli.listening import listen
 from fitserve.client.http import Client
-from fitserve.client.records import url_of
+from fitserve.client.records import TEMPORARY_VARIABLE, url_of
 from fitserve.config.load import Flags
 from fitserve.config.options import OPTIONS, SECRETS, Config
 from fitserve.planning.discovery import Discovery
@@ -38,12 +38,12 @@ class OwnServer(NamedTuple):
     quiet: threading.Event  # its log is shown until this is set, when an agent or a chat takes the terminal
 
 
-def client_for(config: Config, port: int | None = None) -> Client:
+def client_for(config: Config, url: str | None = None) -> Client:
     key = config.api_keys[0] if config.api_keys else None
-    return Client(url_of(config.host, port or config.port), key)
+    return Client(url or url_of(config.host, config.port), key)
 
 
-def running_model(client: Client, config: Config) -> ModelStatus | None:
+def running_model(client: Client, config: Config, *, quiet: bool = False) -> ModelStatus | None:
     """Load the configured model on the client's server. None means that there is no server with that model."""
     if not client.is_fitserve():
         return None
@@ -51,7 +51,8 @@ def running_model(client: Client, config: Config) -> ModelStatus | None:
         return client.ready_model(client.default_model())
     if id := _id_on_server(client, config):
         return client.ready_model(id)
-    logger.info("the server at %s does not have %s", client.url, config.models[0].model)
+    if not quiet:
+        logger.info("the server at %s does not have %s", client.url, config.models[0].model)
     return None
 
 
@@ -79,9 +80,9 @@ def own_server(
     flags: Flags, model_name: str | None, config: Config, *, log_name: str, extra_flags: Sequence[str] = ()
 ) -> Iterator[OwnServer]:
     """Run `fitserve serve` with the command's flags until the block ends, and wait until its model is ready."""
-    _download_first(config)
+    fetch_model(config)
     port = _free_port(config)
-    client = client_for(config, port)
+    client = client_for(config, url_of(config.host, port))
     words = ["--drain-seconds=0", *extra_flags, *flags_as_words(flags), f"--port={port}"]
     if model_name is not None:
         words.append(f"--model={model_name}")
@@ -95,7 +96,7 @@ def own_server(
 
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "fitserve", "serve", *words],
-        env={**os.environ, **_secrets_as_variables(flags)},
+        env={**os.environ, **_secrets_as_variables(flags), TEMPORARY_VARIABLE: "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -140,8 +141,8 @@ def _secrets_as_variables(flags: Flags) -> dict[str, str]:
     return variables
 
 
-def _download_first(config: Config) -> None:
-    """Download the model in this process, which has the terminal for a progress bar."""
+def fetch_model(config: Config) -> None:
+    """Check the model's name, and download it in this process, which has the terminal for a progress bar."""
     specs = Discovery(Policy.of(config)).initial_models()
 
     async def download() -> None:

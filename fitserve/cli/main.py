@@ -20,15 +20,18 @@ from fitserve.terminal_text import inert
 class Entry(NamedTuple):
     module: str  # in fitserve.cli.commands, where the command is the function NAME_command
     summary: str
+    same_as: str = ""  # the command of which it is another name
 
 
 COMMANDS = {
     "serve": Entry("serve", "Serve models"),
     "chat": Entry("chat", "Talk to a model in the terminal"),
+    "run": Entry("chat", "The same as chat", same_as="chat"),
     "launch": Entry("launch", "Run a coding agent on a model"),
     "ps": Entry("steering", "Show a running server's models and their memory"),
     "load": Entry("steering", "Load one of a running server's models"),
     "unload": Entry("steering", "Free a model's memory until its next request"),
+    "stop": Entry("steering", "Unload the named models, or all that are loaded"),
     "limit": Entry("steering", "Show or change a running server's limits on memory"),
     "plan": Entry("plan", "Show what would be chosen, and why, without loading anything"),
     "compare": Entry("plan", "Show what grew since a saved plan, or in another engine build"),
@@ -39,9 +42,18 @@ COMMANDS = {
     "history": Entry("history", "Show the load attempts in the ledger, or forget a model"),
     "pull": Entry("models", "Download, import or update a model"),
     "list": Entry("models", "List the models on this machine"),
+    "ls": Entry("models", "The same as list", same_as="list"),
     "rm": Entry("models", "Remove a model that was downloaded or imported"),
 }
-NEED_UNIX = ("serve", "chat", "launch", "check", "node")
+# What to do instead of the commands that only Ollama has.
+OLLAMA_COMMANDS = {
+    "start": "run `fitserve serve --library`",
+    "show": "`fitserve plan MODEL` shows what a model would get, and `fitserve ps` what it has",
+    "create": "add a [[models]] entry with `system` to the --config file, then `fitserve reload`",
+    "cp": "give the model `aliases` in the --config file, then `fitserve reload`",
+    "push": "upload the file with `hf upload`",
+}
+NEED_UNIX = ("serve", "chat", "run", "launch", "check", "node")
 USE_WSL = "the server does not run on native Windows; run fitserve in WSL 2, which `wsl --install` sets up"
 
 # The message of each of these names a cause and a fix, and is shown without a traceback.
@@ -56,8 +68,9 @@ class LazyGroup(click.Group):
             return None
         if sys.platform == "win32" and cmd_name in NEED_UNIX:
             raise click.ClickException(USE_WSL)
-        module = import_module(f"fitserve.cli.commands.{COMMANDS[cmd_name].module}")
-        command: click.Command = getattr(module, f"{cmd_name}_command")
+        entry = COMMANDS[cmd_name]
+        module = import_module(f"fitserve.cli.commands.{entry.module}")
+        command: click.Command = getattr(module, f"{entry.same_as or cmd_name}_command")
         return command
 
     def resolve_command(
@@ -66,7 +79,7 @@ class LazyGroup(click.Group):
         if args[0] not in COMMANDS and not ctx.resilient_parsing:
             guess = nearest(args[0].lower(), COMMANDS)
             hint = f"did you mean {guess}?" if guess else "see `fitserve --help`"
-            raise click.ClickException(f"unknown command {args[0]!r}; {hint}")
+            raise click.ClickException(f"unknown command {args[0]!r}; {OLLAMA_COMMANDS.get(args[0], hint)}")
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -85,6 +85,13 @@ def find_server(named_url: str | None, config: Config) -> RunningServer:
     return server
 
 
+def url_for_chat(flags: Flags, config: Config) -> str:
+    """Take the server that is named, or else the one lasting server on record, or else the usual port's."""
+    lasting = [record.url for record in running_servers(config.state_dir) if record.is_local and not record.temporary]
+    named = url_in_flags(None, flags, config) or _url_in_config(config)
+    return named or (lasting[0] if len(lasting) == 1 else url_of(config.host, config.port))
+
+
 def url_in_flags(url: str | None, flags: Flags, config: Config) -> str | None:
     """Return the address that --url, or --host and --port, name."""
     has_host_or_port = "host" in flags or "port" in flags

@@ -24,6 +24,7 @@ logger = logging.getLogger("fitserve")
 
 FOLDER = "servers"
 FILES = ".files"
+TEMPORARY_VARIABLE = "_FITSERVE_TEMPORARY"  # set for a server that ends with the chat or agent that started it
 
 
 class Record(Struct, frozen=True):
@@ -31,6 +32,7 @@ class Record(Struct, frozen=True):
     hostname: str
     network: str
     files: tuple[str, ...] = ()  # of its models; they are listed in a file of their own, which grows
+    temporary: bool = False
 
     @property
     def is_local(self) -> bool:
@@ -68,7 +70,8 @@ def recorded(state_dir: Path, url: str) -> Iterator[Callable[[Iterable[str]], No
             file = stack.enter_context(draft.open("wb", buffering=0))
             stack.callback(_remove, draft)
             _lock(file, alone=True)
-            file.write(msgspec.json.encode(Record(url, socket.gethostname(), _this_network())))
+            record = Record(url, socket.gethostname(), _this_network(), temporary=TEMPORARY_VARIABLE in os.environ)
+            file.write(msgspec.json.encode(record))
             stack.callback(_remove, draft.rename(draft.with_suffix(".json")))  # only now may others see it
         except OSError as error:
             logger.warning("cannot write to %s (%s); commands need --url to find this server", folder, error.strerror)

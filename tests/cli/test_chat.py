@@ -10,10 +10,11 @@ import msgspec
 import pexpect
 import pytest
 
-from fitserve.cli.commands.chat import Screen
+from fitserve.cli.chat.screen import Screen
 from fitserve.client.http import Client
+from fitserve.client.records import recorded, running_servers
 from tests import rig
-from tests.api.scripted import model_status
+from tests.api.scripted import ScriptedModels, model_status, serving
 from tests.cli.steering import stranger
 from tests.cli.support import fitserve
 from tests.rig.server import free_port
@@ -52,6 +53,64 @@ def test_a_talk_with_editing_history_and_a_context_that_fills(tmp_path):
         assert child.wait() == 0
     history = tmp_path / "chat-history"
     assert FRANCE in history.read_text() and history.stat().st_mode & 0o077 == 0
+
+
+@pytest.fixture
+def scripted(tmp_path):
+    """A server on record in the state folder, on a port that nobody names."""
+    models = ScriptedModels()
+    models.statuses[-1] = model_status("sizer", embedding=True)
+    with serving(models) as url, recorded(tmp_path, url):
+        yield models
+
+
+def test_commands_change_the_conversation_and_never_reach_the_model(tmp_path, scripted):
+    with terminal(sys.executable, "-m", "fitserve", "run", "talker", f"--state-dir={tmp_path}") as child:
+        wait_for_prompt(child)
+        assert "/system" in say(child, "/help") and "org/seer" in say(child, "/model")
+        assert "did you mean /model?" in say(child, "/modle x") and "unknown command" in say(child, "/save")
+        assert "temperature:" in say(child, "/set temperature hot")
+        assert "error" in say(child, "/model nobody") and "writes no text" in say(child, "/model sizer")
+        for command in ('/set system """Be\rbrief."""', "/set parameter num_predict 9", "/model org/seer"):
+            assert "error" not in say(child, command)
+        assert scripted.answers == []
+
+        say(child, '"""one\r  two\r/exit\r"""')
+        say(child, "/etc/hosts\x1b\ris a file")
+        turns = "system\nBe\nbrief.", "user\none\n  two\n/exit", "assistant\nHello", "user\n/etc/hosts\nis a file"
+        assert scripted.prompt_text.startswith("".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns))
+        assert scripted.answers[-1].max_tokens == 9
+
+        say(child, "/system none")
+        say(child, "Hi")
+        assert scripted.prompt_text.startswith("<|im_start|>user")
+
+
+def test_run_takes_a_question_after_what_is_piped_in(tmp_path, scripted):
+    words = "run", "chatty", f"--state-dir={tmp_path}", "--think", "Sum", "it up"
+    assert fitserve(*words, typed="A diff.\n").stdout == "Hello\n"
+    assert scripted.prompt_text.startswith("<|im_start|>user\nA diff.\n\nSum it up<|im_end|>")
+    fitserve(*words, "--think=low", "--format=json")
+    assert "[effort low]" in scripted.prompt_text and scripted.answers[-1].sampling.grammar
+
+
+def test_stop_unloads_the_named_models_or_all(tmp_path, scripted):
+    fitserve("stop", "chatty", f"--state-dir={tmp_path}")
+    fitserve("stop", f"--state-dir={tmp_path}")
+    assert [name for _, name in scripted.actions] == ["talker", "org/seer", "sizer"]
+    assert "No model is loaded" in fitserve("stop", f"--state-dir={tmp_path}").stdout
+
+
+@pytest.mark.slow
+def test_a_chat_with_a_server_of_its_own_survives_a_bad_name_and_changes_models(tmp_path):
+    (other := tmp_path / "other.gguf").write_bytes(rig.model("smollm2-135m").read_bytes())
+    flags = f"--state-dir={tmp_path}", f"--port={free_port()}", "--temperature=0", "-t=1", "-c=512"
+    with terminal(sys.executable, "-m", "fitserve", "run", rig.model("smollm2-135m"), *flags) as child:
+        wait_for_prompt(child)
+        assert "does not exist" in say(child, "/model ./missing.gguf")
+        assert "Talking to other" in say(child, f"/model {other}")
+        assert "Paris" in say(child, FRANCE)
+        assert [record.temporary for record in running_servers(tmp_path)] == [True]
 
 
 def test_a_line_separator_in_an_answer_does_not_break_the_stream():

@@ -1,4 +1,4 @@
-"""`fitserve ps`, `load`, `unload` and `limit`: look at a running server, and steer it."""
+"""`fitserve ps`, `load`, `unload`, `stop` and `limit`: look at a running server, and steer it."""
 
 import math
 import sys
@@ -97,7 +97,26 @@ def unload_command(name: str | None, as_json: bool, url: str | None, flags: Flag
     if as_json:
         print_json(done)
     else:
-        show(f"{printable(done.model)} is unloaded. Its next request loads it again.")
+        _say_unloaded(done)
+
+
+@click.command(cls=Command)
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@server_flags
+def stop_command(names: tuple[str, ...], url: str | None, flags: Flags) -> None:
+    """Unload the named models, or all that are loaded, once their answers have ended. The server runs on."""
+    server = _find(url, flags)
+    if not names:
+        models = server.read("/status", ServerStatus, to_steer=True).models
+        names = tuple(model.id for model in models if model.state not in ("unloaded", "failed"))
+    if not names:
+        show("No model is loaded.")
+    for name in names:
+        _say_unloaded(_steer_model(server, "unload", name))
+
+
+def _say_unloaded(done: ActionDone) -> None:
+    show(f"{printable(done.model)} is unloaded. Its next request loads it again.")
 
 
 def _steer_model(server: RunningServer, action: str, name: str | None) -> ActionDone:

@@ -1,0 +1,1 @@
+"""What `fitserve chat` and `run` are made of."""
