@@ -11,7 +11,7 @@ from fitserve.fit.sizes import MiB
 
 
 class Reads(Struct, frozen=True, kw_only=True):
-    """The bytes that decoding one token reads, from which its speed is predicted."""
+    """What decoding one token reads and computes, from which its speed is predicted."""
 
     layers: tuple[int, ...]  # of each layer's weights besides its experts; the output layer last
     experts: tuple[int, ...]  # of each layer's experts that are active
@@ -21,6 +21,11 @@ class Reads(Struct, frozen=True, kw_only=True):
     window: int = 0  # at 16 bits, of those that see a sliding window, once it is full
     state: int = 0  # of the recurrent layers
     matrix: tuple[int, int, int]  # a typical one: ggml's number for its type, its columns and its rows
+    parameters: int = 0  # in the blocks' part of `layers`
+    expert_parameters: int = 0  # in `experts`
+    active_share: float = 1.0  # of a block's experts
+    queries_a_key: float = 1.0  # how many heads share a cached one, in the layers that see the whole context
+    queries_a_window_key: float = 1.0
 
 
 class ModelShape(Struct, frozen=True, kw_only=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fitserve.config.options import Config, ModelConfig
+from fitserve.fit.cards import AssumedCard
 from fitserve.protocol.file_stamps import sampled_digest
 from fitserve.protocol.messages import DiskCache, ModelFiles
 from fitserve.protocol.tokens import Task
@@ -31,12 +32,6 @@ class ModelSpec(ModelConfig):
     downloads: bool = False
     discovered: bool = False  # in the folder of models, or in Ollama's or LM Studio's
     found_at: Path | None = None  # if it is offered only while that is in the folder of models
-
-
-class AssumedCard(NamedTuple):
-    name: str
-    size: int
-    bandwidth: float | None  # bytes a second
 
 
 class DiskQuota(NamedTuple):

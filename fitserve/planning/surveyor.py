@@ -9,15 +9,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget, with_host_share
-from fitserve.fit.memory import HOST, USUAL_DRIVER_BYTES, Device, Hardware, Memory, usage_on
+from fitserve.fit.cards import AssumedCard
+from fitserve.fit.memory import HOST, USUAL_DRIVER_BYTES, Device, Hardware, Host, Memory, usage_on
 from fitserve.fit.settings import RequestedSettings
+from fitserve.fit.sizes import GiB
 from fitserve.hardware.devices import cross_check
 from fitserve.hardware.host import anonymous_bytes, read_host
 from fitserve.nodes.client import NodeError, NodeInfo, ask_node
-from fitserve.planning.spec import AssumedCard, Policy
+from fitserve.planning.spec import Policy
 from fitserve.protocol.messages import ModelInfo, Stamp
 
 logger = logging.getLogger("fitserve")
+
+ASSUMED_SYSTEM_BYTES = 2 * GiB  # what the system takes of an imaginary machine
 
 
 class WorkerFacts(Struct, frozen=True, kw_only=True):
@@ -79,6 +83,8 @@ class Surveyor:
         devices = cross_check([_within_offer(_beside(device, others), nodes) for device in found])
         held = held_on_host(anonymous_bytes(self._pid) - self._idle_bytes, usage_on(loaded, HOST).anonymous, devices)
         own = anonymous_bytes(os.getpid()) + self._idle_bytes + others[HOST]
+        if cards and cards[0].ram:
+            return Hardware(devices, Host(total=cards[0].ram, free=cards[0].ram - ASSUMED_SYSTEM_BYTES))
         return Hardware(devices, read_host(own=own, held=held))
 
 
@@ -94,8 +100,11 @@ def _assumed(card: AssumedCard) -> Device:
         description="assumed",
         total=card.size,
         free=card.size,
-        driver=USUAL_DRIVER_BYTES,
+        driver=0 if card.is_mac else USUAL_DRIVER_BYTES,
         untouched=True,
+        unified=bool(card.ram),
+        maps_weights=card.is_mac,
+        avoids_mmap=bool(card.ram) and not card.is_mac,
         bandwidth=card.bandwidth,
     )
 

@@ -7,7 +7,7 @@ from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.learned_limits import Ceilings, LearnedLimits
 from fitserve.fit.memory import HOST, Hardware, Host, usage_on
 from fitserve.fit.plan import NoFitError
-from fitserve.fit.planner.speed import bytes_read
+from fitserve.fit.planner.work import work_of
 from fitserve.fit.recovery.comeback import is_step_up
 from fitserve.fit.recovery.fallbacks import named_losses
 from fitserve.fit.recovery.retry import learn
@@ -21,7 +21,7 @@ def test_feed_forward_weights_on_the_host_leave_the_cache_on_the_gpu():
     plan = DENSE.plan(machine(16), cpu_ffn_layers=10, context=32768)
     assert (plan.settings.gpu_layers, plan.settings.cpu_ffn_layers, plan.changes) == (33, 10, ())
     assert usage_on(plan.memory, HOST).cache == 0
-    assert bytes_read(DENSE.shape, plan.settings, 30000)[HOST] == 10 * DENSE.ffn
+    assert work_of(DENSE.shape, plan.settings, 30000)[HOST].weights == 10 * DENSE.ffn
 
 
 @pytest.mark.parametrize(("toy", "layers"), [(DENSE, 32), (MOE, 0)])

@@ -68,7 +68,7 @@ def test_a_pinned_expert_cache_does_not_go_with_its_gpu():
 def test_a_soft_least_context_moves_layers_but_never_refuses():
     assert DENSE.plan(machine(5.5)).settings.context < 32768
     settings = DENSE.plan(machine(5.5), soft_min_context=32768).settings
-    assert settings.context >= 32768 and settings.gpu_layers < 33
+    assert settings.context >= 32768 and not settings.all_on_gpus(33)
     small = machine(ram=5.5)
     assert DENSE.plan(small, soft_min_context=32768).settings == DENSE.plan(small).settings
     assert DENSE.plan(machine(16), soft_min_context=32768, context=4096).settings.context == 4096

@@ -7,12 +7,14 @@ from fitserve.fit.causes import Cause
 from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import HOST
 from fitserve.fit.plan import NoFitError
-from fitserve.fit.planner.speed import Correction, Speedometer, bytes_read
+from fitserve.fit.planner.speed import Correction, Speedometer
+from fitserve.fit.planner.throughput import NOMINAL_GPU, NOMINAL_HOST, nominal_throughputs
+from fitserve.fit.planner.work import work_of
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import GiB, MiB, parse_bandwidth
 from tests.fit.toy import DENSE, HEADED, MOE, machine
 
-BANDWIDTHS = {"GPU0": 500e9, "GPU1": 100e9, HOST: 20e9}
+DEVICES = {"GPU0": NOMINAL_GPU, HOST: replace(NOMINAL_HOST, bandwidth=20e9)}
 
 
 def on_gpus(*layers, **settings):
@@ -21,36 +23,74 @@ def on_gpus(*layers, **settings):
 
 
 def speed(toy, settings, **known):
-    return Speedometer(toy.shape, BANDWIDTHS, **known).of(settings)
+    return Speedometer(toy.shape, DEVICES, **known).of(settings)
 
 
 def test_each_device_reads_its_own_layers_and_their_cache():
-    layers = {HOST: 3 * 128 * MiB, "GPU0": 20 * 128 * MiB, "GPU1": 10 * 128 * MiB}
-    assert bytes_read(DENSE.shape, on_gpus(20, 10), 0) == layers
-    assert bytes_read(DENSE.shape, on_gpus(20, 10), 1024)["GPU1"] == layers["GPU1"] + 9 * 1024 * 4096
-    assert bytes_read(DENSE.shape, on_gpus(20, 10, kv_type="q4_0"), 1024)[HOST] == layers[HOST] + 3 * 1024 * 1152
+    work = work_of(DENSE.shape, on_gpus(20, 10), 1024)
+    assert {name: part.weights / DENSE.layer for name, part in work.items()} == {HOST: 3, "GPU0": 20, "GPU1": 10}
+    assert work["GPU1"].cache == 9 * 1024 * 4096
+    assert work_of(DENSE.shape, on_gpus(20, 10, kv_type="q4_0"), 1024)[HOST].cache == 3 * 1024 * 1152
 
 
 def test_only_active_experts_are_read():
-    assert bytes_read(MOE.shape, on_gpus(49, cpu_moe_layers=10), 0)[HOST] == 10 * MOE.experts // 16
+    assert work_of(MOE.shape, on_gpus(49, cpu_moe_layers=10), 0)[HOST].experts == 10 * MOE.experts // 16
 
 
 def test_four_layers_on_the_host_cost_more_than_half_the_speed():
     whole, spilled = on_gpus(33), on_gpus(29)
     assert speed(DENSE, whole).generation == pytest.approx(500e9 / (33 * 128 * MiB), rel=0.1)
     assert speed(DENSE, whole).full_context < speed(DENSE, whole).generation
-    assert Speedometer(DENSE.shape, BANDWIDTHS).cost_between(whole, spilled) == "107 -> 25 tokens a second"
+    assert Speedometer(DENSE.shape, DEVICES).cost_between(whole, spilled) == "104 -> 26 tokens a second"
+
+
+def test_each_device_pays_its_own_price_for_a_layer():
+    def step(gpu1):
+        return Speedometer(DENSE.shape, DEVICES | {"GPU1": gpu1}).step_seconds(on_gpus(22, 11), 0)
+
+    slow_to_launch = replace(NOMINAL_GPU, layer_seconds=NOMINAL_GPU.layer_seconds + 1e-4)
+    assert step(slow_to_launch) - step(NOMINAL_GPU) == pytest.approx(10 * 1e-4)
+
+
+def test_whole_layers_on_the_host_win_in_a_short_conversation_and_lose_in_a_long_one():
+    meter = Speedometer(DENSE.shape, nominal_throughputs(["GPU0"]))
+    whole, feed_forward = on_gpus(23), on_gpus(33, cpu_ffn_layers=26)  # each frees about 2.5 GiB at 32,768 tokens
+    ratios = [meter.decode_rate(feed_forward, depth) / meter.decode_rate(whole, depth) for depth in (84, 4000, 29000)]
+    assert ratios == sorted(ratios) and ratios[0] < 0.7 and ratios[-1] > 1.5
+
+
+def test_prefill_takes_longer_at_depth_and_adds_up():
+    meter, settings = Speedometer(DENSE.shape, DEVICES), on_gpus(33)
+    first, second = (meter.prefill_seconds(settings, 8192, depth) for depth in (0, 8192))
+    assert 0 == meter.prefill_seconds(settings, 0) < first < second
+    assert meter.prefill_seconds(settings, 16384) == pytest.approx(first + second)
+
+
+@pytest.mark.parametrize(("toy", "placement"), [(DENSE, {"cpu_ffn_layers": 32}), (MOE, {"cpu_moe_layers": 48})])
+def test_a_gpu_prefills_the_weights_of_the_host_at_one_upload_a_ubatch(toy, placement):
+    def seconds(tokens=4096, **more):
+        return Speedometer(toy.shape, DEVICES).prefill_seconds(on_gpus(toy.shape.layers, **placement, **more), tokens)
+
+    assert seconds(ubatch=4096) < seconds(ubatch=512) / 2 < seconds(op_offload=False) / 2
+    assert seconds(8) == seconds(8, op_offload=False)
 
 
 def test_a_cost_that_reading_does_not_show_is_said_in_words():
-    cost = Speedometer(DENSE.shape, BANDWIDTHS).cost_between(on_gpus(33), on_gpus(33, ubatch=128))
-    assert cost == "still 107 tokens a second, prompts may be slower"
+    cost = Speedometer(DENSE.shape, DEVICES).cost_between(on_gpus(33), on_gpus(33, ubatch=128))
+    assert cost == "still 104 tokens a second, prompts may be slower"
 
 
-def test_without_every_bandwidth_there_is_no_figure():
-    meter = Speedometer(DENSE.shape, {"GPU0": 500e9})
+def test_without_every_device_there_is_no_figure():
+    meter = Speedometer(DENSE.shape, {"GPU0": NOMINAL_GPU})
     assert meter.of(on_gpus(33))
     assert (meter.of(on_gpus(32)), meter.cost_between(on_gpus(33), on_gpus(32))) == (None, "")
+    assert meter.decode_rate(on_gpus(32), 100) is meter.prefill_seconds(on_gpus(32), 100) is None
+
+
+def test_a_disturbed_measurement_marks_the_figures_that_rest_on_it():
+    meter = Speedometer(DENSE.shape, DEVICES | {HOST: replace(NOMINAL_HOST, disturbed=True)})
+    assert (meter.of(on_gpus(33)).disturbed, meter.of(on_gpus(32)).disturbed) == (False, True)
+    assert meter.cost_between(on_gpus(33), on_gpus(32)).endswith("on a busy machine")
 
 
 def test_a_head_is_expected_to_pay_on_a_gpu_until_answers_say_otherwise():

@@ -31,6 +31,10 @@ class Toy:
             head=2 * self.layer * shape.has_head,
             cache_a_token=self.cache_per_token * shape.blocks,
             matrix=(0, 0, 0),
+            parameters=2 * self.layer * shape.blocks,
+            expert_parameters=2 * self.experts // 16 * shape.blocks,
+            active_share=1 / 16 if self.experts else 1,
+            queries_a_key=4,
         )
         object.__setattr__(self, "shape", replace(shape, reads=reads))
 

@@ -44,7 +44,14 @@ def test_answers_correct_the_prediction_and_the_next_plan_measures_nothing(tmp_p
         assert server.status()["models"][0]["measured_speed"] is None
         complete(server, tokens=20, logit_bias=NO_END)
         wait_until(lambda: server.metric("generation_tokens_per_second", stage="measured"))
-        wait_until(lambda: len(list(tmp_path.glob("state/speeds/*.json"))) == 2)
+        if server.status()["models"][0]["predicted_speed"]["disturbed"]:
+            pytest.skip("the machine is busy, so nothing is stored")
+
+        def is_stored():
+            complete(server, tokens=20, logit_bias=NO_END)
+            return len(list(tmp_path.glob("state/speeds/*.json"))) == 2
+
+        wait_until(is_stored)
         corrected = server.status()["models"][0]["predicted_speed"]
     env = rig.gpu_environment("16303", tmp_path, hollow=True, gbps=2) | {"FITSERVE_STATE_DIR": str(tmp_path / "state")}
     planned = fitserve("plan", rig.model("llama3-8b"), "-c=4096", "--threads=1", "--json", env=env)
@@ -64,7 +71,7 @@ def test_an_assumed_gpu_has_a_speed_only_with_a_bandwidth(tmp_path):
 
     assert "speed" not in json.loads(plan("8GiB", "--json"))
     speed = json.loads(plan("8GiB@100GB/s", "--json"))["speed"]
-    assert speed["full_context"] < speed["generation"] == pytest.approx(100e9 / (4027 * 2**20), rel=0.05)
+    assert speed["full_context"] < speed["generation"] == pytest.approx(0.8 * 100e9 / (4027 * 2**20), rel=0.05)
     given_up_and_nearby = plan("8GiB@100GB/s").partition("Given up")[2]
     lines = [line for line in given_up_and_nearby.splitlines() if line.startswith("  ")]
     assert "--prefer speed" in given_up_and_nearby and all("tokens a second" in line for line in lines)

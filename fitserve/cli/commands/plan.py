@@ -26,12 +26,13 @@ from fitserve.cli.output import MAIN_SETTINGS, Line, describe_change, memory_tab
 from fitserve.config.load import Flags
 from fitserve.config.options import LIMITS, OPTIONS, SETTINGS, WITHOUT_A_SERVER, Config
 from fitserve.fit.attempt import BUFFERS
+from fitserve.fit.cards import assumed_cards
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.plan import Plan
 from fitserve.fit.planner.reasons import shown
 from fitserve.fit.planner.speed import Speed, Speedometer, rate, with_cost
 from fitserve.fit.settings import KV_BITS, Settings, kv_types
-from fitserve.fit.sizes import Amount, MiB, mib, parse_amount, parse_bandwidth, parse_bytes
+from fitserve.fit.sizes import Amount, MiB, mib, parse_amount
 from fitserve.models.errors import ModelError
 from fitserve.planning.alternatives import alternatives
 from fitserve.planning.compare import EngineComparison, compare_engines
@@ -40,12 +41,11 @@ from fitserve.planning.llama_args import llama_args
 from fitserve.planning.locator import Locator
 from fitserve.planning.preview import dry_locator, open_session, plan_first_start
 from fitserve.planning.quantizations import QuantizationTable
-from fitserve.planning.spec import AssumedCard, Policy
+from fitserve.planning.spec import Policy
 
 logger = logging.getLogger("fitserve")
 
 GREW = 3  # the exit status of `compare`; 1 is an error
-MAX_ASSUMED_GPUS = 15  # with the CPU, all the backends that the engine's scheduler takes
 SHOWN_FLAGS = ("revision", "projector", "draft", "lora", "engine", "verbose", "rpc")
 
 planning_flags = stacked(
@@ -88,16 +88,10 @@ def plan_command(model: str | None, as_llama_args: bool, assume_gpu: str | None,
 def _policy(config: Config, assume_gpu: str | None) -> Policy:
     if assume_gpu is None:
         return Policy.of(config)
-    cards = []
-    for index, card in enumerate(assume_gpu.split(",")):
-        size, at, bandwidth = card.partition("@")
-        try:
-            cards.append(AssumedCard(f"GPU{index}", parse_bytes(size), parse_bandwidth(bandwidth) if at else None))
-        except ValueError as error:
-            raise click.ClickException(f"--assume-gpu: {error}") from error
-    if len(cards) > MAX_ASSUMED_GPUS or not all(card.size for card in cards):
-        raise click.ClickException(f"--assume-gpu takes up to {MAX_ASSUMED_GPUS} sizes above zero")
-    return replace(Policy.of(config), assumed_gpus=tuple(cards))
+    try:
+        return replace(Policy.of(config), assumed_gpus=assumed_cards(assume_gpu))
+    except ValueError as error:
+        raise click.ClickException(f"--assume-gpu: {error}") from error
 
 
 async def _print_llama_args(locator: Locator) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fitserve.engine.binding.weights import ModelFile, block_of, holds_dense_ffn, holds_experts
 from fitserve.fit.memory import HOST, Memory, Usage, combined
-from fitserve.fit.planner.speed import homes
+from fitserve.fit.planner.work import homes
 from fitserve.fit.settings import Settings
 from fitserve.protocol.errors import BadInputError
 from fitserve.protocol.messages import Adapter

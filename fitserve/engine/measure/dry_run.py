@@ -200,16 +200,21 @@ def _reads_per_token(file: ModelFile, head: HeadFile, cache_per_token: int, *, f
     experts = [0] * shape.layers
     ffn = [0] * shape.layers
     matrices = Counter[tuple[int, int, int]]()
+    parameters = expert_parameters = 0
+    active_experts = file.number("expert_used_count")
     for name, tensor in file.tensors.items():
         size = file.bytes_read(name, tensor)
         if not size:
             continue
         block = block_of(name)
         layer = -1 if block is None else min(block, shape.blocks)
+        _, columns, rows = tensor.matrix
         if holds_experts(name):
             experts[layer] += size
+            expert_parameters += columns * rows * active_experts
         else:
             layers[layer] += size
+            parameters += 0 if block is None else columns * rows
         if holds_dense_ffn(name):
             ffn[layer] += size
         matrices[tensor.matrix] += 0 if block is None else size
@@ -220,7 +225,9 @@ def _reads_per_token(file: ModelFile, head: HeadFile, cache_per_token: int, *, f
     stored_blocks = file.number("block_count")
     if 0 < stored_blocks < shape.blocks:  # they are looped through
         layers[:-1] = [layers[index % stored_blocks] for index in range(shape.blocks)]
+        parameters = parameters * shape.blocks // stored_blocks
     [(commonest_matrix, _)] = matrices.most_common(1)
+    queries_a_key = _queries_a_key(file)
     return Reads(
         layers=tuple(layers),
         experts=tuple(experts),
@@ -230,4 +237,24 @@ def _reads_per_token(file: ModelFile, head: HeadFile, cache_per_token: int, *, f
         window=0 if shape.recurrent else fixed,
         state=fixed if shape.recurrent else 0,
         matrix=commonest_matrix,
+        parameters=parameters,
+        expert_parameters=expert_parameters,
+        active_share=active_experts / shape.experts if active_experts and shape.experts else 1.0,
+        # Where layers differ, those that see the whole context are the ones that save on their cache.
+        queries_a_key=max(queries_a_key),
+        queries_a_window_key=min(queries_a_key),
     )
+
+
+def _queries_a_key(file: ModelFile) -> list[float]:
+    """How many heads share a cached one, in each layer that tells."""
+    found = []
+    for block in range(file.shape.blocks):
+        keys = file.tensors.get(f"blk.{block}.attn_k.weight")
+        output = file.tensors.get(f"blk.{block}.attn_output.weight")
+        if keys and output:
+            found.append(output.matrix[1] / keys.matrix[2])
+    header = file.header
+    by_header = header.width / header.cached_width if header.cached_width else 1.0
+    uses_of_a_key = 2 if file.number("attention.kv_lora_rank") else 1  # a latent one is the value too
+    return found or [by_header * uses_of_a_key]

@@ -3,18 +3,16 @@
 import math
 
 from fitserve.fit.budget import Budget
-from fitserve.fit.memory import HOST, ModelShape
+from fitserve.fit.memory import ModelShape
 from fitserve.fit.planner.speed import Speedometer
+from fitserve.fit.planner.throughput import nominal_throughputs
 from fitserve.fit.settings import Settings
 
-NOMINAL_GPU_BANDWIDTH = 500e9  # bytes a second
-NOMINAL_HOST_BANDWIDTH = 50e9
 NOTABLY_FASTER = 1.02
 
 
 def nominal_speedometer(shape: ModelShape, budget: Budget) -> Speedometer:
-    bandwidths = {device.name: NOMINAL_GPU_BANDWIDTH for device in budget.devices}
-    return Speedometer(shape, bandwidths | {HOST: NOMINAL_HOST_BANDWIDTH})
+    return Speedometer(shape, nominal_throughputs(device.name for device in budget.devices))
 
 
 def depth_in_play(settings: Settings) -> int:
@@ -24,4 +22,4 @@ def depth_in_play(settings: Settings) -> int:
 
 def step_seconds(shape: ModelShape, budget: Budget, settings: Settings, depth: int) -> float:
     """The nominal time of one decode step. It is infinite where the model's speed cannot be predicted."""
-    return nominal_speedometer(shape, budget).reading_seconds(settings, depth) or math.inf
+    return nominal_speedometer(shape, budget).step_seconds(settings, depth) or math.inf

@@ -1,6 +1,6 @@
-"""Predict decode speed from the bytes that one step reads on each device, and say what a change of settings costs."""
+"""Predict the speed of decode and prefill from each device's work, and say what a change of settings costs."""
 
-from collections import Counter
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -10,15 +10,24 @@ from msgspec.structs import replace
 
 from fitserve.fit.attempt import Change
 from fitserve.fit.ladder import HEAD_DRAFT_TOKENS
-from fitserve.fit.memory import HOST, ModelShape, Reads
+from fitserve.fit.memory import HOST, ModelShape
 from fitserve.fit.planner.reasons import differences
-from fitserve.fit.settings import Settings, is_lower, kv_bits
+from fitserve.fit.planner.throughput import Throughput
+from fitserve.fit.planner.work import Work, devices_at_work, homes, work_of
+from fitserve.fit.settings import Settings, is_lower
 
-LAYER_SECONDS = 15e-6  # to set up and launch a layer's kernels, however little they read
+# Fitted to published speeds, in benchmarks/published.csv:
+EXPERT_BLOCK_COST = 1.84  # of a dense block's fixed cost, for the router's kernels
+EXPERT_FLOPS_SHARE = 0.6  # of a prefill's FLOPS, since each expert gets only a few of its tokens
+ATTENTION_FLOPS_SHARE = 0.85  # of a prefill's FLOPS
+
 LOGIT_SECONDS = 4e-9  # to fetch one and sample from it
-HOST_EFFICIENCY = 0.85  # a CPU spends the rest of a step between its matrices
+HOST_EFFICIENCY = 0.9  # a CPU's threads wait for each other after every matrix
+VISIT_SECONDS = 50e-6  # to hand a block's activations to the host and back
+UPLOAD_BANDWIDTH = 12e9  # of the host's weights to a GPU, over PCIe
+LEAST_OFFLOADED_BATCH = 32  # a smaller one is computed where its weights are
 USUAL_HEAD_ODDS = 0.7  # that a draft token is accepted, given that those before it were
-USUAL_WINDOW_TOKENS = 1024
+USUAL_PROMPT_TOKENS = 2048
 NOTABLE_CHANGE = 0.02
 
 # What lowering these settings costs, which the bytes read do not show.
@@ -42,6 +51,10 @@ class Speed(Struct, frozen=True):
     generation: Annotated[float, Meta(description="At an empty context.")]
     full_context: Annotated[float, Meta(description="At a full context.")]
     without_guesses: Annotated[float, Meta(description="At an empty context, without speculative decoding.")]
+    prefill: Annotated[float, Meta(description="Of a prompt of 2,048 tokens, at an empty context.")] = 0.0
+    disturbed: Annotated[bool, Meta(description="The machine was busy while it was measured, so these are rough.")] = (
+        False
+    )
 
 
 class Correction(Struct, frozen=True, kw_only=True):
@@ -65,38 +78,76 @@ class Correction(Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Speedometer:
-    """Predicts the speed of one model on one machine."""
+    """Predicts the speed of one model on one machine. A figure is None unless every device in use is known."""
 
     shape: ModelShape
-    bandwidths: Mapping[str, float]  # bytes a second, by device
+    throughputs: Mapping[str, Throughput]  # by device
     corrections: Mapping[str, Correction] = field(default_factory=dict)  # by `places`
 
     def of(self, settings: Settings) -> Speed | None:
-        """The speed with these settings, or None unless the bandwidth of every device in use is known."""
-        step_when_empty = self.reading_seconds(settings, depth=0)
-        step_when_full = self.reading_seconds(settings, depth=settings.context)
-        if not step_when_empty or not step_when_full:
+        when_empty = self.decode_rate(settings, depth=0)
+        when_full = self.decode_rate(settings, depth=settings.context)
+        without_head = self.decode_rate(replace(settings, mtp=False), depth=0)
+        if not (when_empty and when_full and without_head):
+            return None
+        prefill_seconds = self.prefill_seconds(settings, USUAL_PROMPT_TOKENS)
+        return Speed(
+            generation=_three_digits(when_empty),
+            full_context=_three_digits(when_full),
+            without_guesses=_three_digits(without_head),
+            prefill=_three_digits(USUAL_PROMPT_TOKENS / prefill_seconds) if prefill_seconds else 0.0,
+            disturbed=self.is_disturbed(settings),
+        )
+
+    def decode_rate(self, settings: Settings, depth: int) -> float | None:
+        """Tokens a second of one answer that follows `depth` tokens, with its MTP head and as answers corrected it."""
+        seconds = self.step_seconds(settings, depth)
+        if not seconds:
             return None
         correction = self.corrections.get(places(self.shape, settings), Correction())
         gain = 1.0
         if settings.mtp:
-            gain = correction.head_gain or self._expected_head_gain(settings, step_when_empty)
-        return Speed(
-            generation=_three_digits(gain / step_when_empty / correction.step_factor),
-            full_context=_three_digits(gain / step_when_full / correction.step_factor),
-            without_guesses=_three_digits(1 / step_when_empty / correction.step_factor),
-        )
+            gain = correction.head_gain or self._expected_head_gain(settings)
+        return gain / seconds / correction.step_factor
 
-    def reading_seconds(self, settings: Settings, depth: int) -> float | None:
+    def step_seconds(self, settings: Settings, depth: int) -> float | None:
         """The uncorrected time of one decode step, after `depth` tokens."""
-        sizes = bytes_read(self.shape, settings, depth)
-        if not sizes or any(device not in self.bandwidths for device in sizes):
+        work = self._work(settings, depth)
+        if not work:
             return None
+        seconds = sum(_decode_seconds(part, self.throughputs[name], name) for name, part in work.items())
+        return seconds + LOGIT_SECONDS * self.shape.vocab_size
+
+    def prefill_seconds(self, settings: Settings, tokens: int, depth: int = 0) -> float | None:
+        """The time to compute `tokens` of a prompt, after `depth` that are in the cache already."""
+        work = self._work(settings, depth + tokens / 2)
+        if not work or not self.shape.reads:
+            return None
+        if tokens <= 0:
+            return 0.0
+        batches = math.ceil(tokens / settings.ubatch)
+        batch = tokens / batches
+        # A batch reads every expert that any of its tokens picks.
+        active_share = self.shape.reads.active_share
+        expert_factor = (1 - (1 - active_share) ** batch) / active_share
+        offloads = settings.devices and settings.op_offload and batch >= LEAST_OFFLOADED_BATCH
+        computes_for_host = self.throughputs.get(settings.devices[0]) if offloads else None
+
         seconds = 0.0
-        for device, size in sizes.items():
-            efficiency = HOST_EFFICIENCY if device == HOST else 1
-            seconds += size / self.bandwidths[device] / efficiency
-        return seconds + LAYER_SECONDS * self.shape.layers + LOGIT_SECONDS * self.shape.vocab_size
+        for name, part in work.items():
+            device = self.throughputs[name]
+            bandwidth = device.bandwidth
+            if name == HOST and computes_for_host:
+                device, bandwidth = computes_for_host, UPLOAD_BANDWIDTH
+            reading = (part.weights + part.experts * expert_factor + part.cache) / bandwidth
+            flop = part.weight_flop + part.expert_flop / EXPERT_FLOPS_SHARE
+            flop += part.attention_flop / ATTENTION_FLOPS_SHARE
+            seconds += batches * (reading + _fixed_seconds(part, device)) + tokens * flop / device.flops
+        return seconds
+
+    def is_disturbed(self, settings: Settings) -> bool:
+        """Whether the figures for these settings rest on a measurement that other programs got in the way of."""
+        return any(self.throughputs[name].disturbed for name in self._work(settings, 0))
 
     def cost_between(self, before: Settings, after: Settings) -> str:
         """What going from one to the other costs, in words. It is empty where there is no figure."""
@@ -108,6 +159,8 @@ class Speedometer:
             costs = [f"{rate(old_rate)} -> {rate(new_rate)} tokens a second"]
         else:
             costs = [f"still {rate(new_rate)} tokens a second"]
+        if old_speed.disturbed or new_speed.disturbed:
+            costs[0] += " as measured on a busy machine"
         for setting, old, new in differences(before, after):
             cost = OTHER_COSTS.get(setting)
             if cost and cost not in costs and is_lower(setting, new, old):
@@ -120,18 +173,25 @@ class Speedometer:
         if change.setting == "mtp":
             undone = replace(undone, speculation=chosen.speculation or HEAD_DRAFT_TOKENS)
         if not chosen.devices and change.setting in ("gpu_layers", "devices"):  # neither means much without the other
-            gpus = tuple(name for name in self.bandwidths if name != HOST)
+            gpus = tuple(name for name in self.throughputs if name != HOST)
             if not gpus:
                 return ""
             undone = replace(chosen, devices=gpus, gpu_layers=self.shape.layers)
         return self.cost_between(undone, chosen)
 
-    def _expected_head_gain(self, settings: Settings, step_seconds: float) -> float:
+    def _work(self, settings: Settings, depth: float) -> dict[str, Work]:
+        work = work_of(self.shape, settings, depth)
+        return work if work.keys() <= self.throughputs.keys() else {}
+
+    def _expected_head_gain(self, settings: Settings) -> float:
         """A GPU verifies a draft for the price of one token. What a CPU takes, only real answers show."""
         reads = self.shape.reads
-        if not reads or HOST in bytes_read(self.shape, settings, 0):
+        step_seconds = self.step_seconds(settings, 0)
+        in_use = devices_at_work(self.shape, settings)
+        if not reads or not step_seconds or HOST in in_use:
             return 1
-        draft_token_seconds = reads.head / self.bandwidths[settings.devices[-1]] + 2 * LAYER_SECONDS
+        device = self.throughputs[homes(self.shape, settings)[-1]]
+        draft_token_seconds = reads.head / device.bandwidth + 2 * device.layer_seconds
 
         def gain_with(draft_tokens: int) -> float:
             tokens_a_step = sum(USUAL_HEAD_ODDS**accepted for accepted in range(draft_tokens + 1))
@@ -142,49 +202,24 @@ class Speedometer:
         return max(gain_with(length) for length in range(longest_draft + 1))
 
 
-def bytes_read(shape: ModelShape, settings: Settings, depth: int) -> Counter[str]:
-    """The bytes that each device reads to decode one token after `depth` others."""
-    sizes: Counter[str] = Counter()
-    reads = shape.reads
-    if not reads:
-        return sizes
-    blocks_in_use = sum(1 for size in reads.layers[:-1] if size)
-    cache_per_block = _cache_bytes_read(reads, settings, depth) // max(1, blocks_in_use)
-    for layer, device in enumerate(homes(shape, settings)):
-        if reads.layers[layer]:
-            ffn_on_host = reads.ffn[layer] if layer < settings.cpu_ffn_layers else 0
-            sizes[device] += reads.layers[layer] - ffn_on_host
-            if ffn_on_host:
-                sizes[HOST] += ffn_on_host
-            if layer < shape.blocks:  # the output layer has no cache
-                sizes[device] += cache_per_block
-        if reads.experts[layer]:
-            sizes[HOST if layer < settings.cpu_moe_layers else device] += reads.experts[layer]
-    return sizes
+def _decode_seconds(work: Work, device: Throughput, name: str) -> float:
+    weights = (work.weights + work.experts) / device.bandwidth
+    if name == HOST:
+        weights /= HOST_EFFICIENCY
+    # A GPU's attention mostly waits for the cache, and a CPU's for the arithmetic.
+    reading_cache = work.cache / device.bandwidth
+    attention = max(reading_cache, work.attention_flop / device.attention_flops)
+    return weights + attention + _fixed_seconds(work, device)
 
 
-def _cache_bytes_read(reads: Reads, settings: Settings, depth: int) -> int:
-    at_16_bits = reads.cache_a_token * depth + reads.window * min(1, depth / USUAL_WINDOW_TOKENS)
-    recurrent_state = 2 * reads.state  # it is written back too
-    return int(at_16_bits * kv_bits(settings.kv_type) / 16) + recurrent_state
-
-
-def homes(shape: ModelShape, settings: Settings) -> list[str]:
-    """The device of each layer. The GPUs hold the last ones, and any that the split leaves out go to the first GPU."""
-    on_gpus: list[str] = []
-    for device, count in zip(settings.devices, settings.layer_split, strict=False):
-        on_gpus += [device] * count
-    left_out = settings.gpu_layers - len(on_gpus)
-    if left_out < 0:
-        on_gpus = on_gpus[-left_out:]
-    elif settings.devices:
-        on_gpus = [settings.devices[0]] * left_out + on_gpus
-    return [HOST] * (shape.layers - len(on_gpus)) + on_gpus
+def _fixed_seconds(work: Work, device: Throughput) -> float:
+    blocks = work.dense_blocks + EXPERT_BLOCK_COST * work.expert_blocks
+    return blocks * device.layer_seconds + work.visits * VISIT_SECONDS
 
 
 def places(shape: ModelShape, settings: Settings) -> str:
     """The devices that a step reads on, as the key under which a `Correction` is stored."""
-    return ",".join(sorted(bytes_read(shape, settings, 0)))
+    return ",".join(devices_at_work(shape, settings))
 
 
 def rate(tokens_a_second: float) -> str:

@@ -113,7 +113,7 @@ class Journal:
             loads=_counted(totals.loads, ["loaded"]),
             load_seconds=(*totals.load_seconds, seconds)[-KEPT_LOAD_TIMES:],
         )
-        self._session.speeds.forget_measured()
+        self._session.speeds.start_measuring(self._session.facts)
         self.update(load=load, attempts=(*self.snapshot.attempts[:-1], attempt), totals=totals)
         self.log.loaded(attempt)
         self._noted_host_use, self._noted_pressure = 0, False
