@@ -20,7 +20,8 @@ from fitserve.api.http.request import new_request_id
 from fitserve.api.http.routes import RouteSpec, get_route
 from fitserve.api.state import HttpRequest, fitserve_version, server_of
 from fitserve.fit.budget import Limits
-from fitserve.fit.sizes import Amount, amount_text, parse_amount
+from fitserve.fit.device_amounts import DeviceAmounts, device_amounts_text, parse_device_amounts
+from fitserve.fit.sizes import parse_amount
 from fitserve.protocol.errors import UnknownModelError
 from fitserve.protocol.status import ModelStatus, Phase
 
@@ -29,10 +30,15 @@ AdminEndpoint = Callable[[T, "AdminContext"], Awaitable[object]]
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 
-MAX_VRAM = Meta(description="The most to use of each GPU, as in 8GiB or 80%; null is all that is free.")
+MAX_VRAM = Meta(
+    description="The most to use of each GPU, as in 8GiB, 80% or CUDA0=0,CUDA1=8GiB; null is all that is free."
+)
 MAX_RAM = Meta(description="The most to use of the host; null is all that is free.")
-MARGIN = Meta(description="What is left free on each device and the host; null is the default.")
-NewLimit = Annotated[str, Meta(max_length=100)] | int | None | UnsetType
+MARGIN = Meta(
+    description="What is left free on each device and the host, or by name as in max_vram; null is the default."
+)
+NewSize = Annotated[str, Meta(max_length=100)] | int | None
+NewSizes = Annotated[str, Meta(max_length=2000)] | int | Annotated[dict[str, NewSize], Meta(max_length=64)] | None
 ModelName = Annotated[str, Meta(min_length=1, description="The id or an alias of a model that the server has.")]
 
 
@@ -47,7 +53,7 @@ class MemoryLimits(Struct):
 
     @classmethod
     def of(cls, in_force: Limits) -> "MemoryLimits":
-        return cls(**{name: amount_text(amount) if amount else None for name, amount in asdict(in_force).items()})
+        return cls(**{name: _limit_text(limit) for name, limit in asdict(in_force).items()})
 
 
 class ServerStatus(Struct):
@@ -64,9 +70,9 @@ class ServerStatus(Struct):
 class LimitChanges(Struct, forbid_unknown_fields=True):
     """A limit that is left out stays as it is."""
 
-    max_vram: Annotated[NewLimit, MAX_VRAM] = UNSET
-    max_ram: Annotated[NewLimit, MAX_RAM] = UNSET
-    margin: Annotated[NewLimit, MARGIN] = UNSET
+    max_vram: Annotated[NewSizes | UnsetType, MAX_VRAM] = UNSET
+    max_ram: Annotated[NewSize | UnsetType, MAX_RAM] = UNSET
+    margin: Annotated[NewSizes | UnsetType, MARGIN] = UNSET
 
 
 class ModelChoice(Struct):
@@ -237,7 +243,7 @@ async def change_limits(body: LimitChanges, ctx: AdminContext) -> MemoryLimits:
     models = ctx.server.models
     changes = {name: _parse_limit(name, value) for name, value in asdict(body).items() if value is not UNSET}
     if changes:
-        ctx.subject = " ".join(f"{name}={amount_text(new) if new else 'none'}" for name, new in changes.items())
+        ctx.subject = " ".join(f"{name}={_limit_text(new) or 'none'}" for name, new in changes.items())
         before = models.limits
         await models.change_limits(changes)
         if models.limits != before:
@@ -245,11 +251,15 @@ async def change_limits(body: LimitChanges, ctx: AdminContext) -> MemoryLimits:
     return MemoryLimits.of(models.limits)
 
 
-def _parse_limit(name: str, value: str | int | None) -> Amount | None:
+def _limit_text(limit: DeviceAmounts | None) -> str | None:
+    return device_amounts_text(limit) if limit else None
+
+
+def _parse_limit(name: str, value: object) -> DeviceAmounts | None:
     """Read a limit, which is spelt as in the configuration."""
     if value is None or str(value).strip().lower() == "auto":
         return None
     try:
-        return parse_amount(value)
+        return parse_amount(str(value)) if name == "max_ram" else parse_device_amounts(value)
     except ValueError as error:
         raise ApiError(f"Invalid `{name}`: {error}.", param=name) from None

@@ -235,8 +235,9 @@ def _regressions(status: ModelStatus) -> Iterable[Sample]:
 def _limits(status: StatusWithLimits) -> Iterator[Sample]:
     for device in status.devices:
         ceiling = "max_ram" if device.name == HOST else "max_vram"
-        for name in (ceiling, "margin"):
-            if amount := getattr(status.limits, name):
+        amounts = {ceiling: status.limits.ceiling_on(device.name), "margin": status.limits.margin_on(device.name)}
+        for name, amount in amounts.items():
+            if amount:
                 yield (device.name, name), amount.of(device.total)
 
 

@@ -39,7 +39,7 @@ async def findings(
     With `fill` None, only a card that nothing else uses is filled.
     """
     try:
-        async with worker_on_cards(policy.start_worker, spec.requested.devices) as (worker, cards):
+        async with worker_on_cards(policy.start_worker, spec.requested.devices, policy.limits) as (worker, cards):
             neighbour = Neighbour(worker, cards, spec.requested.devices)
             devices = await neighbour.devices()
             report.engine = cards.engine.engine

@@ -230,9 +230,10 @@ def _table_layer(table: dict[str, Any], where: str, folder: Path) -> Layer:
 
     layer: Layer = {}
     for name, raw in items:
-        if isinstance(raw, dict) or (isinstance(raw, list) and any(isinstance(item, dict) for item in raw)):
-            raise ConfigError(f"unknown table {parsers.shown(name)} in {where}; keys go at the top or under [[models]]")
         option = OPTIONS.get(name.replace("-", "_"))
+        is_table = isinstance(raw, dict) or (isinstance(raw, list) and any(isinstance(item, dict) for item in raw))
+        if is_table and not (option and option.takes_table):
+            raise ConfigError(f"unknown table {parsers.shown(name)} in {where}; keys go at the top or under [[models]]")
         if option is None:
             guess = nearest_option(name)
             hint = f"did you mean {guess.name}?" if guess else "`fitserve serve --help` lists the keys"

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, get_args
 from fitserve.config import parsers
 from fitserve.config.parsers import Lora, Parser, boolean, choice, count, number, or_auto, seconds, several, size, text
 from fitserve.fit.budget import Limits
+from fitserve.fit.device_amounts import parse_device_amounts
 from fitserve.fit.settings import DEFAULT_MIN_CONTEXT, NAMEABLE, ROWS, TYPES, RequestedSettings, Unit
 from fitserve.fit.sizes import parse_amount, parse_bytes
 from fitserve.protocol.sampling import SAMPLING_FIELDS, SamplingField
@@ -43,6 +44,7 @@ class Option:
     default: str = ""  # in words, for the help and the manual
     choices: tuple[str, ...] = ()  # for the shell to complete
     field_name: str = ""
+    takes_table: bool = False  # in the file
 
     @property
     def flag(self) -> str:
@@ -292,8 +294,8 @@ def _sampling_option(parameter: SamplingField) -> Option:
     return _automatic(parameter.name, number(parameter.minimum, parameter.maximum), "X", parameter.help)
 
 
-def _limit_option(name: str, help: str, default: str) -> Option:
-    return _automatic(name, size(parse_amount), "SIZE", help, default=default)
+def _limit_by_device(name: str, help: str, default: str) -> Option:
+    return Option(parse_device_amounts, "[DEVICE=]SIZE,...", help, Kind.LIST, name, default=default, takes_table=True)
 
 
 MODEL = _options_of(ModelConfig)
@@ -339,9 +341,15 @@ SAMPLING = (
 )
 
 LIMITS = (
-    _limit_option("max_vram", "the most to use of each GPU; a size or a share", "all that is free"),
-    _limit_option("max_ram", "the most to use of the host; a size or a share", "all that is free"),
-    _limit_option("margin", "memory left free on each device and the host", "512MiB, at most 10%"),
+    _limit_by_device("max_vram", "the most to use of each GPU; a size or a share", "all that is free"),
+    _automatic(
+        "max_ram",
+        size(parse_amount),
+        "SIZE",
+        "the most to use of the host; a size or a share",
+        default="all that is free",
+    ),
+    _limit_by_device("margin", "memory left free on each device and the host", "512MiB, at most 10%"),
 )
 
 GROUPS = {

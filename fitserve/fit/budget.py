@@ -1,14 +1,15 @@
 """How many bytes each device and the host may give to one model, and how many are kept back for traffic."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from fitserve.fit.device_amounts import DeviceAmounts, amount_on, device_amounts_text, named_devices
 from fitserve.fit.memory import HOST, Device, Hardware
-from fitserve.fit.sizes import Amount, GiB, KiB, MiB, amount_text
+from fitserve.fit.sizes import Amount, GiB, KiB, MiB
 
 # Backends with a driver's context also keep a pool that no dry run shows. Under max_vram, no margin covers it.
 SCRATCH_POOL = 64 * MiB
@@ -17,9 +18,32 @@ SCRATCH_POOL = 64 * MiB
 class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The user's limits on memory. `max_vram` and `margin` apply to each device by itself."""
 
-    max_vram: Amount | None = None
+    max_vram: DeviceAmounts | None = None
     max_ram: Amount | None = None
-    margin: Amount | None = None
+    margin: DeviceAmounts | None = None
+
+    def ceiling_on(self, device: str) -> Amount | None:
+        return self.max_ram if device == HOST else amount_on(self.max_vram, device)
+
+    def margin_on(self, device: str) -> Amount | None:
+        return amount_on(self.margin, device)
+
+    def bars(self, device: Device) -> bool:
+        """Whether nothing at all may be put on the device, not even a driver's context."""
+        ceiling = self.ceiling_on(device.name)
+        return ceiling is not None and not ceiling.of(device.total)
+
+    def misnamed(self, gpus: Sequence[str], nodes: Collection[str] = ()) -> str:
+        """Say which name in a limit is no device's, if any is. A node's devices count even while it is away."""
+        for limit, known in (("max_vram", gpus), ("margin", [*gpus, HOST])):
+            for name in named_devices(getattr(self, limit)):
+                if name.lower() in map(str.lower, known) or name.rpartition("/")[0] in nodes:
+                    continue
+                if name.upper() == HOST:
+                    return f"max_vram names {name}, which is the host; limit that with max_ram"
+                there = f"the GPUs are {', '.join(gpus)}" if gpus else "the engine has no GPU"
+                return f"{limit} names {name}, but there is no such device; {there}"
+        return ""
 
     def ram_of(self, total: int) -> int | None:
         return self.max_ram.of(total) if self.max_ram else None
@@ -30,7 +54,7 @@ def changes_in_words(before: Limits, after: Limits) -> str:
     changes = []
     for name, amount in asdict(after).items():
         if amount != getattr(before, name):
-            changes.append(f"{name} {amount_text(amount) if amount else 'lifted'}")
+            changes.append(f"{name} {device_amounts_text(amount) if amount else 'lifted'}")
     return " and ".join(changes) or "shared anew"
 
 
@@ -95,10 +119,11 @@ def budget_for(
     """
     capped: list[str] = []
 
-    def allowed(name: str, *, total: int, free: int, limit: Amount | None, spent_of_limit: int) -> int:
-        margin = _margin(total, limits, corrections.margin_doublings.get(name, 0))
+    def allowed(name: str, *, total: int, free: int, spent_of_limit: int) -> int:
+        margin = _margin(total, limits.margin_on(name), corrections.margin_doublings.get(name, 0))
         room = free - corrections.withheld.get(name, 0) - margin
-        if limit and limit.of(total) - spent_of_limit < room:
+        limit = limits.ceiling_on(name)
+        if limit and (limit.of(total) - spent_of_limit < room or not limit.of(total)):
             room = limit.of(total) - spent_of_limit
             capped.append(name)
         room -= promised.get(name, 0)  # which is negative for a model that is about to shrink
@@ -110,14 +135,8 @@ def budget_for(
         held_by_others = others.get(device.name, 0)
         overhead = device.driver + SCRATCH_POOL if device.driver else 0
         free = device.free + device.held - device.driver_due
-        size = allowed(
-            device.name,
-            total=device.total,
-            free=free,
-            limit=limits.max_vram,
-            spent_of_limit=held_by_others + overhead,
-        )
-        if device.untouched and free <= 0:  # no worker can start on it yet, whatever a neighbour is about to give up
+        size = allowed(device.name, total=device.total, free=free, spent_of_limit=held_by_others + overhead)
+        if limits.bars(device) or (device.untouched and free <= 0):  # whatever a neighbour is about to give up
             size = 0
         return DeviceBudget(
             device.name,
@@ -132,7 +151,7 @@ def budget_for(
 
     devices = tuple(budget_of(device) for device in hardware.devices)
     host = hardware.host
-    on_host = allowed(HOST, total=host.total, free=host.free + host.held, limit=limits.max_ram, spent_of_limit=host.own)
+    on_host = allowed(HOST, total=host.total, free=host.free + host.held, spent_of_limit=host.own)
     return Budget(devices, on_host, host_limited=host.limited or limits.max_ram is not None, capped=tuple(capped))
 
 
@@ -140,8 +159,8 @@ def default_margin(total: int) -> int:
     return min(512 * MiB, total // 10)
 
 
-def _margin(total: int, limits: Limits, doublings: int) -> int:
-    margin = limits.margin.of(total) if limits.margin else default_margin(total)
+def _margin(total: int, named: Amount | None, doublings: int) -> int:
+    margin = named.of(total) if named else default_margin(total)
     if doublings:  # doubling a tiny margin would change nothing
         return max(margin, default_margin(total)) << doublings
     return margin

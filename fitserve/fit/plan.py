@@ -47,7 +47,8 @@ def slow_paths(plan: Plan, hardware: Hardware) -> list[str]:
     warnings = []
     for name in plan.wanted.devices:
         card = hardware.device(name)
-        if name not in settings.devices and card and card.untouched and not plan.budget.of(name):
+        is_full = not plan.budget.of(name) and name not in plan.budget.capped
+        if name not in settings.devices and card and card.untouched and is_full:
             instead = "" if settings.devices else " and the CPU serves"
             warnings.append(f"{no_room(card)}, so it is left alone{instead}")
     if plan.attention_on_cpu:

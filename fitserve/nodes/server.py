@@ -39,7 +39,7 @@ class NodeServer:
         self._requested = requested
         self._limits = limits
         self._start = partial(Worker.start, verbose=verbose, hang_seconds=math.inf, command=command)
-        self._cards = Cards(self._start, requested.devices)
+        self._cards = Cards(self._start, requested.devices, limits=lambda: limits)
         self._worker: Worker | None = None
         self._offered: dict[str, int] = {}  # the total bytes of each device
         self._engine_port = 0
@@ -84,8 +84,10 @@ class NodeServer:
         """The named devices or else all GPUs, less the cards that are full. Without any, the CPU."""
         totals = {gpu.name: gpu.total for gpu in gpus} | {HOST: read_host().total}
         names = self._requested.devices
+        if problem := self._limits.misnamed([gpu.name for gpu in gpus]):
+            raise RefusedError(problem)
         if names is None:
-            names = [gpu.name for gpu in gpus]
+            names = [gpu.name for gpu in gpus if not self._limits.bars(gpu)]
         for name in names:
             if name not in totals:
                 raise RefusedError(f"there is no device {name!r}; --devices takes: {', '.join(totals)}")
@@ -108,7 +110,7 @@ class NodeServer:
     def _info(self) -> NodeInfo:
         devices = []
         for name, total in self._offered.items():
-            limit = self._limits.max_ram if name == HOST else self._limits.max_vram
+            limit = self._limits.ceiling_on(name)
             free = read_host().free if name == HOST else None
             devices.append(OfferedDevice(free=free, limit=limit.of(total) if limit else total))
         return NodeInfo(self._cards.engine.engine_source, busy=self._clients > 0, devices=devices)

@@ -183,7 +183,7 @@ class Locator:
                 surveyed = await worker.call(Survey(), Surveyed)
                 devices = cards.complete(surveyed.devices)
         usable = [device for device in devices if not device.unified and (named is None or device.name in named)]
-        return sum(_within(self.policy.limits.max_vram, device.total) for device in usable)
+        return sum(_within(self.policy.limits.ceiling_on(device.name), device.total) for device in usable)
 
 
 def stand_in_folder() -> tempfile.TemporaryDirectory[str]:

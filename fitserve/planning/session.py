@@ -82,7 +82,9 @@ class PlanningSession:
             named=() if policy.assumed_gpus else spec.requested.devices,
             costs=self._neighbourhood.driver_costs,
             ours=lambda: self._neighbourhood.held_beside(spec.id),
+            limits=lambda: self.limits,
         )
+        self._gpus_seen: dict[str, None] = {}  # in order; a limit may go on naming one that was lost
         self._worker: Worker | None = None
         self._located = Located(m.ModelFiles(""), "")
         self._loaded: Memory = ()
@@ -239,6 +241,7 @@ class PlanningSession:
         )
         hardware = replace(hardware, host=host)
 
+        self._gpus_seen |= dict.fromkeys(device.name for device in hardware.devices)
         now = time.monotonic()
         read_at, ours = {}, {}
         for device in hardware.devices:
@@ -254,6 +257,7 @@ class PlanningSession:
         return Machine(hardware, self.limits, learned.corrections, neighbours, self._neighbourhood.traffic)
 
     def budget(self, hardware: Hardware, learned: LearnedLimits) -> Budget:
+        self._check_names_in(self.limits)
         return self.machine(hardware, learned).budget()
 
     async def plan(self, requested: RequestedSettings, budget: Budget, learned: LearnedLimits) -> Plan:
@@ -282,7 +286,9 @@ class PlanningSession:
     async def claim(self, limits: Limits, learned: LearnedLimits) -> Claim:
         """What the model needs under these limits to give nothing up, and what it would take if it were alone."""
         requested = self.spec.requested
+        await self._cards.look_at_newly_allowed(limits)
         hardware = await self.survey()
+        self._check_names_in(limits)
         machine = replace(self.machine(hardware, learned), limits=limits)
         budget = machine.budget(without=[neighbour.model for neighbour in machine.neighbours])
         alone = await self.plan(requested, budget, learned)
@@ -304,6 +310,11 @@ class PlanningSession:
         room = {device.name: device.bytes + drivers[device.name] if device.bytes else 0 for device in budget.devices}
         room[HOST] = budget.host
         return Claim(self.spec.id, bytes_of(modest), bytes_of(alone), self.spec.load == "start", room)
+
+    def _check_names_in(self, limits: Limits) -> None:
+        """A limit under a mistyped name would leave the card that was meant without one."""
+        if problem := limits.misnamed(list(self._gpus_seen), self._policy.nodes):
+            raise NoFitError(problem)
 
     async def dry_run(self, settings: Settings) -> Memory:
         """Raises `RefusedError` for settings that the engine will not take."""

@@ -9,8 +9,8 @@ from typing import Any
 import psutil
 
 from fitserve.fit.budget import Limits, TrafficBounds
+from fitserve.fit.device_amounts import DeviceAmounts
 from fitserve.fit.sharing import Claim
-from fitserve.fit.sizes import Amount
 from fitserve.planning.spec import ModelSpec, Policy
 from fitserve.protocol.errors import CannotServeError, UnavailableError
 from fitserve.protocol.status import ModelStatus, Phase
@@ -183,7 +183,7 @@ class Fleet:
             await model.ask(Forget())
         return [model.spec.id for model in models]
 
-    async def change_limits(self, changes: Mapping[str, Amount | None]) -> None:
+    async def change_limits(self, changes: Mapping[str, DeviceAmounts | None]) -> None:
         await self._until_started()
         await asyncio.shield(self._limit_changer.change(changes))  # a client that leaves must not leave it half done
         self._require_running()

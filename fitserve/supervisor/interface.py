@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from fitserve.chat import Conversation
 from fitserve.fit.budget import Limits, TrafficBounds
-from fitserve.fit.sizes import Amount
+from fitserve.fit.device_amounts import DeviceAmounts
 from fitserve.planning.spec import Located, ModelSpec
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
 from fitserve.protocol.sampling import Sampling
@@ -160,5 +160,5 @@ class Models(Protocol):
     def traffic_bounds(self) -> TrafficBounds:
         """Under the limits that are in force."""
 
-    async def change_limits(self, changes: Mapping[str, Amount | None]) -> None:
+    async def change_limits(self, changes: Mapping[str, DeviceAmounts | None]) -> None:
         """Returns once the models have refitted. Raises `BadInputError`, and changes nothing, if one could not."""

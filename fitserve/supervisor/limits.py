@@ -8,9 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Limits, changes_in_words
+from fitserve.fit.device_amounts import DeviceAmounts
 from fitserve.fit.memory import HOST, footprints
 from fitserve.fit.sharing import Claim
-from fitserve.fit.sizes import Amount
 from fitserve.protocol.errors import BadInputError
 from fitserve.supervisor.arbiter import Arbiter
 from fitserve.supervisor.model.lifecycle import Lifecycle
@@ -32,7 +32,7 @@ class LimitChanger:
         self._deciding = asyncio.Lock()
         self._applying: asyncio.Task[None] | None = None
 
-    async def change(self, changes: Mapping[str, Amount | None]) -> None:
+    async def change(self, changes: Mapping[str, DeviceAmounts | None]) -> None:
         """Returns once the models have refitted. Raises `BadInputError` before anything has changed.
 
         Limits that still wait for a long answer hold up no later ones, which take their place.

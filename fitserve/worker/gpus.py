@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from fitserve.fit.budget import Limits
 from fitserve.fit.memory import USUAL_DRIVER_BYTES, Device
 from fitserve.fit.sizes import GiB
 from fitserve.hardware.devices import nvml_free
@@ -36,9 +37,11 @@ class Cards:
         named: Collection[str] | None,
         costs: dict[str, int] | None = None,
         ours: Callable[[], Mapping[str, int]] = dict,
+        limits: Callable[[], Limits] = Limits,
     ) -> None:
         """`costs` gathers a context's size on each kind of card. `ours` tells what our other workers hold."""
         self._start_scout, self._named, self._ours = start_scout, named, ours
+        self._limits = limits  # a card that they bar is never touched
         self._costs = {} if costs is None else costs
         self._started: m.Started | None = None
         self._cards: dict[str, Device] = {}
@@ -82,8 +85,16 @@ class Cards:
             wanted.remove(refusing)
 
     async def look_again(self) -> None:
-        """Read the named cards that are not in use. Where NVML cannot tell, a process that may abort asks the card."""
-        for name in self._named_cards():
+        """Read the allowed cards that are not in use. Where NVML cannot tell, a process that may abort asks them."""
+        await self._read_unused(self._allowed_cards(self._limits()))
+
+    async def look_at_newly_allowed(self, limits: Limits) -> None:
+        """Read the cards that the limits in force bar, and these would not."""
+        allowed_now = self._allowed_cards(self._limits())
+        await self._read_unused([name for name in self._allowed_cards(limits) if name not in allowed_now])
+
+    async def _read_unused(self, names: Sequence[str]) -> None:
+        for name in names:
             if name in self._touched:
                 continue
             free = self._nvml_free(name)
@@ -121,11 +132,12 @@ class Cards:
         self._worker = await start(view)
         return self._worker
 
-    def _named_cards(self) -> list[str]:
-        return self.among(self._cards if self._named is None else self._named)
+    def _allowed_cards(self, limits: Limits) -> list[str]:
+        named = self.among(self._cards if self._named is None else self._named)
+        return [name for name in named if not limits.bars(self._cards[name])]
 
     def _worth_trying(self) -> list[str]:
-        readings = ((name, self._nvml_free(name)) for name in self._named_cards())
+        readings = ((name, self._nvml_free(name)) for name in self._allowed_cards(self._limits()))
         return [name for name, free in readings if free is None or free > self._cost(name)]
 
     async def _touch(self, worker: Worker, name: str) -> bool:
@@ -191,7 +203,7 @@ class Cards:
 
 @asynccontextmanager
 async def worker_on_cards(
-    start: StartWorker, named: Collection[str] | None = None
+    start: StartWorker, named: Collection[str] | None = None, limits: Limits | None = None
 ) -> AsyncIterator[tuple[Worker, Cards]]:
     """For a command that needs devices and no model."""
     workers: list[Worker] = []
@@ -205,7 +217,7 @@ async def worker_on_cards(
         workers.append(await start(view))
         return workers[0]
 
-    cards = Cards(start, named)
+    cards = Cards(start, named, limits=lambda: limits or Limits())
     try:
         yield await cards.open(restart), cards
     finally:

@@ -70,6 +70,8 @@ def test_a_limit_that_is_left_out_stays_and_null_lifts_one(stage):
         ({"max_ram": 3 * GiB // 2}, {"max_vram": "8GiB", "max_ram": "1.5GiB", "margin": "5%"}),
         ({"max_vram": None, "max_ram": "auto"}, {"margin": "5%"}),
         ({}, {"margin": "5%"}),
+        ({"max_vram": "CUDA1=8G, CUDA0=0"}, {"max_vram": "CUDA0=0B,CUDA1=8GiB", "margin": "5%"}),
+        ({"max_vram": {"CUDA1": "50%", "CUDA2": None}, "margin": None}, {"max_vram": "CUDA1=50%"}),
     ):
         assert stage.http.post("/limits", json=changes).json() == NO_LIMITS | shown
         assert stage.http.get("/limits").json() == stage.http.get("/status").json()["limits"] == NO_LIMITS | shown

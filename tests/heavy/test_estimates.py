@@ -13,7 +13,8 @@ MODELS += ["qwen35-9b-head"]
 @pytest.mark.parametrize("mib", ["24564", "16303,8192"])
 @pytest.mark.parametrize("name", MODELS)
 def test_each_devices_total_is_within_one_percent(tmp_path, name, mib):
-    with serve(rig.model(name), folder=tmp_path, env=rig.gpu_environment(mib, tmp_path, hollow=True)) as server:
+    env = rig.gpu_environment(mib, tmp_path, hollow=True)
+    with serve(rig.model(name), "--pin=devices", folder=tmp_path, env=env) as server:
         (attempt,) = server.status()["models"][0]["attempts"]
         held = [int(path.read_text()) for path in sorted(tmp_path.glob("SIM*.pid.*"))]
     predicted, actual = (

@@ -1,7 +1,11 @@
 {{/* Helm's toToml writes 8192 as 8192.0. JSON's scalars and lists are valid TOML. */}}
 {{- define "fitserve.tomlKeys" -}}
 {{- range $key, $value := . }}
-{{- if not (kindIs "invalid" $value) }}
+{{- if kindIs "map" $value }}
+{{- range $device, $size := $value }}
+{{ $key }}.{{ toJson $device }} = {{ toJson $size }}
+{{- end }}
+{{- else if not (kindIs "invalid" $value) }}
 {{ $key }} = {{ toJson $value }}
 {{- end }}
 {{- end }}

@@ -131,7 +131,12 @@ def _steer_model(server: RunningServer, action: str, name: str | None) -> Action
 
 # These are not config flags: a limit in a variable or a file is meant for a start, and must not be sent.
 limit_flags = stacked(
-    *(click.option(limit.flag, metavar="SIZE", help=f"{limit.help}, or none for {limit.default}") for limit in LIMITS)
+    *(
+        click.option(
+            limit.flag, metavar=limit.metavar, multiple=True, help=f"{limit.help}, or none for {limit.default}"
+        )
+        for limit in LIMITS
+    )
 )
 
 
@@ -139,11 +144,13 @@ limit_flags = stacked(
 @limit_flags
 @json_flag
 @server_flags
-def limit_command(as_json: bool, url: str | None, flags: Flags, **given: str | None) -> None:
+def limit_command(as_json: bool, url: str | None, flags: Flags, **given: tuple[str, ...]) -> None:
     """Show a running server's limits on memory, or change them until it restarts."""
     changes = {}
-    for name, value in given.items():
-        if value is not None:
+    for name, values in given.items():
+        if values:
+            by_device = any("=" in value for value in values)
+            value = ", ".join(values) if by_device else values[-1]
             changes[name] = None if value.strip().lower() == "none" else value
 
     server = _find(url, flags)

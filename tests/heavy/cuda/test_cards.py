@@ -29,7 +29,7 @@ def test_models_swap_on_full_cards(tmp_path, mib, context_mib, nvml):
 @pytest.mark.parametrize("full", [0, 1])
 def test_a_full_card_is_passed_over_and_the_others_keep_their_names(tmp_path, full, nvml):
     tenants = [8000 * (card == full) for card in range(3)]
-    with on_cuda(tmp_path, "smollm2-135m", "8192,8192,4096", tenants=tenants, context_mib=300, nvml=nvml) as server:
+    with on_cuda(tmp_path, "llama3-8b", "8192,8192,4096", tenants=tenants, context_mib=300, nvml=nvml) as server:
         answer(server)
         used = [f"CUDA{card}" for card in range(3) if card != full]
         assert status_of(server)["effective"]["devices"] == used

@@ -16,6 +16,11 @@ def config_of(values):
     return tomllib.loads(render(values)["ConfigMap/fitserve"]["data"]["fitserve.toml"])
 
 
+@pytest.mark.parametrize("limit", ["CUDA0=0,CUDA1=8GiB", ["CUDA0=0", "CUDA1=8GiB"], {"CUDA0": 0, "CUDA1": "8GiB"}])
+def test_limits_for_each_card_reach_the_file(limit):
+    assert config_of({"config": {"max_vram": limit, "parallel": 2}})["max_vram"] == limit
+
+
 @pytest.mark.parametrize("values", [{}, WITH_GPU_AND_NODES, WITH_EVERY_EXTRA])
 def test_lint_passes(values):
     result = helm("lint", "--strict", CHART, values=values)

@@ -40,7 +40,8 @@ export class Steering {
     for (const field of this.#fields) follow(field, limits[field.name] ?? "");
     const set = Object.entries(limits).filter(([, value]) => value !== null);
     const inForce = set.length ? `Limits: ${set.map((pair) => pair.join(" ")).join(", ")}.` : "No limits are set.";
-    const hint = "Write 8GiB or 80%, or empty a field to lift it. Changes last until a restart.";
+    const hint =
+      "Write 8GiB, 80% or for each card CUDA0=0,CUDA1=8GiB. Empty a field to lift it. Changes last until a restart.";
     show(this.#inForce, `${inForce} ${steering === "off" ? OFF : hint}`);
   }
 
