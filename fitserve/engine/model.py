@@ -23,7 +23,7 @@ from fitserve.engine.measure.dry_run import SMALLEST, DryRunner, measure_shape
 from fitserve.engine.measure.spill import SpillWatch
 from fitserve.engine.prefix_cache.kept import KeptConversations
 from fitserve.engine.speculative.draft_model import ModelDrafter, check_draft_model, draft_model_settings
-from fitserve.engine.speculative.mtp import HeadFile, MtpDrafter
+from fitserve.engine.speculative.head_file import HeadFile
 from fitserve.fit.budget import Budget
 from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import Memory, Usage, combined, usage_on
@@ -193,11 +193,14 @@ class Model:
             raise NotLoadedError
 
         def start() -> Memory:
-            head, head_memory = self._head_file.start(context, weights, self._threads, self._loaded)
-            drafter = MtpDrafter(head, context)
-            proof.prove_head(context, drafter)
-            scheduler.speculator.add(drafter)
-            return combined([*_without_scratch(self.held), *head_memory])
+            before = [Usage(usage.device, compute=-usage.compute) for usage in context.buffers(self._devices)]
+            head = self._head_file.start(context, weights, self._threads, self._loaded)
+            proof.prove_head(context, head)
+            scheduler.speculator.add(head)
+            # The model's own workspace has grown, by what it now keeps for the head.
+            after = [Usage(usage.device, compute=usage.compute) for usage in context.buffers(self._devices)]
+            head_memory = self._head_file.memory(context, head.context)
+            return combined([*_without_scratch(self.held), *before, *after, *head_memory])
 
         return self._measure(context.settings, start)
 
@@ -244,7 +247,8 @@ class Model:
 
     def _load_weights(self, settings: Settings) -> Weights:
         # Sizes can be read only through a context, and that is what may fail next.
-        own = [Usage(usage.device, usage.weights, mapped=usage.mapped) for usage in self._dry_runner.memory(settings)]
+        sized = self._dry_runner.memory(settings, with_head=False)  # a head's own file is loaded later
+        own = [Usage(usage.device, usage.weights, mapped=usage.mapped) for usage in sized]
         expected = combined([*own, *self._adapter_sizes.weights(settings)])
         free_before = self._devices.free_bytes(settings.devices)
         # All text goes through the file's vocabulary, so the weights need none of their own.

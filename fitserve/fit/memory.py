@@ -9,6 +9,8 @@ from fitserve.fit.sizes import MiB
 
 # The model
 
+HEAD_KINDS = ("mtp", "eagle3", "dflash", "dflash2", "dspark")
+
 
 class Reads(Struct, frozen=True, kw_only=True):
     """What decoding one token reads and computes, from which its speed is predicted."""
@@ -16,7 +18,8 @@ class Reads(Struct, frozen=True, kw_only=True):
     layers: tuple[int, ...]  # of each layer's weights besides its experts; the output layer last
     experts: tuple[int, ...]  # of each layer's experts that are active
     ffn: tuple[int, ...] = ()  # the part of each of `layers` that is dense feed-forward weights
-    head: int = 0  # of the MTP head, for one draft token
+    head: int = 0  # of the head, in one pass
+    head_block: int = 0  # the most tokens that a block draft makes in that pass; other heads make one
     cache_a_token: int = 0  # at 16 bits, of the layers that see the whole context
     window: int = 0  # at 16 bits, of those that see a sliding window, once it is full
     state: int = 0  # of the recurrent layers
@@ -41,7 +44,8 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     embedding: bool = False
     has_projector: bool = False
     has_draft: bool = False
-    has_head: bool = False  # for multi-token prediction (MTP)
+    has_head: bool = False  # which drafts from the model's hidden states
+    head_kind: str = "mtp"  # one of `HEAD_KINDS`
     head_problem: str = ""  # why that cannot be used
     takes_rollback: bool = False  # the engine can keep copies of its recurrent state, to take draft tokens back
     reads: Reads | None = None

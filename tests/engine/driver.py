@@ -39,18 +39,20 @@ class Clock:
 
     @staticmethod
     def watch(context, counts, seconds):
-        def decode(pieces, *hidden, real=context.decode):
+        def decode(pieces, *hidden, real=context.decode, **options):
             counts.append(sum(len(piece.tokens) for piece in pieces))
             Clock.now += seconds(counts[-1])
-            return real(pieces, *hidden)
+            return real(pieces, *hidden, **options)
 
         context.decode = decode
 
 
 class Driver:
-    def __init__(self, name, devices, host_memory=None):
-        head = str(path_of(f"mtp-{name}")) if name in ("tiny-sliding", "tiny-headless") else None
-        self.model = Model(ModelFiles(str(path_of(name)), head=head), devices, threads=1, host_memory=host_memory)
+    def __init__(self, name, devices, host_memory=None, *, head=None):
+        if name in ("tiny-sliding", "tiny-headless"):
+            head = head or path_of(f"mtp-{name}")
+        files = ModelFiles(str(path_of(name)), head=head and str(head))
+        self.model = Model(files, devices, threads=1, host_memory=host_memory)
         self.numbers = itertools.count()
         self.rounding = ROUNDING if name.startswith("tiny-") else QUANTIZED_ROUNDING
 

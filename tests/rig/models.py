@@ -4,6 +4,8 @@ smollm2-135m, smollm2-360m    real, and they talk
 tiny-dense, tiny-sliding, tiny-recurrent  random weights, token ids below 256; they really compute
 guessable-hybrid, tiny-guessable  compute too, and have a head that mostly guesses right
 mtp-*                         a head for the model of that name
+*counting*                    say the token after the last, and compute
+dflash-*, dflash2-*, dspark-*, eagle3-*  a draft for the model of that name
 noisy-*                       a hollow model filled with random weights, to time a real GPU
 the rest                      hollow: sparse files (do not copy them) for a hollow GPU
 """
@@ -12,6 +14,7 @@ import shutil
 from pathlib import Path
 
 from fitserve.models.cache import IMPORT_FORMAT
+from tests.rig import drafts
 from tests.rig.engine import engine_source
 from tests.rig.files import built
 from tests.rig.shapes import GUESSABLE, HOLLOW, TINY
@@ -31,9 +34,11 @@ def model(name: str) -> Path:
 
         hollow = model(name.removeprefix("noisy-"))
         return built(f"{name}.gguf", lambda path: write_noisy(path, hollow), str(hollow))
-    if name not in (written := [*HOLLOW, *TINY, *GUESSABLE]):
+    if name not in (written := [*HOLLOW, *TINY, *GUESSABLE, *drafts.COUNTING, *drafts.DRAFTS]):
         raise ValueError(f"no model {name!r}; there are {', '.join([*REAL, *written])}")
-    sources = (Path(__file__).with_name(source) for source in ("shapes.py", "writer.py"))
+    sources = [Path(__file__).with_name(source) for source in ("shapes.py", "writer.py")]
+    if name in drafts.COUNTING or name in drafts.DRAFTS:
+        sources.append(Path(drafts.__file__))
     return built(f"{name}.gguf", lambda path: _write(path, name), *sources)
 
 
@@ -48,6 +53,10 @@ def _write(path: Path, name: str) -> None:
 
     if name in TINY:
         write_tiny(path, *TINY[name])
+    elif name in drafts.COUNTING:
+        drafts.write_counting(path, engine_source(), name)
+    elif name in drafts.DRAFTS:
+        drafts.write_draft(path, engine_source(), *drafts.DRAFTS[name])
     elif name in GUESSABLE:
         write_guessable(path, engine_source(), *GUESSABLE[name])
     else:

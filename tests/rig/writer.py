@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from tests.rig.shapes import all_tensors
+from tests.rig.shapes import Tensors, all_tensors
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -99,10 +99,16 @@ def finish(writer: gguf.GGUFWriter) -> None:
 
 def write_hollow(path: Path, engine_source: Path, arch: str, vocab: str, keys: dict, layer, quant=Type.Q4_0) -> None:
     writer, n_vocab = begin(path, arch, keys, vocab and engine_source / "models" / f"ggml-vocab-{vocab}.gguf")
+    finish_hollow(writer, path, all_tensors(arch, keys, layer, n_vocab), quant)
+
+
+def finish_hollow(writer: gguf.GGUFWriter, path: Path, tensors: Tensors, quant=Type.Q4_0) -> None:
     data_size = 0
-    for name, shape in all_tensors(arch, keys, layer, n_vocab):
+    for name, shape in tensors:
         in_blocks = len(shape) > 1 and shape[0] % max(32, gguf.GGML_QUANT_SIZES[quant][0]) == 0
-        kind = quant if in_blocks and "gate_inp" not in name else Type.F32
+        kind = quant if in_blocks and not any(part in name for part in ("gate_inp", "conv_base")) else Type.F32
+        if name == "d2t":  # a draft's token ids
+            kind = Type.I64
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
         size = math.prod(shape) // block * block_bytes
         writer.add_tensor_info(name, shape[::-1], np.dtype(np.float32), size, raw_dtype=kind)

@@ -1,7 +1,7 @@
 """One llama.cpp context: its parameters, its memory, its decode call and its KV cache."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 ROPE_SCALING = {"linear": 1, "yarn": 2}
 MTP_CONTEXT = 1  # a `ctx_type`
+MROPE_SECTIONS = 4  # a batch without tokens has so many positions for each row
 NO_ROOM = 1  # a status of `llama_decode`
 PARTIAL_STATE = 1  # a flag for only what cannot be truncated: the sliding window or the recurrent state
 
@@ -65,17 +66,19 @@ def context_params(file: ModelFile, settings: Settings, threads: int) -> Any:
 
 
 class Context:
-    """A `llama_context`. A slot is one of its sequence ids. With `head_of`, it runs that context's MTP head."""
+    """A `llama_context`. A slot is one of its sequence ids. With `head_of`, it runs that context's head."""
 
     def __init__(
         self, file: ModelFile, weights: Weights, settings: Settings, threads: int, head_of: "Context | None" = None
     ) -> None:
         self.file = file
         self.settings = settings
+        self.hidden_size = weights.hidden_size
         params = context_params(file, settings, threads)
         if head_of:
-            params.ctx_type = MTP_CONTEXT
             params.ctx_other = head_of.handle
+            if not weights.target_layers:
+                params.ctx_type = MTP_CONTEXT
         self.handle: int = llama.llama_init_from_model(weights.handle, params)
         if not self.handle:
             raise engine_log.error("the engine could not create a context")
@@ -144,22 +147,35 @@ class Context:
 
     @property
     def shares_cache(self) -> bool:
-        """Whether this is a head that reads the model's KV cache and has none of its own."""
+        """Whether this is an MTP head that reads the model's KV cache and has none of its own."""
         return bool(llama.llama_get_ctx_other(self.handle))
 
-    def decode(self, spans: Sequence[Span], hidden: Floats | None = None) -> bool:
+    def decode(self, spans: Sequence[Span], hidden: Floats | None = None, *, with_tokens: bool = True) -> bool:
         """Compute a batch, or return False with nothing changed if the cache has no room for it.
 
-        A head takes a row of `hidden` for each token.
+        A head takes a row of `hidden` for each token, or in its place.
         """
+        status = llama.llama_decode(self.handle, self._begin(spans, hidden, with_tokens=with_tokens))
+        if status not in (0, NO_ROOM):
+            raise engine_log.error(f"the engine failed to decode (status {status})")
+        return bool(status == 0)
+
+    def encode(self, rows: Floats) -> Floats:
+        """Pass rows through EAGLE3's encoder. It leaves the cache alone, but wants positions that would fit there."""
+        span = Span(0, self.last_position(0) + 1, [0] * len(rows), outputs=len(rows))
+        if status := llama.llama_encode(self.handle, self._begin([span], rows, with_tokens=False)):
+            raise engine_log.error(f"the engine failed to encode (status {status})")
+        return self.hidden(0, len(rows))
+
+    def _begin(self, spans: Sequence[Span], hidden: Floats | None, *, with_tokens: bool) -> object:
         if self._batch is None:  # dry runs never get here
             self._batch = _Batch(self.settings.batch, self.settings.parallel)
             library.attach_threads(self.handle, library.thread_pool(self._threads), None)
         engine_log.has_errors = False
-        status = llama.llama_decode(self.handle, self._batch.fill(spans, hidden))
-        if status not in (0, NO_ROOM):
-            raise engine_log.error(f"the engine failed to decode (status {status})")
-        return bool(status == 0)
+        return self._batch.fill(spans, hidden, with_tokens=with_tokens)
+
+    def set_causal(self, *, is_causal: bool) -> None:
+        llama.llama_set_causal_attn(self.handle, is_causal)
 
     def synchronize(self) -> None:
         llama.llama_synchronize(self.handle)
@@ -182,8 +198,19 @@ class Context:
         address = library.hidden_at(self.handle, first_row)
         if not address:
             raise engine_log.error("the engine returned no hidden state")
-        values = (ctypes.c_float * self.file.hidden_size * count).from_address(address)
+        values = (ctypes.c_float * self.hidden_size * count).from_address(address)
         return np.array(values, np.float32)
+
+    def keep_layer_inputs(self, layers: Iterable[int]) -> None:
+        """Make decodes keep these layers' inputs. The next one allocates its workspace anew."""
+        for layer in layers:
+            llama.llama_set_embeddings_layer_inp(self.handle, layer, True)
+
+    def layer_input(self, layer: int, first_row: int, count: int) -> Floats:
+        """A layer's input for neighbouring tokens of the last batch, valid until the next decode."""
+        width = self.file.header.width
+        values = (ctypes.c_float * (width * self.settings.batch)).from_address(library.layer_input(self.handle, layer))
+        return np.frombuffer(memoryview(values), np.float32).reshape(-1, width)[first_row : first_row + count]
 
     def embedding(self, slot: int) -> Floats:
         """Copy a sequence's pooled vector, or a reranker's one score."""
@@ -209,6 +236,10 @@ class Context:
     def first_position(self, slot: int) -> int:
         return int(llama.llama_memory_seq_pos_min(self._cache, slot))
 
+    def last_position(self, slot: int) -> int:
+        """-1 for an empty slot."""
+        return int(llama.llama_memory_seq_pos_max(self._cache, slot))
+
     def state_size(self, slot: int, flags: int = 0) -> int:
         return int(llama.llama_state_seq_get_size_ext(self.handle, slot, flags))
 
@@ -233,7 +264,7 @@ class _Batch:
 
     def __init__(self, size: int, slots: int) -> None:
         self._tokens = np.zeros(size, np.int32)
-        self._positions = np.zeros(size, np.int32)
+        self._positions = np.zeros(MROPE_SECTIONS * size, np.int32)
         self._slot_counts = np.ones(size, np.int32)
         self._slot_pointers = np.zeros(size, np.uintp)  # each points into `_slot_ids`
         self._wants_logits = np.zeros(size, np.int8)
@@ -241,15 +272,17 @@ class _Batch:
         self._slot_addresses = [self._slot_ids[slot:].ctypes.data for slot in range(slots)]
 
         self._struct = llama.llama_batch()
-        library.set_pointer(self._struct, "token", self._tokens.ctypes.data)
+        self._has_tokens = False
         library.set_pointer(self._struct, "pos", self._positions.ctypes.data)
         library.set_pointer(self._struct, "n_seq_id", self._slot_counts.ctypes.data)
         library.set_pointer(self._struct, "seq_id", self._slot_pointers.ctypes.data)
         library.set_pointer(self._struct, "logits", self._wants_logits.ctypes.data)
 
-    def fill(self, spans: Sequence[Span], hidden: Floats | None) -> object:
-        if hidden is not None:
-            self._struct.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+    def fill(self, spans: Sequence[Span], hidden: Floats | None, *, with_tokens: bool) -> object:
+        if with_tokens != self._has_tokens:
+            library.set_pointer(self._struct, "token", self._tokens.ctypes.data if with_tokens else 0)
+            self._has_tokens = with_tokens
+        self._struct.embd = None if hidden is None else hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         row = 0
         for span in spans:
             if len(span.tokens) == 1:  # most are, and slices would take several times as long
@@ -260,6 +293,10 @@ class _Batch:
             else:
                 self._fill_rows(row, span)
             row += len(span.tokens)
+        if not with_tokens:  # as for text: the position in each section but the last
+            sections = self._positions[: MROPE_SECTIONS * row].reshape(MROPE_SECTIONS, row)
+            sections[1:-1] = sections[0]
+            sections[-1] = 0
         self._struct.n_tokens = row
         return self._struct
 

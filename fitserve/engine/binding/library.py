@@ -130,6 +130,7 @@ ggml = SimpleNamespace(**{name: declare(native, f"ggml_{name}", *types) for name
 # With plain addresses where the binding would build an array object for each call.
 logits_at = declare(native, "llama_get_logits_ith", c_void_p, c_void_p, c_int32)
 hidden_at = declare(native, "llama_get_embeddings_nextn_ith", c_void_p, c_void_p, c_int32)
+layer_input = declare(native, "llama_get_embeddings_layer_inp", c_void_p, c_void_p, c_int32)
 attach_threads = declare(native, "llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
 tokenize = declare(native, "llama_tokenize", c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32, c_bool, c_bool)
 # Called for every token of a vocabulary, and twice as fast without a signature. Pass the handle as a `c_void_p`.

@@ -116,6 +116,16 @@ class Weights:
         heads: int = llama.llama_model_n_head(self.handle)
         return self.width * int(llama.llama_model_n_head_kv(self.handle)) / heads if heads else 0
 
+    @property
+    def target_layers(self) -> tuple[int, ...]:
+        """The layers of another model whose inputs this one reads. Only EAGLE3 and block drafts have any."""
+        count = llama.llama_model_target_layer_ids_n(self.handle)
+        return tuple(llama.llama_model_target_layer_ids(self.handle)[:count]) if count else ()
+
+    @property
+    def dflash_variant(self) -> int:
+        return int(llama.llama_model_dflash_variant(self.handle))
+
     def metadata(self, key: str) -> str | None:
         buffer = ctypes.create_string_buffer(256)
         length = llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))

@@ -207,8 +207,7 @@ class Scheduler:
 
         rejected = len(draft) - self.speculator.count_accepted(sequence, draft, tokens)
         kept = len(span.tokens) - rejected
-        if self.speculator.head:
-            self.speculator.head.follow(span, sequence.tokens, index=index, row=first_row, kept=kept)
+        self.speculator.follow(span, sequence, index=index, row=first_row, kept=kept)
         if rejected and not self.cache.truncate(slot, index + kept, sequence.position(index + kept)):
             self.speculator.enabled = False
         return _progress(sequence, slot, tokens)

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from weakref import WeakKeyDictionary
 
-from fitserve.engine.binding.context import Context
+from fitserve.engine.binding.context import Context, Span
 from fitserve.engine.decode.sequence import Sequence
 from fitserve.engine.prefix_cache.prefixes import Slot
 from fitserve.engine.speculative.draft_length import (
@@ -14,11 +14,12 @@ from fitserve.engine.speculative.draft_length import (
     DraftChoice,
     DraftLengthPolicy,
     Prospect,
+    Source,
     Workload,
     most_draft_tokens,
 )
 from fitserve.engine.speculative.draft_model import DraftRequest, ModelDrafter
-from fitserve.engine.speculative.mtp import MtpDrafter
+from fitserve.engine.speculative.head import Head
 from fitserve.engine.speculative.ngram import NgramDrafter
 from fitserve.fit.planner.speed import USUAL_HEAD_ODDS
 from fitserve.protocol.messages import Tally
@@ -32,11 +33,12 @@ class Speculator:
 
     def __init__(self, context: Context, *, enabled: bool) -> None:
         self.enabled = enabled
-        self.head: MtpDrafter | None = None
+        self.head: Head | None = None
+        self._context = context
         self._settings = context.settings
         self._policy = DraftLengthPolicy()
         self._ngrams: WeakKeyDictionary[Sequence, NgramDrafter] = WeakKeyDictionary()
-        self._models: dict[str, MtpDrafter | ModelDrafter] = {}
+        self._models: dict[str, Head | ModelDrafter] = {}
         self._rates: dict[str, AcceptanceRate] = {}  # of those models
         self._head_pays = context.settings.all_on_gpus(context.file.shape.layers)  # until it has been timed
         self._tally = _empty_tally()
@@ -45,10 +47,10 @@ class Speculator:
         self._choices: dict[Sequence, DraftChoice] = {}
         self._drafting_seconds = 0.0
 
-    def add(self, drafter: MtpDrafter | ModelDrafter) -> None:
+    def add(self, drafter: Head | ModelDrafter) -> None:
         self._models[drafter.name] = drafter
         self._rates[drafter.name] = AcceptanceRate(USUAL_HEAD_ODDS)
-        if isinstance(drafter, MtpDrafter):
+        if isinstance(drafter, Head):
             self.head = drafter
             self.before_prefill()
 
@@ -56,6 +58,11 @@ class Speculator:
         """Let the head take part in prefill only while its drafts pay."""
         if self.head:
             self.head.prefill_prompts(wanted=self._head_pays)
+
+    def follow(self, span: Span, sequence: Sequence, *, index: int, row: int, kept: int) -> None:
+        """Show the head the first `kept` tokens of a span, at `index` in the sequence and `row` in the last batch."""
+        if self.head:
+            self.head.follow(span, sequence.tokens, index=index, row=row, kept=kept)
 
     def draft(self, decoding: list[tuple[Sequence, Slot]], room: int) -> list[list[int]]:
         """Make each decoding sequence's draft, which may be empty. `room` is the size of the batch."""
@@ -72,10 +79,9 @@ class Speculator:
             return no_drafts
         for rate in self._rates.values():
             rate.fade()
-        chances = {name: rate.chance for name, rate in self._rates.items()}
         # A recurrent model computes sequences together only as far as they are equally long.
         alike = bool(self._settings.rollback)
-        plan = self._policy.choose(self._workload, prospects, chances, room=room, alike=alike)
+        plan = self._policy.choose(self._workload, prospects, map(self._source, self._models), room=room, alike=alike)
         if plan is None:
             return no_drafts
 
@@ -120,6 +126,10 @@ class Speculator:
             tally.step_seconds = self._policy.plain_seconds(Workload.of(1, tally.depth))
         return tally
 
+    def _source(self, name: str) -> Source:
+        drafter = self._models[name]
+        return Source(name, self._rates[name].chance, drafter.longest, drafter.drafts_in_one_pass)
+
     def _propose_ngrams(
         self, decoding: list[tuple[Sequence, Slot]], room: int
     ) -> tuple[list[list[int]], list[Prospect]]:
@@ -149,13 +159,14 @@ class Speculator:
             return {}
         longest = max((self._choices[sequence] for sequence in requests), key=lambda choice: choice.length)
         started = time.perf_counter()
-        drafts = self._models[longest.source].draft(list(requests.values()), longest.length)
+        drafter = self._models[longest.source]
+        drafts = drafter.draft(list(requests.values()), longest.length)
         self._drafting_seconds = time.perf_counter() - started
         if drafts is None:
             for sequence in requests:
                 del self._choices[sequence]
             return {}
-        passes = min(longest.length, 1 + max(map(len, drafts)))
+        passes = 1 if drafter.drafts_in_one_pass else min(longest.length, 1 + max(map(len, drafts)))
         self._policy.record_drafting(self._workload, longest.source, self._drafting_seconds / passes)
         return dict(zip(requests, drafts, strict=True))
 
@@ -164,8 +175,9 @@ class Speculator:
         settings = self._settings
         is_alone = self._workload.sequences == 1
         prospects = [Prospect(settings.rollback or settings.most_draft_tokens, 0, 0)] * self._workload.sequences
-        chance = self._rates[name].chance
-        plans = self._policy.plans(self._workload, prospects, name, chance, room=settings.most_draft_tokens, alike=True)
+        plans = self._policy.plans(
+            self._workload, prospects, self._source(name), room=settings.most_draft_tokens, alike=True
+        )
         speedup = max((plan.speedup for plan in plans if plan.is_timed), default=None)
         if speedup is None:
             return

@@ -21,7 +21,7 @@ from fitserve.engine.binding.weights import (
     holds_dense_ffn,
     holds_experts,
 )
-from fitserve.engine.speculative.mtp import HeadFile
+from fitserve.engine.speculative.head_file import HeadFile
 from fitserve.fit.memory import HOST, Memory, ModelShape, Reads, Usage, combined
 from fitserve.fit.plan import EngineRefusesError
 from fitserve.fit.settings import CONTEXT_STEP, KV_BITS, Settings, kv_bits, kv_types
@@ -48,11 +48,11 @@ class DryRunner:
         self._splits: dict[Settings, int] = {}
         self._overrides = file.without_vocabulary(file.architecture)
 
-    def memory(self, settings: Settings) -> Memory:
+    def memory(self, settings: Settings, *, with_head: bool = True) -> Memory:
         """What each device would hold. Raises `EngineRefusesError` if the engine cannot run these settings."""
         if cpp_maps.LAYOUT is None:
             return rough_estimate(self.file, settings)
-        memory, log = self._run(settings)
+        memory, log = self._run(settings, with_head=with_head)
         unreported = [
             Usage(device.name, scratch=vulkan_attention_bytes(log, settings, device.description))
             for device in self._devices.surveyed(settings.devices)
@@ -98,7 +98,7 @@ class DryRunner:
             self._splits[settings] = int(counts[-1]) if counts else 0
         return self._splits[settings]
 
-    def _run(self, settings: Settings) -> tuple[Memory, str]:
+    def _run(self, settings: Settings, *, with_head: bool = False) -> tuple[Memory, str]:
         """Make a dry context, and return its memory and what the engine logged."""
         with engine_log.quiet(), ExitStack() as stack:
             try:
@@ -107,9 +107,8 @@ class DryRunner:
                 stack.callback(context.free)
                 memory = context.memory(self._devices)
                 log = engine_log.text()
-                if self._head and settings.mtp:
-                    _, head_memory = self._head.start(context, weights, 1, stack, dry=True)
-                    memory = combined([*memory, *head_memory])
+                if with_head and self._head and settings.mtp:
+                    memory = combined([*memory, *self._head.dry_run(context, weights, stack)])
             except EngineError as error:
                 raise EngineRefusesError(engine_log.errors() or str(error)) from error
             return memory, log
@@ -177,7 +176,7 @@ def measure_shape(file: ModelFile, head: HeadFile, devices: Devices) -> ModelSha
         context.free()
         return found
 
-    shape = replace(shape, has_head=head.exists, head_problem=head.problem)
+    shape = replace(shape, has_head=head.exists, head_kind=head.kind, head_problem=head.problem)
     with engine_log.quiet(), suppress(EngineError):
         size = (file.window // CONTEXT_STEP + 2) * CONTEXT_STEP  # a sliding window has stopped growing by then
         cache_bytes, _ = dry_context(size)
@@ -233,6 +232,7 @@ def _reads_per_token(file: ModelFile, head: HeadFile, cache_per_token: int, *, f
         experts=tuple(experts),
         ffn=tuple(ffn),
         head=head.bytes_read,
+        head_block=head.block.longest_draft if head.block else 0,
         cache_a_token=cache_per_token,
         window=0 if shape.recurrent else fixed,
         state=fixed if shape.recurrent else 0,

@@ -16,7 +16,7 @@ from fitserve.engine.decode.embedding import embed
 from fitserve.engine.decode.sampling import check_finite
 from fitserve.engine.speculative.draft_length import most_draft_tokens
 from fitserve.engine.speculative.draft_model import DraftRequest
-from fitserve.engine.speculative.mtp import MtpDrafter
+from fitserve.engine.speculative.head import Head
 
 TOKENS_ON_A_CPU = 4
 TRIAL_TOKENS = 512
@@ -62,16 +62,20 @@ def prove_drafts(context: Context) -> None:
     context.clear()
 
 
-def prove_head(context: Context, head: MtpDrafter) -> None:
+def prove_head(context: Context, head: Head) -> None:
     """Prefill a prompt and draft after it. The model's workspace is new too, now that it keeps hidden states."""
     settings = context.settings
-    size = min(settings.ubatch, settings.context - 4, TRIAL_TOKENS if settings.devices else TOKENS_ON_A_CPU)
+    size = min(
+        settings.ubatch, settings.context - head.longest - 1, TRIAL_TOKENS if settings.devices else TOKENS_ON_A_CPU
+    )
     size = max(1, size)
     tokens = array("i", _any_tokens(context, size + 1))
     prompt = Span(0, 0, tokens[:size], 1)
     _decode(context, [prompt])
     head.follow(prompt, tokens, index=0, row=0, kept=size)
-    head.draft([DraftRequest(0, tokens, size)], 2)
+    slots = settings.parallel if settings.devices else 1  # a full pass of blocks can outgrow the reserved workspace
+    requests = [DraftRequest(slot, tokens, size) for slot in range(slots)]
+    head.draft(requests, head.longest if head.drafts_in_one_pass else 2)
     context.clear()
 
 

@@ -5,14 +5,14 @@ A step longer than any that was timed lately is taken to be cheap. So what might
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from fitserve.fit.settings import Settings
 
 NGRAM = "ngram"
-LONGEST_MODEL_DRAFT = 8  # from a head or a draft model
+LONGEST_MODEL_DRAFT = 8  # from a head or a draft model that takes a pass for each token
 LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 TIMES_HOLD_FOR_STEPS = 512
 LEAST_SPEEDUP = 1.03
@@ -77,6 +77,18 @@ class Prospect(NamedTuple):
     longest: int  # that it has room for
     ngram_length: int
     ngram_chance: float
+
+
+class Source(NamedTuple):
+    """A head or a draft model, as the policy sees it."""
+
+    name: str
+    chance: float
+    longest: int
+    drafts_in_one_pass: bool
+
+
+ONLY_NGRAMS = Source(NGRAM, 0, 0, drafts_in_one_pass=False)
 
 
 class DraftChoice(NamedTuple):
@@ -148,32 +160,32 @@ class DraftLengthPolicy:
         return sample.seconds if sample else None
 
     def choose(
-        self, workload: Workload, prospects: Sequence[Prospect], chances: Mapping[str, float], *, room: int, alike: bool
+        self, workload: Workload, prospects: Sequence[Prospect], sources: Iterable[Source], *, room: int, alike: bool
     ) -> DraftPlan | None:
-        """Choose the best plan, if any pays. `chances` has the acceptance rate of each model that can draft."""
+        """Choose the best plan, if any pays."""
         plans: list[DraftPlan] = []
-        for source, chance in {NGRAM: 0, **chances}.items():
-            plans += self.plans(workload, prospects, source, chance, room=room, alike=alike)
+        for source in (ONLY_NGRAMS, *sources):
+            plans += self.plans(workload, prospects, source, room=room, alike=alike)
         best = max(plans, key=lambda plan: plan.speedup, default=None)
         return best if best and best.speedup >= LEAST_SPEEDUP else None
 
     def plans(
-        self, workload: Workload, prospects: Sequence[Prospect], source: str, chance: float, *, room: int, alike: bool
+        self, workload: Workload, prospects: Sequence[Prospect], source: Source, *, room: int, alike: bool
     ) -> Iterator[DraftPlan]:
         """Make a plan for each draft length that fits the room. With `alike`, all sequences draft as many tokens."""
         plain_seconds = self.plain_seconds(workload)
         if not plain_seconds:
             return
         timed = self._timed_steps(workload)
-        drafting = self._drafting[workload, source].typical(self._now)
+        drafting = self._drafting[workload, source.name].typical(self._now)
         pass_seconds = drafting.seconds if drafting else 0
-        if source == NGRAM:
+        if source is ONLY_NGRAMS:
             longest = max(prospect.ngram_length for prospect in prospects)
         else:
-            longest = min(max(prospect.longest for prospect in prospects), LONGEST_MODEL_DRAFT)
+            longest = min(max(prospect.longest for prospect in prospects), source.longest)
 
         for length in (*(length for length in LENGTHS if length < longest), longest):
-            choices = [_better_choice(prospect, length, source, chance) for prospect in prospects]
+            choices = [_better_choice(prospect, length, source) for prospect in prospects]
             if alike:
                 shortest = min(choice.length for choice in choices)
                 choices = [choice._replace(length=shortest) for choice in choices]
@@ -181,6 +193,8 @@ class DraftLengthPolicy:
             if not 0 < draft_tokens <= room:
                 return
             passes = max((choice.length for choice in choices if choice.source != NGRAM), default=0)
+            if source.drafts_in_one_pass:
+                passes = min(passes, 1)
             seconds = _step_seconds(timed, draft_tokens) + passes * pass_seconds
             tokens_per_sequence = 1 + sum(choice.expected_tokens for choice in choices) / len(choices)
             is_timed = pass_seconds > 0 and draft_tokens <= timed[-1].draft_tokens
@@ -203,12 +217,12 @@ def _step_seconds(timed: Sequence[Sample], draft_tokens: int) -> float:
     return largest.seconds + (draft_tokens - largest.draft_tokens) * token_seconds / 2
 
 
-def _better_choice(prospect: Prospect, length: int, source: str, chance: float) -> DraftChoice:
+def _better_choice(prospect: Prospect, length: int, source: Source) -> DraftChoice:
     """Draft from `source`, unless the sequence's own n-gram promises as much."""
     from_ngram = DraftChoice(NGRAM, min(length, prospect.ngram_length), prospect.ngram_chance)
-    if source == NGRAM:
+    if source is ONLY_NGRAMS:
         return from_ngram
-    from_model = DraftChoice(source, min(length, prospect.longest), chance)
+    from_model = DraftChoice(source.name, min(length, prospect.longest), source.chance)
     return from_ngram if from_ngram.expected_tokens >= from_model.expected_tokens else from_model
 
 

@@ -66,6 +66,8 @@ class ModelDrafter:
     """A loaded draft model, which mirrors each slot of the main model in a slot of its own."""
 
     name = "draft"
+    longest = LONGEST_MODEL_DRAFT
+    drafts_in_one_pass = False
 
     def __init__(self, context: Context, main_vocab_size: int) -> None:
         self._context = context

@@ -191,14 +191,15 @@ class Speedometer:
         if not reads or not step_seconds or HOST in in_use:
             return 1
         device = self.throughputs[homes(self.shape, settings)[-1]]
-        draft_token_seconds = reads.head / device.bandwidth + 2 * device.layer_seconds
+        pass_seconds = reads.head / device.bandwidth + 2 * device.layer_seconds
 
         def gain_with(draft_tokens: int) -> float:
             tokens_a_step = sum(USUAL_HEAD_ODDS**accepted for accepted in range(draft_tokens + 1))
-            relative_time = 1 + draft_tokens * draft_token_seconds / step_seconds
+            passes = min(draft_tokens, 1) if reads.head_block else draft_tokens
+            relative_time = 1 + passes * pass_seconds / step_seconds
             return tokens_a_step / relative_time
 
-        longest_draft = min(settings.speculation, HEAD_DRAFT_TOKENS)
+        longest_draft = min(settings.speculation, reads.head_block or HEAD_DRAFT_TOKENS)
         return max(gain_with(length) for length in range(longest_draft + 1))
 
 
