@@ -23,12 +23,12 @@ def projectors_for(model: P, files: list[P], *, one_repository: bool) -> list[P]
 
 
 def heads_for(model: P, files: list[P]) -> list[P]:
-    """The multi-token prediction heads that may be this model's, the best first."""
+    """The MTP heads, EAGLE3 and block drafts that may be this model's, the best first."""
     models = {model, *names.models_among(files)}
-    heads = [path for path in files if names.is_gguf(path) and names.draft_kind(path) == "mtp"]
-    fitting = [path for path in heads if path not in models and _belongs_to(model, path, files)]
+    fitting = [path for path in names.drafts_among(files) if path not in models and _belongs_to(model, path, files)]
     in_one_file = [path for path in fitting if names.shards(path) == [path]]
-    return _best_first(in_one_file, model, HEAD_QUANTS)
+    ranked = _best_first(in_one_file, model, HEAD_QUANTS)
+    return [path for kind in names.DRAFT_KINDS for path in ranked if names.draft_kind(path) == kind]
 
 
 def _belongs_to(model: P, companion: P, files: list[P]) -> bool:

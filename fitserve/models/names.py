@@ -134,8 +134,8 @@ _QUANT = re.compile(
 _COPY_NUMBER = re.compile(r" ?\(\d+\)$")  # which a browser adds to a second download
 _PROJECTOR = re.compile(r"mmproj|(?<![a-z])projectors?(?![a-z])", re.IGNORECASE)
 _IMATRIX = re.compile(r"(?:^|\.)imatrix(?:_[a-z]+)?$", re.IGNORECASE)
-_DRAFT_KIND = re.compile(r"mtp|eagle3|dflash\d?|dspark")
-_FILLER = {"mmproj", "projector", "mtp", "model", "ggml", "gguf"}
+DRAFT_KINDS = ("mtp", "dspark", "dflash2", "dflash", "eagle3")  # of several beside a model, the first is taken
+_FILLER = {"mmproj", "projector", *DRAFT_KINDS, "speculator", "model", "ggml", "gguf"}
 
 
 def models_among(paths: Iterable[P]) -> list[P]:
@@ -144,6 +144,11 @@ def models_among(paths: Iterable[P]) -> list[P]:
     candidates = sorted(path for path in first_shards if not is_projector(path) and not _IMATRIX.search(stem(path)))
     models = [path for path in candidates if not draft_kind(path)]
     return models or [path for path in candidates if may_be_whole(path)]
+
+
+def drafts_among(paths: Iterable[P]) -> list[P]:
+    """The heads, EAGLE3 and block drafts among these paths."""
+    return [path for path in paths if is_gguf(path) and draft_kind(path)]
 
 
 def stem(path: PurePath) -> str:
@@ -189,20 +194,27 @@ def draft_kind(path: PurePath) -> str | None:
     """The kind of draft, such as "mtp", that the name's first or last word or the folder's name gives."""
     words = _words(stem(path))
     for word in (*words[:1], *words[-1:], path.parent.name.lower()):
-        if _DRAFT_KIND.fullmatch(word):
+        if word in DRAFT_KINDS:
             return word
-    return None
+    return _kind_before_quant(path)
+
+
+def _kind_before_quant(path: PurePath) -> str | None:
+    """As in Model-DFlash-Q8_0. MTP in that place says only that the model has a head."""
+    words = _words(_QUANT.sub("", stem(path).upper()))
+    return words[-1] if quant(path) and words and words[-1] in DRAFT_KINDS[1:] else None
 
 
 def may_be_whole(path: PurePath) -> bool:
     """Whether a file named like a head may be a whole model: some publishers add -MTP to say that it has a head."""
     words = _words(stem(path))
-    return words[-1:] == ["mtp"] and not draft_kind(path.with_name(f"{words[0]}.gguf"))
+    ends_like_one = words[-1:] == ["mtp"] or bool(_kind_before_quant(path))
+    return ends_like_one and not draft_kind(path.with_name(f"{words[0]}.gguf"))
 
 
 def is_companion_folder(name: str) -> bool:
     """Whether a folder is named for projectors or drafts, as `mmproj` and `MTP` are."""
-    return bool(_PROJECTOR.fullmatch(name) or _DRAFT_KIND.fullmatch(name.lower()))
+    return bool(_PROJECTOR.fullmatch(name) or name.lower() in DRAFT_KINDS)
 
 
 def is_quant_folder(name: str) -> bool:

@@ -90,16 +90,16 @@ def resolve(
 
 
 def resolve_draft(name: str, *, stand_ins: Path | None, hub_use: HubUse) -> LocalModel | Path:
-    """Find a draft model, or the path of a multi-token prediction head."""
+    """Find a draft model, or the path of an MTP head, EAGLE3 or block draft."""
     if hub := on_hub(name):
         request = _request(hub, projector=NO_PROJECTOR, stand_ins=stand_ins, hub_use=hub_use)
-        path = Path(fetch(request).model)
+        path = Path(fetch(msgspec.structs.replace(request, is_draft=True)).model)
     elif local := _as_path(name):
         path = _model_at(local)
     else:
         return resolve(name, projector=NO_PROJECTOR)
     path = names.shards(path)[0]
-    return path if read_header(path).role == "head" else open_model(path)
+    return path if read_header(path).role in ("head", "block draft") else open_model(path)
 
 
 def quantizations_of(

@@ -20,7 +20,7 @@ from fitserve.models.errors import ChoiceNeededError, LargeDownloadError, ModelE
 from fitserve.models.hub.choice import remember_choice, remembered_choice
 from fitserve.models.hub.fetch import HubUse
 from fitserve.models.local.model import LocalModel, adapter_fingerprint
-from fitserve.models.names import HubName, model_id, shards
+from fitserve.models.names import HubName, draft_kind, model_id, shards
 from fitserve.models.resolve import on_hub, quantizations_of, resolve, resolve_draft
 from fitserve.planning.document import QuantizationPlan
 from fitserve.planning.quantizations import Offer, QuantizationTable, plan_quantizations
@@ -230,13 +230,15 @@ def _gather_files(main: LocalModel, named_draft: LocalModel | Path | None, confi
         ollama_template=main.ollama_template,
     )
 
-    # The ledger and the disk cache are keyed by this text, so its form must not change.
+    # The ledger and the disk cache are keyed by this text, so its form must not change. They stay valid when an EAGLE3
+    # or block draft is put beside the model.
+    unkeyed = files.head if head and not files.head_is_named and draft_kind(head) != "mtp" else None
     fingerprint = "+".join(
         [
             main.fingerprint,
             str(main.projector.stat().st_size) if main.projector else "",
             draft.fingerprint if draft else "",
-            *([head.name] if head else []),
+            *([head.name] if head and not unkeyed else []),
             *adapter_fingerprints,
         ]
     )
@@ -248,4 +250,6 @@ def _gather_files(main: LocalModel, named_draft: LocalModel | Path | None, confi
     without_projector = None
     if main.projector and not config.projector:
         without_projector = _gather_files(replace(main, projector=None), named_draft, config)
-    return Located(files, fingerprint, TASK_BY_POOLING.get(config.pooling, main.task), files_id, without_projector)
+    return Located(
+        files, fingerprint, TASK_BY_POOLING.get(config.pooling, main.task), files_id, without_projector, unkeyed
+    )

@@ -20,6 +20,7 @@ class Located(NamedTuple):
     task: Task = "text"
     files_id: str = ""  # the same exactly for the same weights and adapters on this machine
     without_projector: "Located | None" = None  # if nobody named the projector
+    unkeyed: str | None = None  # a file that is no part of the keys of the ledger and the disk cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class DiskQuota(NamedTuple):
 
     def cache_for(self, engine: str, located: Located) -> DiskCache:
         """It blocks. A fingerprint covers only headers, which a fine-tune may share with its base."""
-        stamps = located.files.stamps
+        stamps = {path: stamp for path, stamp in located.files.stamps.items() if path != located.unkeyed}
         identity = f"{engine} {located.fingerprint} {sorted((s.size, s.modified) for s in stamps.values() if s)}"
         weights = sampled_digest(stamps)  # an image or a package may give all its files one time
         if located.files.adapters:

@@ -53,7 +53,14 @@ HEADS = [
     ("Q4_0/wren-Q4_0,^MTP/wren-Q8_0", "MTP/wren-Q8_0"),
     ("wren-Q8_0,lark-Q8_0,^MTP/lark-Q8_0-MTP", None),
     ("wren-Q8_0,wren-Q8_0-MTP", None),  # a whole model with its head in it
-    ("wren-Q8_0,~dspark-wren-Q8_0,~dflash-wren-Q8_0", None),
+    ("wren-Q8_0,~eagle3-wren-Q8_0,~dspark-wren-F16,~dflash-wren-Q8_0", "dspark-wren-F16"),
+    ("wren-Q8_0,~dflash-wren-Q8_0,^mtp-wren-F16", "mtp-wren-F16"),
+    ("Wren-4B-Q4_K_M,lark,~Wren-4B-DFlash", "Wren-4B-DFlash"),
+    ("Wren-4B-Q4_K_M,lark,~Wren-4B-DFlash2-BF16,~Wren-4B-DFlash2-Q8_0", "Wren-4B-DFlash2-Q8_0"),
+    ("wren-Q8_0,lark,~wren-speculator.eagle3-F16", "wren-speculator.eagle3-F16"),
+    ("wren-Q8_0,~DSpark/wren-Q8_0", "DSpark/wren-Q8_0"),
+    ("wren-4b-Q8_0,wren-8b-Q8_0,~wren-8b-DFlash-Q8_0", None),
+    ("wren-Q8_0,wren-DFlash-Q8_0", None),  # a whole model, whatever its name says
 ]
 
 
@@ -80,6 +87,21 @@ def test_on_the_hub_the_same_are_found_and_nothing_else_is_fetched(hub, fetch_in
     assert resolve_draft("org/m:wren-F16-MTP.gguf", stand_ins=None, hub_use="if needed") == found.head
 
 
+@pytest.mark.parametrize("name", ["wren-DFlash-Q8_0", "dspark-wren-Q8_0", "wren-eagle3"])
+def test_a_block_draft_on_the_hub_is_found_or_named_and_is_not_fetched_for_a_model_with_a_head(
+    hub, fetch_in_process, name
+):
+    write(hub.commit("org/headed"), f"wren-Q4_0,~{name}")
+    assert resolve("org/headed", with_head=True).head is None and len(set(hub.downloads)) == 1
+    write_gguf(
+        write(hub.commit("org/m"), f"~{name}").with_name("wren-Q4_0.gguf"), tensors=[*BLOCKS[:2], *map(str, range(50))]
+    )
+    assert resolve("org/m", with_head=True).head.stem == name
+    write(hub.commit("org/only-drafts"), f"~{name}")
+    for hub_use in ("if needed", "never"):
+        assert resolve_draft("org/only-drafts", stand_ins=None, hub_use=hub_use).stem == name
+
+
 def test_a_link_finds_what_lies_beside_its_target(tmp_path):
     (tmp_path / "eye.gguf").symlink_to(write(tmp_path / "store", "eye-Q4_0,+mmproj-F16"))
     assert resolve(str(tmp_path / "eye.gguf")).projector == tmp_path / "store" / "mmproj-F16.gguf"
@@ -103,7 +125,8 @@ def test_a_draft_is_a_head_or_a_model_by_its_header_and_must_be_there(tmp_path):
     def draft(name):
         return resolve_draft(str(tmp_path / f"{name}.gguf"), stand_ins=None, hub_use="never")
 
-    write(tmp_path, "^anything,mtp-small")
+    write(tmp_path, "^anything,mtp-small,~blocks")
+    assert draft("blocks") == tmp_path / "blocks.gguf"
     assert (draft("anything"), draft("mtp-small").path) == (tmp_path / "anything.gguf", tmp_path / "mtp-small.gguf")
     with pytest.raises(ModelError, match="does not exist"):
         draft("mtp-absent")

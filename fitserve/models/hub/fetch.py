@@ -22,6 +22,7 @@ class Request(msgspec.Struct, frozen=True):
     projector: str | None  # a file of the repository
     find_projector: bool
     find_head: bool = False
+    is_draft: bool = False  # so a repository that holds only heads will do
     stand_ins: str | None = None  # a folder for stand-ins, to make in place of downloads
     hub_use: HubUse = "if needed"
     most_bytes: int | None = None  # a model that is larger is reported, and not downloaded

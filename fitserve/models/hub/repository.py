@@ -177,8 +177,7 @@ def _fetch_model(
 ) -> Fetched:
     """Get a model's shards, its projector and its head, and check their headers."""
     shards = snapshot.get_all(_shards(snapshot, model))
-    for shard in shards:
-        read_header(shard)
+    headers = [read_header(shard) for shard in shards]
 
     def fetch_best(candidates: Sequence[PurePosixPath]) -> str | None:
         """Prefer one that is cached. Nobody named these, so the model goes without one that cannot be had."""
@@ -204,6 +203,8 @@ def _fetch_model(
         projector = fetch_best(companions.projectors_for(model, snapshot.files, one_repository=True))
     if request.find_head:
         heads = companions.heads_for(model, snapshot.files)
+        if any(header.has_tensor("blk.N.nextn.") for header in headers):  # its own head would be used anyway
+            heads = [file for file in heads if names.draft_kind(file) == "mtp"]
         head = fetch_best([file for file in heads if not _is_whole_model(snapshot, file, model)])
     return Fetched(str(shards[0]), projector, head)
 

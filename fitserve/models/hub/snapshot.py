@@ -81,7 +81,7 @@ class Snapshot:
 
 def chosen_file(request: Request, files: list[PurePosixPath]) -> PurePosixPath | None:
     """The file that a name means among a commit's GGUF files. None if `auto` has yet to be chosen."""
-    models = names.models_among(files)
+    models = _candidates(request, files)
     if not request.is_auto:
         return file_named(files, request.quant) or choose_model(request.repository, models, request.quant)
     if len(models) == 1:
@@ -91,7 +91,11 @@ def chosen_file(request: Request, files: list[PurePosixPath]) -> PurePosixPath |
 
 
 def needs_import(request: Request, files: list[PurePosixPath]) -> bool:
-    return not names.models_among(files) and not file_named(files, request.quant)
+    return not _candidates(request, files) and not file_named(files, request.quant)
+
+
+def _candidates(request: Request, files: list[PurePosixPath]) -> list[PurePosixPath]:
+    return names.models_among(files) or (names.drafts_among(files) if request.is_draft else [])
 
 
 def find_cached(request: Request) -> Snapshot | None:

@@ -21,7 +21,7 @@ USE_THE_HUB = "serve a GGUF build of it from the hub instead, as org/repo"
 NOT_A_MODEL: dict[Role, str] = {
     "projector": "a projector, not a model; name the model that it belongs to",
     "head": "a multi-token prediction head, not a model; name its model, and this with --draft",
-    "block draft": "a DFlash, DSpark or EAGLE3 draft, which fitserve can use neither as a model nor as a draft",
+    "block draft": "a DFlash, DSpark or EAGLE3 draft, not a model; name its model, and this with --draft",
     "adapter": "an adapter, not a model; name a whole model, and this with --lora",
     "imatrix": "an imatrix, not a model; name a whole model",
 }
@@ -34,7 +34,7 @@ class LocalModel:
     fingerprint: str  # the same wherever the files are
     size: int  # of all shards, without the projector
     task: Task
-    head: Path | None = None  # for multi-token prediction
+    head: Path | None = None  # an MTP head, EAGLE3 or block draft
     ollama_template: str | None = None
 
 
