@@ -65,7 +65,7 @@ def llama_flags():
     def names(flags):
         return [name for flag in flags for name in flag.names.split() if name.startswith("-")]
 
-    honoured = names(flag for flag in FLAGS if flag.option or flag.by_value)
+    honoured = names(flag for flag in FLAGS if flag.option or any(option for option, _ in flag.by_value.values()))
     idle = names(flag for flag in FLAGS if not (flag.option or flag.advice))
     lists = (f"**Honoured:** {quoted(honoured)}.", f"**Accepted, with no effect:** {quoted(idle)}.")
     rows = ((quoted(names([flag])), flag.advice) for flag in FLAGS if flag.advice)

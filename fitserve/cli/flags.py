@@ -6,8 +6,9 @@ a mistake reads the same whether it is in a flag, a variable or the file.
 
 import os
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -15,11 +16,21 @@ import click
 from click.shell_completion import CompletionItem
 
 from fitserve.cli.logs import set_up_logging
-from fitserve.config.llama_server import OUR_FLAGS, translate_flags, translate_variables
+from fitserve.cli.pasted import unpack_pasted_line
+from fitserve.config.llama_server import BY_NAME, OUR_FLAGS
+from fitserve.config.llama_translation import (
+    Refusal,
+    Values,
+    bad_values,
+    raise_together,
+    translate_flags,
+    translate_variables,
+)
 from fitserve.config.load import Flags, load_config
 from fitserve.config.options import FOREIGN_NAMES, GROUPS, OPTIONS, Config, Kind, ModelConfig, Option
 from fitserve.config.parsers import nearest
 from fitserve.models.errors import ModelError
+from fitserve.terminal_text import inert
 
 F = TypeVar("F", bound=Callable[..., Any])
 Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
@@ -147,14 +158,71 @@ class Command(click.Command):
 class ModelCommand(Command):
     """A command that takes a model's options, and so llama-server's flags too."""
 
+    ignored_options: Collection[str] = ()  # they are taken, and their values are not even checked
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if not ctx.resilient_parsing:  # a line that is being completed may end in the middle of a flag
-            args, ctx.meta["hub_variables"] = translate_flags(args, self.flags_with_a_value)
-        return super().parse_args(ctx, args)
+        if ctx.resilient_parsing:  # a line that is being completed may end in the middle of a flag
+            return super().parse_args(ctx, args)
+        words, translation = translate_flags(args, self.flags_with_a_value)
+        ctx.meta["variables"] = ctx.meta.get("variables", {}) | translation.variables
+        refusals = [refusal.message for refusal in translation.refusals if self.is_stopped_by(refusal)]
+        mistakes = list(self._mistakes_in(ctx, words))
+        if refusals or len(mistakes) > 1:  # a lone mistake is met in its usual place
+            raise_together([*refusals, *mistakes])
+
+        extra = super().parse_args(ctx, words)
+        for name in self.ignored_options:
+            ctx.params["flags"].pop(name, None)
+        return extra
+
+    def is_stopped_by(self, refusal: Refusal) -> bool:
+        return True
 
     def invoke(self, ctx: click.Context) -> Any:
-        os.environ.update(translate_variables(os.environ).hub_variables | ctx.meta["hub_variables"])
+        os.environ.update(ctx.meta["variables"])
+        os.environ.update(translate_variables(os.environ).variables | ctx.meta["variables"])
         return super().invoke(ctx)
+
+    def _mistakes_in(self, ctx: click.Context, args: list[str]) -> Iterator[str]:
+        """Each unknown flag and each bad value."""
+        flags, take_a_value = self.flags, self.flags_with_a_value
+        values: Values = defaultdict(list)
+        rest = iter(self._with_explicit_switches(args, strict=True))
+        for word in rest:
+            name, has_value, value = word.partition("=")
+            if word == "--":
+                break
+            if name in take_a_value and not has_value:
+                value = next(rest, "")
+            if isinstance(flag := flags.get(name), ConfigFlag):
+                if flag.key in OPTIONS and flag.key not in self.ignored_options:
+                    values[flag.key].append(value)
+            elif not flag and _looks_like_a_flag(name) and name not in ctx.help_option_names:
+                yield self._unknown_flag(ctx, name, [name]).message
+        for name, problem in bad_values(values):
+            yield f"{OPTIONS[name].flag}: {problem}"
+
+
+class PastingCommand(ModelCommand):
+    """A command that takes a whole llama-server command too, with the program's name and the variables before it."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:
+            their_flags = [name for name, flag in BY_NAME.items() if flag.takes_value]
+            take_a_value = {*self.flags_with_a_value, *their_flags}
+            args, ctx.meta["variables"] = unpack_pasted_line(args, take_a_value)
+        return super().parse_args(ctx, args)
+
+
+class PlanningCommand(PastingCommand):
+    """A command that only plans, and so passes over the flags that change no plan."""
+
+    ignored_options = ("host", "port", "api_key", "api_key_file", "admin_key", "cors_origins")
+
+    def is_stopped_by(self, refusal: Refusal) -> bool:
+        if not refusal.changes_plan:
+            print(f"warning: for `fitserve serve`, {inert(refusal.message)}", file=sys.stderr)
+        return refusal.changes_plan
 
 
 def _looks_like_a_flag(word: str) -> bool:

@@ -1,7 +1,7 @@
 """Read the flags, the variables and the file into a `Config`, and refuse what contradicts itself.
 
 Each source becomes a layer of unparsed values. Later layers win: llama-server's variables, the top of the file, a
-[[models]] entry, our variables, and last the flags.
+[[models]] entry or a section of llama-server's presets, our variables, and last the flags.
 """
 
 import json
@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fitserve.config import parsers
-from fitserve.config.llama_server import translate_variables
+from fitserve.config.llama_presets import read_presets
+from fitserve.config.llama_translation import Values, translate_variables
 from fitserve.config.options import (
     GENERAL,
     LIMITS,
@@ -93,6 +94,10 @@ def load_config(flags: Flags, environ: Mapping[str, str], model_names: Sequence[
         name: RawValue(OPTIONS[name], raw, OPTIONS[name].flag) for name, raw in flags.items() if name != "config"
     }
     llama_variables, llama_warnings = _llama_variable_layer(environ)
+    preset_defaults, preset_entries, preset_warnings = _preset_layers(
+        _merged(llama_variables, top, variables, from_flags)
+    )
+    entries += preset_entries
 
     we_name_a_model = entries or model_names or any("model" in layer for layer in (top, variables, from_flags))
     if we_name_a_model:
@@ -112,9 +117,9 @@ def load_config(flags: Flags, environ: Mapping[str, str], model_names: Sequence[
         elif model_variable.parse() not in [name.parse() for name in named]:
             variables = _without(variables, IDENTITY)
     if named:
-        entries = [_entry_for(name, entries) or {"model": name} for name in named]
+        entries = [_entry_for(name, entries) or {**preset_defaults, "model": name} for name in named]
 
-    everything = _merged(top, variables, from_flags)
+    everything = _merged(top, preset_defaults, variables, from_flags)
     server = _parse_fields(everything, (*GENERAL, *SERVER))
     if server.get("admin_key") in server.get("api_keys", ()):
         source = everything["admin_key"].source
@@ -130,7 +135,7 @@ def load_config(flags: Flags, environ: Mapping[str, str], model_names: Sequence[
         limits=Limits(**_parse_fields(everything, LIMITS)),
         models=models,
         model_defaults=_model_config(defaults, check=serves_unlisted_models or not models),
-        warnings=(*_unknown_variables(environ), *llama_warnings),
+        warnings=(*_unknown_variables(environ), *llama_warnings, *preset_warnings),
     )
 
 
@@ -150,11 +155,16 @@ def _variable_layer(environ: Mapping[str, str]) -> Layer:
 def _llama_variable_layer(environ: Mapping[str, str]) -> tuple[Layer, list[str]]:
     """Return what llama-server's variables set, and a warning for each one that is ignored."""
     translation = translate_variables(environ)
+    warnings = [f"ignored: {refusal.message}" for refusal in translation.refusals]
+    return _translated_layer(translation.options, "llama-server's variables"), warnings
+
+
+def _translated_layer(options: Values, origin: str) -> Layer:
     layer = {}
-    for name, values in translation.options.items():
+    for name, values in options.items():
         raw = values if OPTIONS[name].kind is Kind.LIST else values[0]
-        layer[name] = RawValue(OPTIONS[name], raw, f"{name}, from llama-server's variables")
-    return layer, translation.warnings
+        layer[name] = RawValue(OPTIONS[name], raw, f"{name}, from {origin}")
+    return layer
 
 
 def _unknown_variables(environ: Mapping[str, str]) -> list[str]:
@@ -200,6 +210,28 @@ def _file_layers(flags: Flags, environ: Mapping[str, str]) -> tuple[Layer, list[
             raise ConfigError(f'{where} names no model; add model = "a GGUF path or org/repo"')
         entries.append(entry)
     return _table_layer(document, str(path), folder), entries
+
+
+def _preset_layers(server: Layer) -> tuple[Layer, list[Layer], list[str]]:
+    """Return the shared section of --models-preset, an entry for each other section, and warnings."""
+    if not (named := server.get("models_preset")):
+        return {}, [], []
+    path = named.parse()
+    try:
+        text = _read_text(path)
+    except ValueError as error:
+        raise ConfigError(f"{named.source}: {error}") from None
+    presets = read_presets(text, str(path))
+    folder = server["models_dir"].parse() if "models_dir" in server else None
+
+    entries = []
+    for name, options in presets.models.items():
+        # Without a model of its own, a section's name is one in the folder of models, or a repository.
+        in_folder = [folder / f"{name}.gguf", folder / name] if folder else []
+        model = next((str(path) for path in in_folder if os.path.lexists(path)), name)
+        entries.append(_translated_layer({"model": [model], **options, "id": [name]}, f"[{name}] of {path}"))
+    shared = _without(_translated_layer(presets.shared, f"[*] of {path}"), IDENTITY)
+    return shared, entries, presets.warnings
 
 
 def _read_toml(name: object, source: str) -> tuple[Path, dict[str, Any]]:

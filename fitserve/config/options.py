@@ -213,6 +213,9 @@ class Config(_GeneralConfig):
     models_dir: Annotated[
         Path | None, Option(text, "DIR", "also serve the GGUF files in this folder", Kind.DIRECTORY)
     ] = None
+    models_preset: Annotated[
+        Path | None, Option(text, "FILE", "also serve the models in this .ini file of llama-server's", Kind.PATH)
+    ] = None
     installed_models: Annotated[bool, switch("also serve the models that Ollama and LM Studio hold")] = False
     nodes: Annotated[
         tuple[str, ...],

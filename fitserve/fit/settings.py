@@ -343,6 +343,17 @@ class Settings(Struct, frozen=True, kw_only=True):
             llama="--rope-scale",
         ),
     ] = None
+    yarn_orig_ctx: Annotated[
+        int | None,
+        Row(
+            unit=Unit.COUNT,
+            help="the context that YaRN stretches, if not the file's",
+            bounds=(1, 2**30),
+            spellings={"0": None},
+            reported=False,
+            llama="--yarn-orig-ctx",
+        ),
+    ] = None
 
     def all_on_gpus(self, layers: int) -> bool:
         return self.gpu_layers == layers and not self.cpu_moe_layers and not self.cpu_ffn_layers

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from fitserve.cli.commands.serve import serve_command
+from fitserve.config.llama_presets import read_presets
 from fitserve.config.llama_server import BY_NAME, FLAGS, OUR_FLAGS
-from fitserve.config.options import OPTIONS
+from fitserve.config.llama_translation import translate_flags
+from fitserve.config.options import OPTIONS, Kind
 from fitserve.config.parsers import ConfigError, Lora
 from tests import rig
 from tests.config.conftest import configured
@@ -34,6 +36,8 @@ from tests.config.conftest import configured
         ),
         ("--rpc a:1,b:2 -dev RPC1,CUDA0 -cram 512", "--rpc a:1,b:2 --devices b:2/0,CUDA0 --prompt-cache 512MiB"),
         ("--spec-type ngram-mod,draft-mtp -fitt 256,1024", "--mtp --margin 1GiB"),
+        ("--draft 16 -mmdev none", "--speculation 16 --no-projector-on-gpu"),
+        ("llama-server -m m.gguf", "m.gguf"),
         ("--id=-c4096 --api-key=--temp", "--id=-c4096 --api-key=--temp"),
     ],
 )
@@ -79,9 +83,97 @@ def test_the_table_names_only_keys_that_exist_and_takes_none_of_our_flags():
     assert BY_NAME.keys() & OUR_FLAGS.keys() == set()
 
 
-def test_the_common_flags_of_the_engines_manual_are_all_known():
+def engine_flags():
+    """Each row of the pinned server's manual: its names, how many values they take, and its variable."""
     manual = (rig.engine_source() / "tools/server/README.md").read_text()
-    rows = [re.findall(r"(?<![\w<])-[\w-]+", row) for row in re.findall(r"^\| `(-[^`]*)`", manual, re.MULTILINE)]
-    ours = {"--help", *serve_command.flags, *serve_command.switches}
-    known = [row for row in rows if any(name in BY_NAME or name in ours for name in row)]
-    assert len(known) > 0.7 * len(rows)
+    rows = re.findall(r"^\| `((?:-[\w.-]+,? ?)+)([^`]*)` \|(.*)", manual, re.MULTILINE)
+    assert len(rows) > 200
+    for names, hint, text in rows:
+        values = 2 if hint == "START END" else int(bool(hint))
+        yield names.replace(",", " ").split(), values, re.findall(r"env: (LLAMA_\w+)", text)
+
+
+def test_every_flag_of_the_engine_is_honoured_ignored_or_refused_and_takes_its_values():
+    ours = {"-h", "--help", *serve_command.flags, *serve_command.switches}
+    for names, values, _ in engine_flags():
+        for name in names:
+            assert name in BY_NAME or name in ours, name
+            if name in BY_NAME and name != "-hff" and name != "--hf-file":
+                words, _ = translate_flags([name, *["1"] * values, "model"], ())
+                assert [word for word in words if not word.startswith("--")] == ["model"], name
+            elif name in OUR_FLAGS:
+                assert (OUR_FLAGS[name].kind is not Kind.SWITCH) == bool(values), name
+
+
+def test_every_flag_and_variable_of_the_engine_is_a_key_of_a_preset():
+    keys = [name.lstrip("-") for names, _, variables in engine_flags() for name in (*names, *variables)]
+    with pytest.raises(ConfigError) as refusals:
+        read_presets("\n".join(["[m]", *(f"{key} = 1" for key in keys)]), "p.ini")
+    assert re.findall(r"unknown key '(.*)' in", str(refusals.value)) == ["h", "help"]
+
+
+def test_all_refusals_come_at_once():
+    with pytest.raises(ConfigError) as refusal:
+        configured("m.gguf --numa distribute -nkvo --control-vector-layer-range 1 2 -ot attn=CPU --invented -c many")
+    count, *lines = str(refusal.value).splitlines()
+    named = ["--numa", "-nkvo", "--control-vector-layer-range", "--invented", "--context", "--override-tensor"]
+    assert count.startswith("6 ") and all(name in line for name, line in zip(named, lines, strict=True))
+
+
+def test_values_that_ask_for_nothing_pass():
+    idle = "--props --yarn-ext-factor -1.00 --rope-freq-base 0.0 --embd-normalize 2 --sampler-seq edskypmxt"
+    assert configured(idle) == configured("")
+
+
+PRESETS = """\
+version = 1
+
+; for all
+[*]
+c = 8192
+ctk = q8_0
+ts = 1,1
+cpu-moe = true
+port = 9
+
+[org/Model-GGUF:Q8_0]
+    ctx-size = 4096   # less
+    cache-type-v = q8_0
+    tensor-split = 3,1
+    cpu-moe = false
+    mmap = false
+    LLAMA_ARG_CACHE_RAM = 0
+
+[helper]
+model = ./m.gguf
+alias = a,b
+no-repack = true
+load-on-startup = true
+
+[in-folder]
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_preset_file_means_its_flags(tmp_path, encoding):
+    (tmp_path / "p.ini").write_text(PRESETS, encoding, newline="\r\n")
+    (in_folder := tmp_path / "in-folder.gguf").touch()
+    config = configured(f"--models-preset {tmp_path}/p.ini --models-dir {tmp_path} --temp 0.5")
+    shared = "--temp 0.5 -c 8192 -ctk q8_0 -ts 1,1 -cmoe"
+    as_flags = [
+        "org/Model-GGUF:Q8_0 --id org/Model-GGUF:Q8_0 --load demand --temp 0.5 "
+        "-c 4096 -ctk q8_0 -ctv q8_0 -ts 3,1 --no-mmap -cram 0",
+        f"./m.gguf -a helper,a,b --no-repack {shared}",
+        f"{in_folder} --id in-folder --load demand {shared}",
+    ]
+    assert config.models == tuple(configured(flags).models[0] for flags in as_flags)
+    assert config.model_defaults == configured(shared).model_defaults
+    assert config.port == 8080 and "sets port, which is ignored" in config.warnings[0]
+
+
+def test_a_preset_files_mistakes_come_at_once_with_their_places():
+    with pytest.raises(ConfigError) as refusal:
+        read_presets("[*]\nkv-offload = false\n[a]\ninvented = 1\nc = many\n[b]\njinja = maybe", "p.ini")
+    _, *lines = str(refusal.value).splitlines()
+    places = ["kv-offload in line 2", "'invented' in line 4", "context in [a]", "jinja in line 7"]
+    assert all(place in line for place, line in zip(places, lines, strict=True))

@@ -114,7 +114,9 @@ def test_a_conversation_waits_while_the_context_is_too_short_for_it(drivers):
     assert driver.ask(long + NEXT, 3).cached == 700
 
 
-@pytest.mark.parametrize("other", [{"kv_type": "f16"}, {"rope_scaling": "linear", "rope_scale": 2}])
+@pytest.mark.parametrize(
+    "other", [{"kv_type": "f16"}, {"rope_scaling": "linear", "rope_scale": 2}, {"yarn_orig_ctx": 64}]
+)
 def test_no_state_passes_to_another_kind_of_cache(drivers, other):
     driver = drivers("tiny-dense")
     driver.load()

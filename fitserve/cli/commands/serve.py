@@ -15,7 +15,7 @@ from pathlib import Path
 import click
 import uvloop
 
-from fitserve.cli.flags import ModelCommand, complete_model, config_flags, configure
+from fitserve.cli.flags import PastingCommand, complete_model, config_flags, configure
 from fitserve.cli.listening import address_of, first_of, is_loopback, listen, on_stop_signal
 from fitserve.client.records import recorded, url_of
 from fitserve.config.load import Flags
@@ -35,7 +35,7 @@ TERMINATION_LOG_BYTES = 4000  # Kubernetes keeps 4 KiB
 
 
 @click.command(
-    cls=ModelCommand, epilog="--no-mtp turns --mtp off, and likewise for each switch. llama-server's flags work too."
+    cls=PastingCommand, epilog="--no-mtp turns --mtp off, and likewise for each switch. llama-server's flags work too."
 )
 @click.argument("models", nargs=-1, metavar="[MODEL]...", shell_complete=complete_model)
 @config_flags(OPTIONS.values())

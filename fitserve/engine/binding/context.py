@@ -57,6 +57,7 @@ def context_params(file: ModelFile, settings: Settings, threads: int) -> Any:
         params.rope_scaling_type = ROPE_SCALING[settings.rope_scaling]
     if settings.rope_scale:
         params.rope_freq_scale = 1 / settings.rope_scale
+    params.yarn_orig_ctx = settings.yarn_orig_ctx or 0
     if file.shape.embedding:
         params.embeddings = True
         params.pooling_type = file.pooling

@@ -39,6 +39,8 @@ class Archive:
         wake: Callable[[], None],
     ) -> None:
         layout = [getattr(context.settings, name) for name in STATE_SETTINGS]
+        if context.settings.yarn_orig_ctx:  # only if set, so that stored entries keep their key
+            layout.append(context.settings.yarn_orig_ctx)
         key = hashlib.sha256(repr((wanted.identity, layout)).encode()).hexdigest()[:24]
         self.disk = Disk(Path(wanted.folder), wanted.capacity, key, wanted.weights, warn)
         self._context = context

@@ -26,7 +26,7 @@ STATE, RECORD = b"a state\0", b"a record"
 MADV_POPULATE_WRITE = 23
 
 # A state serves only loads that agree in these settings.
-LAYOUT_SETTINGS = ("kv_type", "flash_attn", "rope_scaling", "rope_scale")
+LAYOUT_SETTINGS = ("kv_type", "flash_attn", "rope_scaling", "rope_scale", "yarn_orig_ctx")
 
 Scales = tuple[float, ...] | None  # of the LoRA adapters
 

@@ -86,7 +86,8 @@ def devices_to_use(requested: RequestedSettings, budget: Budget, *, remote: bool
 
 
 def longest_context(requested: RequestedSettings, shape: ModelShape) -> int:
-    return int(shape.trained_context * (requested.rope_scale or 1))
+    stretched = (requested.yarn_orig_ctx or shape.trained_context) * (requested.rope_scale or 0)
+    return max(shape.trained_context, int(stretched))
 
 
 def automatic_context(requested: RequestedSettings, shape: ModelShape, budget: Budget, settings: Settings) -> int:

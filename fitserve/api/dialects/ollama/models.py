@@ -15,7 +15,8 @@ from fitserve.api.errors import ApiError
 from fitserve.api.http.request import RequestContext, model_route
 from fitserve.api.http.routes import get_route
 from fitserve.api.state import HttpRequest, fitserve_version, server_of
-from fitserve.fit.memory import HOST
+from fitserve.fit.memory import HOST, ModelShape
+from fitserve.fit.planner.defaults import longest_context
 from fitserve.models.gguf import Value
 
 # Clients decide by this what they may send. It is the first Ollama that has all of our routes and fields.
@@ -141,8 +142,8 @@ async def ollama_show(body: OllamaShowRequest, ctx: RequestContext) -> OllamaMod
 
     keys = {"general.architecture": files.architecture, **files.keys}
     keys["general.basename"] = spec.id  # Copilot shows this, and two quantizations would look alike
-    trained = files.number("context_length")
-    longest = spec.requested.context or int(trained * (spec.requested.rope_scale or 1))
+    shape = ModelShape(blocks=files.number("block_count"), trained_context=files.number("context_length"))
+    longest = spec.requested.context or longest_context(spec.requested, shape)
     if context := promised_context(status) or longest:
         keys[f"{files.architecture}.context_length"] = context
 
