@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from fitserve.fit.cards import find_card
 from fitserve.fit.memory import Device
 from fitserve.hardware import cgroups
 
@@ -26,8 +27,8 @@ def cross_check(devices: Sequence[Device]) -> tuple[Device, ...]:
         if free is not None:
             device = replace(device, free=min(device.free, free))
         pci_id = local_pci_id(device)
-        if pci_id and not device.bandwidth:
-            device = replace(device, bandwidth=_rated_bandwidth(pci_id))
+        if not device.bandwidth and not device.endpoint:
+            device = replace(device, bandwidth=_rated_bandwidth(pci_id, device.description))
         if device.unified and pci_id:
             carved_out = cgroups.read_number(PCI_DEVICES / pci_id / "mem_info_vram_total")
             device = replace(device, reserved=min(carved_out or device.reserved, device.total))
@@ -93,8 +94,19 @@ def _read_gpu(nvml: Any, handle: Any) -> NvidiaGpu:
 
 
 @cache
-def _rated_bandwidth(pci_id: str) -> float | None:
-    """Bytes a second, from the card's highest memory clock and the width of its bus."""
+def _rated_bandwidth(pci_id: str | None, description: str) -> float | None:
+    """Bytes a second, by NVML or else by the card's name."""
+    if pci_id and (bandwidth := _nvml_bandwidth(pci_id)):
+        return bandwidth
+    try:
+        card, _ = find_card(description.partition(" (")[0])  # Mesa adds its driver's name
+    except ValueError:
+        return None
+    return card.gbps * 1e9
+
+
+def _nvml_bandwidth(pci_id: str) -> float | None:
+    """It follows from the card's highest memory clock and the width of its bus."""
     nvml = _nvml()
     handle = _ask(nvml.nvmlDeviceGetHandleByPciBusId, pci_id) if nvml else None
     if handle is None:

@@ -29,8 +29,9 @@ def test_plan_has_the_documented_json_and_allocates_nothing(tmp_path):
 
 
 def assert_an_assumed_gpu_plans_alike(tmp_path, name):
+    """The simulated GPU has no pipeline, where an assumed one has CUDA's."""
     present = plan(name, env=rig.gpu_environment("8192,6144", tmp_path, hollow=True))
-    assumed = plan(name, "--assume-gpu=8704MiB,6656MiB")
+    assumed = plan(name, "--assume-gpu=8704MiB,6656MiB", "--no-pipeline")
     assert assumed["approximate"] and not present["approximate"]
     assert assumed["settings"]["context"] == pytest.approx(present["settings"]["context"], rel=0.01)
     assert assumed["settings"]["layer_split"] == present["settings"]["layer_split"]

@@ -7,6 +7,7 @@ from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.learned_limits import Ceilings, LearnedLimits
 from fitserve.fit.memory import HOST, Hardware, Host, usage_on
 from fitserve.fit.plan import NoFitError
+from fitserve.fit.planner.ranking import step_seconds
 from fitserve.fit.planner.work import work_of
 from fitserve.fit.recovery.comeback import is_step_up
 from fitserve.fit.recovery.fallbacks import named_losses
@@ -22,6 +23,24 @@ def test_feed_forward_weights_on_the_host_leave_the_cache_on_the_gpu():
     assert (plan.settings.gpu_layers, plan.settings.cpu_ffn_layers, plan.changes) == (33, 10, ())
     assert usage_on(plan.memory, HOST).cache == 0
     assert work_of(DENSE.shape, plan.settings, 30000)[HOST].weights == 10 * DENSE.ffn
+
+
+def test_only_a_short_context_makes_whole_layers_the_faster_to_move():
+    def moves_whole_layers(context):
+        budgets = [machine(tenths / 10) for tenths in range(26, 42)]
+        return [not DENSE.plan(budget, context=context, pin=("context",)).settings.cpu_ffn_layers for budget in budgets]
+
+    assert any(moves_whole_layers(256))  # which of the two comes nearer to filling the card decides too
+    assert not any(moves_whole_layers(16384))
+
+
+@pytest.mark.parametrize("context", [256, 1024, 4096, 16384, 65536, 131072])
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_spill_is_never_slower_than_whole_layers_at_the_depth_in_play(size, context):
+    budget, named = machine(size), {"context": context, "pin": ("context",)}
+    chosen, whole = (DENSE.plan(budget, **named, cpu_ffn_layers=ffn).settings for ffn in (None, 0))
+    seconds = [step_seconds(DENSE.shape, budget, settings, context * 3 // 4) for settings in (chosen, whole)]
+    assert seconds[0] <= seconds[1]
 
 
 @pytest.mark.parametrize(("toy", "layers"), [(DENSE, 32), (MOE, 0)])
@@ -45,7 +64,7 @@ def test_automatic_layers_move_before_a_named_count_of_feed_forward_layers():
 def test_named_layers_that_do_not_fit_whole_are_a_fallback():
     named = {"gpu_layers": -1, "min_context": 32768}
     (loss,) = named_losses(DENSE.plan(machine(5.5), **named), RequestedSettings(**named), 0)
-    assert loss.setting in ("gpu_layers", "cpu_ffn_layers")
+    assert loss.setting == "cpu_ffn_layers"
 
 
 def test_a_graph_that_cannot_be_split_keeps_its_feed_forward_weights():

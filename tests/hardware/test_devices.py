@@ -69,6 +69,13 @@ def test_a_cards_rated_bandwidth_follows_from_its_memory_clock_and_bus(driver):
     assert (rated.bandwidth, unknown.bandwidth) == (pytest.approx(936e9, rel=1e-3), None)
 
 
+def test_a_card_that_nvml_does_not_see_is_rated_by_its_name(driver):
+    driver()
+    names = "AMD Radeon RX 7900 XTX (RADV NAVI31)", "Radeon RX 7600 XT", "NVIDIA GeForce RTX 4070 Laptop GPU"
+    rated = cross_check([device(description=name) for name in names])
+    assert [card.bandwidth for card in rated] == [960e9, 288e9, None]
+
+
 @pytest.mark.parametrize("refusal", [NVML_ERROR_NOT_SUPPORTED, NVML_ERROR_NO_PERMISSION])
 def test_a_refusal_leaves_the_engines_figure(driver, refusal):
     driver(gpu(memory=refusal), gpu("0B", pci=refusal))

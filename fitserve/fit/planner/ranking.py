@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec.structs import replace
+
 from fitserve.fit.budget import Budget
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.planner.speed import Speedometer
@@ -12,7 +14,11 @@ NOTABLY_FASTER = 1.02
 
 
 def nominal_speedometer(shape: ModelShape, budget: Budget) -> Speedometer:
-    return Speedometer(shape, nominal_throughputs(device.name for device in budget.devices))
+    throughputs = nominal_throughputs(device.name for device in budget.devices)
+    for device in budget.devices:
+        if device.bandwidth:
+            throughputs[device.name] = replace(throughputs[device.name], bandwidth=device.bandwidth)
+    return Speedometer(shape, throughputs)
 
 
 def depth_in_play(settings: Settings) -> int:
