@@ -116,3 +116,50 @@ def test_bad_images_are_refused(stage, urls, reason):
 def test_image_url_is_not_fetched(stage):
     with pytest.raises(openai.BadRequestError, match="fetches no URLs"):
         ask(stage, user([picture(f"{stage.url}/health")]), model="org/seer")
+
+
+def prompt_of(stage, messages):
+    stage.http.post("/v1/chat/completions", json={"model": "org/seer", "messages": messages}).raise_for_status()
+    return stage.models.answers[-1].prompt
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        {"type": "thinking", "thinking": "Hmm.", "signature": "x"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Hmm."}], "closed": True},
+        {"type": "think", "think": "Hmm."},
+        {"type": "reasoning", "text": "Hmm."},
+        {"type": "reasoning", "id": "rs_1", "content": [], "summary": [{"type": "summary_text", "text": "Hmm."}]},
+        {"type": "reasoning_content", "reasoning_content": {"text": "Hmm."}},
+    ],
+)
+def test_a_history_in_another_apis_parts_makes_the_same_prompt(stage, thought):
+    call = {"id": "1", "type": "function", "function": {"name": "get_weather", "arguments": '{"city":"Oslo"}'}}
+    usual = [
+        *user(
+            [{"type": "text", "text": text} for text in ("Hi", "a.txt\nNotes", "there")]
+            + [picture("data:;base64,AAAA")]
+        ),
+        {"role": "assistant", "content": "Wait.", "reasoning_content": "Hmm.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Snow."},
+    ]
+    file = {"type": "file", "file": {"filename": "a.txt", "file_data": "data:text/plain;base64,Tm90ZXM="}}
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    use = {"type": "tool_use", "id": "1", "name": "get_weather", "input": {"city": "Oslo"}}
+    redacted = {"type": "redacted_thinking", "data": "x"}
+    foreign = [
+        *user([{"type": "input_text", "text": "Hi"}, file, "there", image]),
+        {"role": "assistant", "content": [redacted, thought, {"type": "output_text", "text": "Wait."}, use]},
+        *user([{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "Snow."}]}]),
+    ]
+    assert prompt_of(stage, foreign) == prompt_of(stage, usual)
+
+
+def test_a_file_that_is_not_text_is_refused_but_is_only_a_note_in_a_result(stage):
+    pdf = {"filename": "a.pdf", "file_data": base64.b64encode(b"%PDF-1.4").decode()}
+    with pytest.raises(openai.BadRequestError, match="only text files"):
+        ask(stage, user([{"type": "file", "file": pdf}]))
+    result = {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_file", **pdf}]}
+    stage.client.responses.create(model="talker", input=[*HI, result])
+    assert "left out" in stage.models.prompt_text

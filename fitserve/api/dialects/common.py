@@ -77,7 +77,7 @@ def describe_found_tools(tools: Sequence[Tool]) -> str:
     return "\n".join(lines)
 
 
-# Pictures. An intake process decodes them later, and checks their pixels.
+# Pictures and files. An intake process decodes the pictures later, and checks their pixels.
 
 
 def picture_from_url(url: str) -> Picture:
@@ -96,6 +96,18 @@ def picture_from_base64(text: str) -> Picture:
     if len(data) > limits.PICTURE_BYTES:
         raise ApiError(f"An image is over the limit of {limits.PICTURE_BYTES // limits.MIB} MiB. Scale it down.")
     return Picture(data)
+
+
+def text_of_file(name: str | None, data: str | None) -> str:
+    """An attached text file under its name. `data` is base64, or a data: URL of that."""
+    refusal = ApiError("This server reads only text files in UTF-8, sent as base64 `file_data`. Send the text.")
+    try:
+        text = base64.b64decode("".join((data or "").rpartition(",")[2].split()), validate=True).decode("utf-8-sig")
+    except ValueError:
+        raise refusal from None
+    if not data or text.startswith("%PDF-") or "\0" in text:
+        raise refusal
+    return f"{name}\n{text}" if name else text
 
 
 # History

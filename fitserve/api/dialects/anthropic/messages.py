@@ -202,7 +202,9 @@ def _as_blocks(content: object) -> list[InputBlock]:
 
 def _is_anthropics_own(block: InputBlock) -> bool:
     """Whether only Anthropic can read it, in a session that began there."""
-    return block.type == "redacted_thinking" or block.type.endswith(("_tool_use", "_tool_result"))
+    return block.type in ("redacted_thinking", "mcp_tool_listing", "fallback") or block.type.endswith(
+        ("_tool_use", "_tool_result")
+    )
 
 
 def _tool_result_parts(result: InputBlock, tools: ToolSet) -> list[str | Picture]:
@@ -230,6 +232,8 @@ def _to_parts(block: InputBlock, tools: ToolSet) -> list[str | Picture]:
             return _document_parts(block.title, source.content or source.data, tools)
         case InputBlock(type="search_result"):
             return _document_parts(block.title, block.content, tools)
+        case InputBlock(type="compaction", content=str() | None as summary):
+            return [summary or ""]
         case InputBlock(type="document"):
             raise ApiError("This server reads no PDFs and fetches no files. Send the text.", param="messages")
     raise ApiError(f"A `{block.type}` block is unknown or lacks its fields. See /docs.", param="messages")

@@ -1,5 +1,6 @@
 """/v1/chat/completions: its JSON, its routes, and how it is converted to a conversation and back."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -16,6 +17,14 @@ from fitserve.api.dialects.common import (
     picture_from_url,
     token_logprob,
     whole_calls,
+)
+from fitserve.api.dialects.openai.foreign_parts import (
+    ForeignPart,
+    ReadablePart,
+    Thought,
+    ToolResultPart,
+    ToolUsePart,
+    read_part,
 )
 from fitserve.api.dialects.openai.responses_wire import InputTokens
 from fitserve.api.dialects.unsupported import CHANGES_THE_PROMPT, CONVERSATION, refused_in
@@ -84,7 +93,7 @@ class ChatToolCall(Struct, kw_only=True):
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart | ImagePart | RefusalPart] | None = None
+    content: str | list[TextPart | ImagePart | RefusalPart | ForeignPart] | None = None
     reasoning_content: str | None = None
     reasoning: Annotated[str | None, Meta(description="Another name for reasoning_content.")] = None
     refusal: str | None = None
@@ -258,7 +267,7 @@ def to_conversation(body: ChatRequest) -> Conversation:
     if body.continue_final_message and body.add_generation_prompt:
         message = "`continue_final_message` cannot go with `add_generation_prompt`. Set the second to false."
         raise ApiError(message, param="add_generation_prompt")
-    messages = [_to_message(message) for message in body.messages]
+    messages = [message for sent in body.messages for message in _to_messages(sent)]
     tools, mode = _tools_and_mode(body)
     return Conversation(
         messages=messages,
@@ -276,19 +285,39 @@ def to_conversation(body: ChatRequest) -> Conversation:
     )
 
 
-def _to_message(message: ChatMessage) -> Message:
-    content = [_to_part(part) for part in message.content] if isinstance(message.content, list) else message.content
-    return Message(
+def _to_messages(message: ChatMessage) -> Iterator[Message]:
+    """One message for each tool result among its parts, and then one for the rest."""
+    parts: list[str | Picture] = []
+    thoughts: list[str] = []
+    calls: list[ToolCall] = []
+    has_results = False
+    for part in message.content if isinstance(message.content, list) else ():
+        match part:
+            case Thought():
+                thoughts.append(part.as_text())
+            case ToolUsePart():
+                calls.append(ToolCall(part.id, part.name, arguments_text(part.input)))
+            case ToolResultPart():
+                has_results = True
+                yield Message("tool", part.as_content(), tool_call_id=part.tool_use_id)
+            case _:
+                parts.append(_to_part(part))
+    if has_results and not parts and not calls:
+        return
+
+    content = parts if isinstance(message.content, list) else message.content
+    yield Message(
         role=message.role,
         content=message.refusal if content is None else content,
-        reasoning=message.reasoning_content or message.reasoning,
-        tool_calls=[_to_tool_call(call) for call in message.tool_calls or ()],
+        # A client that sends both has sent the same twice.
+        reasoning=message.reasoning_content or message.reasoning or "\n".join(filter(None, thoughts)) or None,
+        tool_calls=[_to_tool_call(call) for call in message.tool_calls or ()] or calls,
         tool_call_id=message.tool_call_id,
         name=message.name,
     )
 
 
-def _to_part(part: TextPart | ImagePart | RefusalPart) -> str | Picture:
+def _to_part(part: TextPart | ImagePart | RefusalPart | ReadablePart) -> str | Picture:
     match part:
         case TextPart():
             return part.text
@@ -296,6 +325,7 @@ def _to_part(part: TextPart | ImagePart | RefusalPart) -> str | Picture:
             return part.refusal
         case ImagePart(image):
             return picture_from_url(image if isinstance(image, str) else image.url)
+    return read_part(part)
 
 
 def _to_tool_call(call: ChatToolCall) -> ToolCall:

@@ -14,6 +14,7 @@ from fitserve.api.dialects.common import (
     merge_assistant_turns,
     parse_arguments,
     picture_from_url,
+    text_of_file,
     token_logprob,
 )
 from fitserve.api.dialects.openai import responses_wire as wire
@@ -144,7 +145,7 @@ def _to_message(item: InputItem) -> Message:
             call_id=str(call_id),
             output=str() | list() as output,
         ):
-            return Message("tool", _to_content(output), tool_call_id=call_id)
+            return Message("tool", _result_content(output), tool_call_id=call_id)
         case InputItem(type="tool_search_output", call_id=str(call_id), tools=list(tools)):
             found = describe_found_tools([declared.function for declared in flatten_tools(tools)])
             return Message("tool", found or "No tool was found.", tool_call_id=call_id)
@@ -163,9 +164,24 @@ def _to_content(content: str | list[wire.InputPart]) -> str | list[str | Picture
     return content if isinstance(content, str) else [_to_part(part) for part in content]
 
 
+def _result_content(output: str | list[wire.InputPart]) -> str | list[str | Picture]:
+    """A part that cannot be read becomes a note, since the agent would send it and be refused with every turn."""
+    if isinstance(output, str):
+        return output
+    parts: list[str | Picture] = []
+    for part in output:
+        try:
+            parts.append(_to_part(part))
+        except ApiError as error:
+            parts.append(f"[A part of the result is left out. {error}]")
+    return parts
+
+
 def _to_part(part: wire.InputPart) -> str | Picture:
     if part.type == "input_image":
         return picture_from_url(part.image_url or "")
+    if part.type == "input_file":
+        return text_of_file(part.filename, part.file_data)
     text = part.refusal if part.type == "refusal" else part.text
     if text is None:
         raise ApiError(f"A `{part.type}` part has no text.", param="input")

@@ -38,10 +38,14 @@ REQUIRED_FIELDS = {
 
 
 class InputPart(Struct):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal", "input_image"]
+    type: Literal[
+        "input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal", "input_image", "input_file"
+    ]
     text: str | None = None
     refusal: str | None = None
     image_url: Annotated[str | None, Meta(description="A base64 data: URL. The server fetches nothing.")] = None
+    filename: str | None = None
+    file_data: Annotated[str | None, Meta(description="A text file, in base64.")] = None
 
 
 class CustomFormat(Struct, omit_defaults=True):
