@@ -9,7 +9,7 @@ from fitserve.fit.budget import Budget
 from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.plan import NoFitError, Plan
 from fitserve.fit.planner.defaults import longest_context
-from fitserve.fit.planner.reasons import differences, losses, shown, transition
+from fitserve.fit.planner.reasons import differences, idle_under_split, losses, shown, transition
 from fitserve.fit.planner.speed import rate, with_cost
 from fitserve.fit.settings import CONTEXT_STEP, NAMEABLE, PINNABLE, RequestedSettings, Settings
 from fitserve.planning.session import PlanningSession
@@ -24,6 +24,7 @@ async def alternatives(session: PlanningSession, plan: Plan) -> list[str]:
         return await _cost_of_named_context(session, plan)
     lines = [await _context_by_cache_type(session, plan)]
     lines += await _cost_of_named_context(session, plan)
+    lines += await _cost_of_named_split(session, plan)
     lines += await _other_preferences(session, plan)
     if plan.settings.cpu_moe_layers and plan.settings.devices:
         lines += await _ubatch_against_expert_cache(session, plan)
@@ -32,7 +33,7 @@ async def alternatives(session: PlanningSession, plan: Plan) -> list[str]:
 
 async def largest_context(session: PlanningSession, budget: Budget, settings: Settings, **changes: Any) -> int:
     """Find the largest context that fits with these settings, after `changes`. It is 0 if none fits."""
-    requested = _request_exactly(settings, **changes)
+    requested = _request_exactly(session, settings, **changes)
     requested = replace(requested, context=longest_context(requested, session.shape))
     if session.shape.embedding:
         requested = replace(requested, ubatch=None)  # it follows the context
@@ -45,10 +46,12 @@ async def largest_context(session: PlanningSession, budget: Budget, settings: Se
     return 0 if left_the_gpus or moved_attention else plan.settings.context
 
 
-def _request_exactly(settings: Settings, **changes: Any) -> RequestedSettings:
+def _request_exactly(session: PlanningSession, settings: Settings, **changes: Any) -> RequestedSettings:
     """Ask for these very settings, after `changes`, and let only the context give way."""
     named = {name: getattr(settings, name) for name in NAMEABLE}
     pinned = replace(RequestedSettings(**named), pin=PINNED, min_context=CONTEXT_STEP, prompt_cache=0)
+    if session.spec.requested.tensor_split:  # otherwise layers may move between the GPUs
+        pinned = replace(pinned, tensor_split=settings.layer_split)
     return replace(pinned, **changes)
 
 
@@ -77,6 +80,14 @@ async def _cost_of_named_context(session: PlanningSession, plan: Plan) -> list[s
     return [await _with_change_of_speed(session, line, plan, kept)]
 
 
+async def _cost_of_named_split(session: PlanningSession, plan: Plan) -> list[str]:
+    requested = session.spec.requested
+    if not plan.changes or not idle_under_split(requested, plan.settings, plan.memory, plan.budget):
+        return []
+    other = await session.plan(replace(requested, tensor_split=None), plan.budget, LearnedLimits())
+    return [await _what_it_gives(session, "without --tensor-split", plan, other)]
+
+
 async def _other_preferences(session: PlanningSession, plan: Plan) -> list[str]:
     requested = session.spec.requested
     lines = []
@@ -84,10 +95,13 @@ async def _other_preferences(session: PlanningSession, plan: Plan) -> list[str]:
         if goal == requested.prefer:
             continue
         other = await session.plan(replace(requested, prefer=goal), plan.budget, LearnedLimits())
-        changes = ", ".join(transition(*difference) for difference in differences(plan.settings, other.settings))
-        flag = f"--prefer {goal}" if goal else "without --prefer"
-        lines.append(await _with_change_of_speed(session, f"{flag} gives {changes or 'the same'}", plan, other))
+        lines.append(await _what_it_gives(session, f"--prefer {goal}" if goal else "without --prefer", plan, other))
     return lines
+
+
+async def _what_it_gives(session: PlanningSession, flag: str, plan: Plan, other: Plan) -> str:
+    changes = ", ".join(transition(*difference) for difference in differences(plan.settings, other.settings))
+    return await _with_change_of_speed(session, f"{flag} gives {changes or 'the same'}", plan, other)
 
 
 async def _with_change_of_speed(session: PlanningSession, line: str, plan: Plan, other: Plan) -> str:
@@ -104,7 +118,7 @@ async def _ubatch_against_expert_cache(session: PlanningSession, plan: Plan) -> 
     lines = []
     for ubatch in TRADED_UBATCHES:
         requested = _request_exactly(
-            plan.settings, ubatch=ubatch, batch=None, cpu_moe_layers=blocks, moe_cache=None, pin=pin
+            session, plan.settings, ubatch=ubatch, batch=None, cpu_moe_layers=blocks, moe_cache=None, pin=pin
         )
         with suppress(NoFitError):
             other = await session.plan(requested, plan.budget, LearnedLimits())

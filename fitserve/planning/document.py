@@ -1,5 +1,7 @@
 """A plan as `plan --json` prints it and `compare` reads it."""
 
+from typing import Literal
+
 from msgspec import UNSET, Struct, UnsetType
 
 from fitserve.fit.attempt import Change
@@ -44,6 +46,7 @@ class QuantizationPlan(Struct, kw_only=True):
 
 
 class PlanDocument(Struct, kw_only=True):
+    summary: str = ""
     settings: Settings
     memory: list[DeviceMemory]
     changes: tuple[Change, ...] = ()
@@ -54,6 +57,23 @@ class PlanDocument(Struct, kw_only=True):
     warnings: tuple[str, ...] = ()
     speed: Speed | UnsetType = UNSET
     quantizations: list[QuantizationPlan] | UnsetType = UNSET
+
+
+class ModelPlan(Struct, kw_only=True):
+    """One of several models. It has either a plan or a problem."""
+
+    model: str
+    load: Literal["start", "demand"]
+    plan: PlanDocument | None
+    problem: str | None
+
+
+class PlansDocument(Struct, kw_only=True):
+    """What `plan --json` prints for several models."""
+
+    summary: str
+    fit_together: bool  # each with the settings that it would get alone, apart from a very long automatic context
+    models: list[ModelPlan]
 
 
 def device_memory(plan: Plan, hardware: Hardware) -> list[DeviceMemory]:

@@ -3,16 +3,31 @@
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import UNSET
 
 from fitserve.config.options import ModelConfig
 from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.plan import NoFitError, Plan, slow_paths
+from fitserve.fit.planner.speed import Speedometer
+from fitserve.fit.settings import RequestedSettings
 from fitserve.planning.document import PlanDocument, device_memory
 from fitserve.planning.locator import Locator, stand_in_folder
-from fitserve.planning.session import PlanningSession
+from fitserve.planning.session import Neighbourhood, PlanningSession
 from fitserve.planning.spec import Policy
+from fitserve.planning.summary import summary
 from fitserve.protocol.errors import CannotServeError
 from fitserve.worker.process import RefusedError, WorkerFailedError
+
+
+class Preview(NamedTuple):
+    """All that `plan` shows of one model."""
+
+    requested: RequestedSettings
+    plan: Plan
+    document: PlanDocument
+    speedometer: Speedometer
 
 
 @contextmanager
@@ -23,9 +38,9 @@ def dry_locator(model: ModelConfig, policy: Policy) -> Iterator[Locator]:
 
 
 @asynccontextmanager
-async def open_session(locator: Locator) -> AsyncIterator[PlanningSession]:
+async def open_session(locator: Locator, neighbourhood: Neighbourhood | None = None) -> AsyncIterator[PlanningSession]:
     """Start a worker on the model. Every way in which planning fails becomes a `CannotServeError`."""
-    session = PlanningSession(locator.spec, locator.policy)
+    session = PlanningSession(locator.spec, locator.policy, neighbourhood=neighbourhood)
     try:
         await session.also_without_projector(session.open)
         yield session
@@ -50,3 +65,15 @@ async def plan_first_start(session: PlanningSession) -> tuple[Plan, PlanDocument
         warnings=(*session.facts.warnings, *slow_paths(plan, hardware)),
     )
     return plan, document
+
+
+async def preview(session: PlanningSession, policy: Policy) -> Preview:
+    """Plan a first start, predict its speed, and sum it up."""
+    plan, document = await plan_first_start(session)
+    speedometer = await session.speedometer(plan)
+    speed = None if plan.pages_from_disk else speedometer.of(plan.settings)
+    requested = session.spec.requested
+    document.speed = speed or UNSET
+    document.approximate = bool(policy.assumed_gpus)
+    document.summary = summary(session.spec.id, requested, plan, session.shape, speed)
+    return Preview(requested, plan, document, speedometer)

@@ -78,7 +78,7 @@ async def _plan_offer(session: PlanningSession, offer: Offer) -> Candidate:
     plan = await session.plan(session.spec.requested, budget, LearnedLimits())
     row, settings, shape = offer.row, plan.settings, session.shape
     row.settings = settings
-    row.placement = _describe_placement(settings, shape.layers)
+    row.placement = describe_placement(settings, shape.layers)
     if plan.pages_from_disk:
         row.placement += ", read from disk"
     else:
@@ -90,7 +90,7 @@ async def _plan_offer(session: PlanningSession, offer: Offer) -> Candidate:
     )
 
 
-def _describe_placement(settings: Settings, layers: int) -> str:
+def describe_placement(settings: Settings, layers: int) -> str:
     if settings.all_on_gpus(layers):
         return "all on GPU"
     if not settings.gpu_layers:

@@ -90,7 +90,7 @@ def test_without_every_device_there_is_no_figure():
 def test_a_disturbed_measurement_marks_the_figures_that_rest_on_it():
     meter = Speedometer(DENSE.shape, DEVICES | {HOST: replace(NOMINAL_HOST, disturbed=True)})
     assert (meter.of(on_gpus(33)).disturbed, meter.of(on_gpus(32)).disturbed) == (False, True)
-    assert meter.cost_between(on_gpus(33), on_gpus(32)).endswith("on a busy machine")
+    assert meter.cost_between(on_gpus(33), on_gpus(32)).endswith("roughly")
 
 
 def test_a_head_is_expected_to_pay_on_a_gpu_until_answers_say_otherwise():

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import shlex
-from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from msgspec import UNSET
 from fitserve.cli.flags import (
     ModelCommand,
     complete_file,
+    complete_model,
     config_flags,
     configure,
     json_flag,
@@ -22,15 +23,12 @@ from fitserve.cli.flags import (
     named_model,
     stacked,
 )
-from fitserve.cli.output import MAIN_SETTINGS, Line, describe_change, memory_table, print_json, section, show, table
+from fitserve.cli.output import print_json, show, table
+from fitserve.cli.plan_report import assumptions, given_up, show_plan, show_plans, show_quantizations, show_section
 from fitserve.config.load import Flags
 from fitserve.config.options import LIMITS, OPTIONS, SETTINGS, WITHOUT_A_SERVER, Config
 from fitserve.fit.attempt import BUFFERS
 from fitserve.fit.cards import assumed_cards
-from fitserve.fit.memory import ModelShape
-from fitserve.fit.plan import Plan
-from fitserve.fit.planner.reasons import shown
-from fitserve.fit.planner.speed import Speed, Speedometer, rate, with_cost
 from fitserve.fit.settings import KV_BITS, Settings, kv_types
 from fitserve.fit.sizes import Amount, MiB, mib, parse_amount
 from fitserve.models.errors import ModelError
@@ -39,9 +37,10 @@ from fitserve.planning.compare import EngineComparison, compare_engines
 from fitserve.planning.document import PlanDocument
 from fitserve.planning.llama_args import llama_args
 from fitserve.planning.locator import Locator
-from fitserve.planning.preview import dry_locator, open_session, plan_first_start
+from fitserve.planning.preview import dry_locator, open_session, plan_first_start, preview
 from fitserve.planning.quantizations import QuantizationTable
 from fitserve.planning.spec import Policy
+from fitserve.planning.together import plan_together
 
 logger = logging.getLogger("fitserve")
 
@@ -50,7 +49,9 @@ SHOWN_FLAGS = ("revision", "projector", "draft", "lora", "engine", "verbose", "r
 
 planning_flags = stacked(
     click.option(
-        "--assume-gpu", metavar="SIZE[@GB/s],...", help="pretend to have these GPUs, such as 24GiB or 24GiB@936GB/s"
+        "--assume-gpu",
+        metavar="CARD,...",
+        help='pretend to have these GPUs, such as "RTX 3090", "M4 Pro 48GB", 12GB or 12GB@360GB/s',
     ),
     json_flag,
 )
@@ -59,30 +60,33 @@ planning_flags = stacked(
 @click.command(
     cls=ModelCommand, epilog="--no-mtp turns --mtp off, and likewise for each switch. llama-server's flags work too."
 )
-@model_argument
+@click.argument("models", nargs=-1, metavar="[MODEL]...", shell_complete=complete_model)
 @click.option("--llama-args", "as_llama_args", is_flag=True, help="print the same fit as llama-server flags")
 @planning_flags
 @config_flags([*WITHOUT_A_SERVER, OPTIONS["rpc"]], [*SHOWN_FLAGS, *(option.name for option in SETTINGS + LIMITS)])
-def plan_command(model: str | None, as_llama_args: bool, assume_gpu: str | None, as_json: bool, flags: Flags) -> None:
-    """Show which settings would be chosen, and why, without loading or downloading the model.
+def plan_command(
+    models: tuple[str, ...], as_llama_args: bool, assume_gpu: str | None, as_json: bool, flags: Flags
+) -> int:
+    """Show whether models fit, how fast they would be and with which settings, without loading or downloading them.
 
-    MODEL is a GGUF path, org/repo[:QUANT], or a name from `fitserve list`.
+    MODEL is a GGUF path, org/repo[:QUANT], or a name from `fitserve list`. Several, or those of --config, are planned
+    together.
     """
-    config = configure(flags, model)
+    config = configure(flags, *models)
     policy = _policy(config, assume_gpu)
-    with dry_locator(named_model(config), policy) as locator:
+    status = 0
+    if len(config.models) > 1:
         if as_llama_args:
-            asyncio.run(_print_llama_args(locator))
-        elif as_json:
-            asyncio.run(_print_document(locator))
-        else:
-            asyncio.run(_print_report(locator))
+            raise click.ClickException("llama-server's flags are for one model; name one")
+        status = _print_several(policy, as_json=as_json)
+    else:
+        print_plan = _print_llama_args if as_llama_args else _print_document if as_json else _print_report
+        with dry_locator(named_model(config), policy) as locator:
+            asyncio.run(print_plan(locator))
 
-    if assume_gpu:
-        note = "This is an approximation, for an NVIDIA card that nothing else uses."
-        if "@" not in assume_gpu:
-            note += " For its speed, add its bandwidth, as in 24GiB@936GB/s."
-        show("", note, err=as_json or as_llama_args)
+    if policy.assumed_gpus:
+        show("", *assumptions(policy.assumed_gpus), err=as_json or as_llama_args)
+    return status
 
 
 def _policy(config: Config, assume_gpu: str | None) -> Policy:
@@ -94,21 +98,28 @@ def _policy(config: Config, assume_gpu: str | None) -> Policy:
         raise click.ClickException(f"--assume-gpu: {error}") from error
 
 
+def _print_several(policy: Policy, *, as_json: bool) -> int:
+    with ExitStack() as stack:
+        locators = [stack.enter_context(dry_locator(model, policy)) for model in policy.models]
+        plans = asyncio.run(plan_together(locators))
+    if as_json:
+        print_json(plans.document)
+    else:
+        show_plans(plans)
+    return 1 if any(model.problem for model in plans.document.models) else 0
+
+
 async def _print_llama_args(locator: Locator) -> None:
     async with open_session(locator) as session:
-        plan, document = await plan_first_start(session)
-        speedometer = await session.speedometer(plan)
+        planned = await preview(session, locator.policy)
         files = await session.locate()
-    print(shlex.join(await llama_args(locator, files, plan.settings, session.shape)), flush=True)
-    show(*_given_up(plan, speedometer), *document.warnings, err=True)
+    print(shlex.join(await llama_args(locator, files, planned.plan.settings, session.shape)), flush=True)
+    show(*given_up(planned), *planned.document.warnings, err=True)
 
 
 async def _print_document(locator: Locator) -> None:
     async with open_session(locator) as session:
-        plan, document = await plan_first_start(session)
-        speedometer = await session.speedometer(plan)
-    document.approximate = bool(locator.policy.assumed_gpus)
-    document.speed = _speed(plan, speedometer) or UNSET
+        document = (await preview(session, locator.policy)).document
     document.quantizations = list((await _quantizations(locator)).rows) or UNSET
     print_json(document)
 
@@ -116,23 +127,14 @@ async def _print_document(locator: Locator) -> None:
 async def _print_report(locator: Locator) -> None:
     """Print each part as soon as it is known, since the later ones take many more dry runs."""
     async with open_session(locator) as session:
-        plan, document = await plan_first_start(session)
-        speedometer = await session.speedometer(plan)
+        planned = await preview(session, locator.policy)
         files = await session.locate()
-        if locator.hub:
-            show(Path(files.model).name, "")
-        show(*memory_table(document.memory))
-        _show_section("Settings", _settings_table(plan.settings, session.shape, session.spec.requested.named))
-        _show_section("Speed", _speed_lines(_speed(plan, speedometer)))
-        _show_section("Given up", list(_given_up(plan, speedometer)))
-        if plan.pages_from_disk:
-            show("", "The weights do not fit in RAM. They would be read from disk, which is slow.")
-        _show_section("Warnings", list(document.warnings))
-        _show_section("Nearby", list(await alternatives(session, plan)))
+        show_plan(planned, file=Path(files.model).name if locator.hub else None)
+        show_section("Nearby", await alternatives(session, planned.plan))
 
     quantizations = await _quantizations(locator)
     if locator.hub and quantizations.rows:
-        _show_quantizations(quantizations)
+        show_quantizations(quantizations)
         if taken := quantizations.taken:
             show("", f"* Take {locator.hub.repository}:{taken.name}. It is {quantizations.reason}.")
             if locator.hub.is_auto and not files.model.endswith(f"/{taken.file}"):
@@ -147,58 +149,6 @@ async def _quantizations(locator: Locator) -> QuantizationTable:
         except ModelError as error:
             logger.warning("the other quantizations are left out: %s", error)
     return QuantizationTable()
-
-
-def _show_section(title: str, lines: list[Line]) -> None:
-    if lines:
-        show("", *section(title, lines))
-
-
-def _settings_table(settings: Settings, shape: ModelShape, named: Iterable[str]) -> list[Line]:
-    applies = {
-        "cpu_moe_layers": bool(shape.experts),
-        "cpu_ffn_layers": bool(settings.cpu_ffn_layers),
-        "moe_cache": bool(shape.experts),
-        "swa_full": shape.sliding,
-        "projector_on_gpu": shape.has_projector,
-        "draft": shape.has_draft,
-        "mtp": shape.has_head,
-    }
-    names = [*MAIN_SETTINGS, *(name for name in applies if applies[name]), *named]
-    values = {name: shown(name, getattr(settings, name)) for name in names}
-    values["gpu_layers"] += f" of {shape.layers}"
-    if len(settings.devices) > 1:
-        shares = [f"{layers} on {name}" for name, layers in zip(settings.devices, settings.layer_split, strict=True)]
-        values["gpu_layers"] += f" ({', '.join(shares)})"
-    return table(None, list(values.items()))
-
-
-def _speed(plan: Plan, speedometer: Speedometer) -> Speed | None:
-    return None if plan.pages_from_disk else speedometer.of(plan.settings)
-
-
-def _speed_lines(speed: Speed | None) -> list[Line]:
-    if speed is None:
-        return []
-    lines: list[Line] = [f"{rate(speed.generation)} tokens a second, and {rate(speed.full_context)} at a full context"]
-    if speed.without_guesses < speed.generation:
-        lines.append(f"{rate(speed.without_guesses)} without the head")
-    return lines
-
-
-def _given_up(plan: Plan, speedometer: Speedometer) -> list[str]:
-    return [with_cost(describe_change(change), speedometer.cost_of(change, plan.settings)) for change in plan.changes]
-
-
-def _show_quantizations(quantizations: QuantizationTable) -> None:
-    rows = []
-    for row in quantizations.rows:
-        fit = [f"{row.settings.context:,}", row.settings.kv_type, row.placement] if row.settings else ["", "", "none"]
-        speed = rate(row.speed.generation) if row.speed else ""
-        rows.append(["*" if row.take else "", row.name, mib(row.size) if row.size else "", *fit, speed])
-    header = ["", "name", "download", "context", "cache", "placement", "tokens a second"]
-    problems = [f"{row.name}: {row.problem}" for row in quantizations.rows if row.problem]
-    _show_section("Quantizations", [*table(header, rows), *problems])
 
 
 @click.command(cls=ModelCommand, epilog="The other flags of `fitserve plan` work too, except for --llama-args.")

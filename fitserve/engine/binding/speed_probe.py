@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from ctypes import c_int, c_void_p
+from statistics import median_low
 from typing import NamedTuple
 
 from fitserve.engine.binding.library import CPU, InitParams, backend_function, ggml, thread_pool
@@ -31,6 +32,7 @@ CLEAN_RUNS = 3
 MOST_SECONDS = 0.3  # of trying for those
 MOST_WAIT = 0.1  # for a core, as a share of a run's time
 MOST_SPREAD = 1.5  # between the two fastest runs
+THREAD_SCALING = 0.7  # twice the threads are about 1.6 times as fast
 
 
 class _NotPossibleError(Exception):
@@ -48,6 +50,22 @@ def measure_throughput(device: int, matrix: Matrix, size: int, threads: int) -> 
     `matrix` is the type and shape that the model has most of. A term that cannot be timed follows from the bandwidth.
     """
     is_cpu = ggml.backend_dev_type(device) == CPU
+    found = _measure(device, matrix, size, threads, is_cpu=is_cpu)
+    if not (found and found.disturbed and is_cpu and threads > 1):
+        return found
+    # Threads that wait for one without a core are many times slower, so one thread alone is the better guide.
+    alone = _measure(device, matrix, size, 1, is_cpu=True) or found
+    gain = threads**THREAD_SCALING
+    return Throughput(
+        bandwidth=alone.bandwidth * gain,
+        layer_seconds=alone.layer_seconds,
+        flops=alone.flops * gain,
+        attention_flops=alone.attention_flops * gain,
+        disturbed=True,
+    )
+
+
+def _measure(device: int, matrix: Matrix, size: int, threads: int, *, is_cpu: bool) -> Throughput | None:
     with engine_log.quiet():
         backend = ggml.backend_dev_init(device, None)
         if not backend:
@@ -170,15 +188,18 @@ class _Bench:
         graph = ggml.new_graph(tensors)
         for result in results:
             ggml.build_forward_expand(graph, result)
-        self._run(graph)  # the first may compile kernels
-
-        runs: list[_Timing] = []
-        clean: list[float] = []
-        while len(clean) < CLEAN_RUNS and (len(runs) < 2 or sum(run.value for run in runs) < MOST_SECONDS):
+        deadline = time.perf_counter() + MOST_SECONDS
+        runs = [self._run(graph)]
+        clean: list[float] = []  # without the first run, which may compile kernels
+        while len(clean) < CLEAN_RUNS:
+            is_promising = len(clean) < 2 and not runs[-1].disturbed
+            if time.perf_counter() > deadline and not is_promising:
+                break
             runs.append(self._run(graph))
-            clean = sorted(run.value for run in runs if not run.disturbed)
-        is_confirmed = len(clean) >= 2 and clean[1] <= MOST_SPREAD * clean[0]
-        return _Timing(min(run.value for run in runs), not is_confirmed)
+            clean = sorted(run.value for run in runs[1:] if not run.disturbed)
+        if len(clean) >= 2 and clean[1] <= MOST_SPREAD * clean[0]:
+            return _Timing(clean[0], disturbed=False)
+        return _Timing(median_low(run.value for run in runs), disturbed=True)
 
     def _run(self, graph: int) -> _Timing:
         waited_before = cpu_wait_seconds()
@@ -186,7 +207,10 @@ class _Bench:
         if ggml.backend_graph_compute(self._backend, graph) != 0:
             raise _NotPossibleError
         seconds = time.perf_counter() - started
-        return _Timing(seconds, cpu_wait_seconds() - waited_before > MOST_WAIT * seconds)
+        waited = cpu_wait_seconds() - waited_before
+        if waited <= MOST_WAIT * seconds:
+            return _Timing(seconds, disturbed=False)
+        return _Timing(seconds - waited if waited < seconds else seconds, disturbed=True)
 
 
 def _use_threads(device: int, backend: int, threads: int) -> None:

@@ -104,6 +104,8 @@ def _plan_with_strategy(strategy: Strategy, requested: RequestedSettings, estima
     local_devices = devices_to_use(requested, budget, remote=False)
     all_devices = devices_to_use(requested, budget, remote=True)
     estimator.tensor_split = dict(zip(all_devices, requested.tensor_split or (), strict=False))
+    if with_a_share := tuple(name for name, share in estimator.tensor_split.items() if share):
+        local_devices = all_devices = with_a_share
     estimator.pages_from_disk = False
 
     def search_on(devices: tuple[str, ...]) -> Search:

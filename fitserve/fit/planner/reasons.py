@@ -7,12 +7,13 @@ from typing import NamedTuple
 from fitserve.fit.attempt import Change, Value
 from fitserve.fit.budget import Budget
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.memory import HOST, ModelShape
+from fitserve.fit.memory import HOST, Memory, ModelShape, usage_on
 from fitserve.fit.planner.estimates import GPUS, Estimate
 from fitserve.fit.settings import REPORTED, ROWS, SHORT_OF_RAM, RequestedSettings, Settings, Unit, is_lower
-from fitserve.fit.sizes import mib
+from fitserve.fit.sizes import GiB, mib
 
 BUILD_FOLDER = re.compile(r"(?<!\S)/\S*/(?=[\w-]+\.\w+:\d+:)")  # an abort names its source file in full
+NOTABLY_IDLE = GiB
 
 
 class Reason(NamedTuple):
@@ -24,13 +25,15 @@ class Reason(NamedTuple):
 
 def changes_between(
     wanted: Settings,
-    chosen: Settings,
+    estimate: Estimate,
     requested: RequestedSettings,
     shape: ModelShape,
     budget: Budget,
     reasons: Mapping[str, Reason],
 ) -> tuple[Change, ...]:
     """List what the plan lowered or a rule changed. A setting without an entry in `reasons` gave way to memory."""
+    chosen = estimate.settings
+    idle = idle_under_split(requested, chosen, estimate.memory, budget)
     limit = budget.binding_limit(wanted.devices)
     aim = f"to stay within {limit}" if limit else _aim_of_saving(wanted, chosen, shape)
 
@@ -38,6 +41,8 @@ def changes_between(
         usual_reason = ROWS[setting].lowered_because
         if usual_reason == SHORT_OF_RAM:
             return "to stay within max_ram" if HOST in budget.capped else SHORT_OF_RAM
+        if idle:
+            return f"the named split (--tensor-split) fills one GPU and leaves {idle}"
         if usual_reason and not limit:
             return usual_reason
         if setting == "context" and requested.context and chosen.devices:
@@ -54,6 +59,17 @@ def changes_between(
         elif is_lower(setting, after, before):
             changes.append(Change(setting, before, after, for_memory(setting)))
     return tuple(changes)
+
+
+def idle_under_split(requested: RequestedSettings, settings: Settings, memory: Memory, budget: Budget) -> str:
+    """The memory that a named split wastes, as in `4,096 MiB of GPU0 unused`. It is empty if that is little."""
+    if not requested.tensor_split or len(settings.devices) < 2:
+        return ""
+    room = {name: budget.of(name) - usage_on(memory, name).footprint for name in settings.devices}
+    emptiest = max(room, key=room.__getitem__)
+    if room[emptiest] - min(room.values()) < NOTABLY_IDLE:
+        return ""
+    return f"{mib(room[emptiest])} of {emptiest} unused"
 
 
 def _aim_of_saving(wanted: Settings, chosen: Settings, shape: ModelShape) -> str:
@@ -84,6 +100,8 @@ def shortage(lowest: Estimate, requested: RequestedSettings, budget: Budget) -> 
     advice = []
     if pinned := [setting for setting in REPORTED if requested.pins(setting) and setting != "draft"]:
         advice.append(f"unpin {', '.join(pinned)} (--pin, --strict)")
+    if idle_under_split(requested, lowest.settings, lowest.memory, budget):
+        advice.append("leave out --tensor-split")
     if not requested.pins("context"):
         advice.append("lower --min-context")
     advice += [

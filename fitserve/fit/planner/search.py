@@ -279,9 +279,10 @@ class Search:
 
         estimate = self._estimator.estimate(settings) or self.lowest
         wanted = self._wanted
-        if estimate.settings.devices and cards.are_left_to_us(self._requested) and "devices" not in reasons:
+        may_idle = cards.are_left_to_us(self._requested) or self._requested.tensor_split
+        if estimate.settings.devices and may_idle and "devices" not in reasons:
             wanted = replace(wanted, devices=estimate.settings.devices)  # an idle card is no loss in itself
-        changes = changes_between(wanted, estimate.settings, self._requested, self._shape, self._budget, reasons)
+        changes = changes_between(wanted, estimate, self._requested, self._shape, self._budget, reasons)
         return Plan(
             settings=estimate.settings,
             memory=estimate.memory,

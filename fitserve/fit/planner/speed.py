@@ -160,7 +160,7 @@ class Speedometer:
         else:
             costs = [f"still {rate(new_rate)} tokens a second"]
         if old_speed.disturbed or new_speed.disturbed:
-            costs[0] += " as measured on a busy machine"
+            costs[0] += ", roughly"
         for setting, old, new in differences(before, after):
             cost = OTHER_COSTS.get(setting)
             if cost and cost not in costs and is_lower(setting, new, old):
