@@ -1,6 +1,8 @@
 """Prepare one turn of a chat: the prompt, the grammar that the answer must follow, and the parser that reads it."""
 
+import json
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,18 +10,19 @@ from msgspec.structs import replace
 from fitserve.chat.constraints import TurnGrammar
 from fitserve.chat.conversation import ChatError, Conversation, NamedTool, Schema, Tool
 from fitserve.chat.formats.base import Format
-from fitserve.chat.formats.reasoning import ReasoningTags, find_reasoning_tags
+from fitserve.chat.formats.reasoning import ReasoningTags, known_tags_in
 from fitserve.chat.parse.markers import Markers
 from fitserve.chat.parse.reply import NAME, Reply, ReplyParser
-from fitserve.chat.render.capabilities import ProbedTemplate, probe_template
+from fitserve.chat.render.capabilities import ProbedTemplate, probe_template, probe_with_variables
 from fitserve.chat.render.named_templates import FORMATS
 from fitserve.chat.render.prompt import RenderedPrompt
 from fitserve.chat.schema.grammar import GrammarBuilder
-from fitserve.chat.schema.normalize import merge_into_object
+from fitserve.chat.schema.normalize import merge_into_object, without
 from fitserve.chat.schema.shape import arguments_schema
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
 from fitserve.protocol.tokens import Mark, Part, ReasoningBudget, Text
 
+THINKING_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")  # common, and they change no tool format
 NO_TEMPLATE = (
     "This model's file has no chat template, and nothing shows which format it knows. Use /v1/completions, "
     f"or serve it with --chat-template-file FILE, or with --chat-template and one of {', '.join(FORMATS)}."
@@ -58,7 +61,6 @@ class ChatTemplate:
         self._needs_checkpoints = info.shape.sliding or info.shape.recurrent
         self._token_ids = info.control_tokens
         self._control_tokens = Markers(info.control_tokens)
-        self._reasoning = find_reasoning_tags(source, info.control_tokens)
         self._for_chat = _probe(source, info) if source else NO_TEMPLATE
         self._for_tools = _probe(info.tool_template, info) if info.tool_template else self._for_chat
 
@@ -82,20 +84,25 @@ class ChatTemplate:
         if isinstance(template, str):
             raise ChatError(template)
 
+        own_variables = without(conversation.template_kwargs, *THINKING_SWITCHES)
+        if own_variables and (not template.shows_a_question or (tools and template.supports_tools)):
+            template = _probe_again(template, json.dumps(own_variables))
+
         prompt = RenderedPrompt(template, conversation, tools)
         parts = prompt.parts()
-        reasoning = self._reasoning.after_prompt(_trusted_ending(parts))
+        tool_format = template.format.after_prompt(_trusted_ending(parts), continues=conversation.continues)
+        reasoning = template.reasoning.after_prompt(_trusted_ending(parts))
         if conversation.continues:
             reasoning = replace(reasoning, possible=False)
 
         schemas = {tool.name: arguments_schema(tool) for tool in tools}
-        if not template.format.json_arguments:
+        if not tool_format.json_arguments:
             schemas = {name: merge_into_object(schema) for name, schema in schemas.items()}
-        grammar = TurnGrammar(template.format, reasoning, self._new_builder)
+        grammar = TurnGrammar(tool_format, reasoning, self._new_builder)
         lark = grammar.build(conversation, schemas)
 
         marks = prompt.checkpoint_marks() if self._needs_checkpoints else []
-        return Turn(parts, lark, ReplyFormat(template.format, reasoning, schemas), marks, grammar.unenforced)
+        return Turn(parts, lark, ReplyFormat(tool_format, reasoning, schemas), marks, grammar.unenforced)
 
     def _new_builder(self) -> GrammarBuilder:
         return GrammarBuilder(self._token_ids, self._control_tokens)
@@ -104,9 +111,14 @@ class ChatTemplate:
 def _probe(source: str, info: ModelInfo) -> ProbedTemplate | str:
     """The probed template, or what is wrong with it. A model that cannot chat still serves plain completions."""
     try:
-        return probe_template(source, bos=info.bos, eos=info.eos)
+        return probe_template(source, bos=info.bos, eos=info.eos, tags_in_vocabulary=known_tags_in(info.control_tokens))
     except ChatError as error:
         return str(error)
+
+
+@lru_cache(maxsize=4)
+def _probe_again(template: ProbedTemplate, variables_json: str) -> ProbedTemplate:
+    return probe_with_variables(template, json.loads(variables_json))
 
 
 def _trusted_ending(parts: list[Part]) -> str:

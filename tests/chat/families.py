@@ -14,6 +14,7 @@ class Family(NamedTuple):
     end: str
     parallel: bool = True
     keeps_reasoning: bool = False
+    before_text: str = ""  # where the template has markup around plain text
 
 
 CHATML = "<|im_start|>assistant\n", "<|im_end|>"
@@ -37,7 +38,30 @@ FAMILIES = {
     "deepseek-v4": Family("deepseek-ai-DeepSeek-V4", *DEEPSEEK, keeps_reasoning=True),
     "glm4.6": Family("GLM-4.6", "<|assistant|>", "<|observation|>", keeps_reasoning=True),
     "glm4.7": Family("GLM-4.7-Flash", "<|assistant|>", "<|observation|>", keeps_reasoning=True),
-    "gpt-oss": Family("openai-gpt-oss-120b", "<|start|>assistant", "<|call|>", parallel=False, keeps_reasoning=True),
+    "gpt-oss": Family(
+        "openai-gpt-oss-120b",
+        "<|start|>assistant",
+        "<|call|>",
+        parallel=False,
+        keeps_reasoning=True,
+        before_text="<|channel|>final<|message|>",
+    ),
+    "kimi-k3": Family(
+        "Kimi-K3",
+        'role="assistant"<|sep|>',
+        "<|end_of_msg|>",
+        keeps_reasoning=True,
+        before_text="<|close|>think<|sep|><|open|>response<|sep|>",
+    ),
+    "minimax-m3": Family("MiniMax-M3", "]~b]ai\n", "[e~[", keeps_reasoning=True),
+    "command": Family(
+        "Cohere2MoE",
+        "<|CHATBOT_TOKEN|>",
+        "<|END_OF_TURN_TOKEN|>",
+        keeps_reasoning=True,
+        before_text="<|END_THINKING|><|START_TEXT|>",
+    ),
+    "seed": Family("ByteDance-Seed-OSS", "assistant\n", "<seed:eos>", keeps_reasoning=True),
     "generic": Family("microsoft-Phi-3.5-mini-instruct", "<|assistant|>\n", "<|end|>"),
     "generic-gemma2": Family("google-gemma-2-2b-it", "<start_of_turn>model\n", "<end_of_turn>"),
 }

@@ -19,11 +19,11 @@ BAR = "\N{FULLWIDTH VERTICAL LINE}"
 DSML = f"{BAR}DSML{BAR}"
 # What real vocabularies tend to make a token of.
 TOKEN = re.compile(
-    rf"<\|[\w\"]+\|?>|<\w+\|>|<{BAR}[\w▁]+{BAR}>|{DSML}|\[/?[A-Z_]{{4,}}\]|</?(?:s|think|tool_call|arg_key|arg_value)>"
+    rf"<\|[\w\":]+\|?>|\]<\]minimax\[>\[|<\w+\|>|<{BAR}[\w▁]+{BAR}>|{DSML}|\[/?[A-Z_]{{4,}}\]|</?(?:s|think|tool_call|arg_key|arg_value)>"
 )
 END = 256
-# These need input of their own kind: speech, translation between named languages, a `functions` variable.
-NOT_FOR_CHAT = ("-tts", "translategemma", "firefunction")
+# These need input of their own kind: speech, and translation between named languages.
+NOT_FOR_CHAT = ("-tts", "translategemma")
 
 
 def template_folder():

@@ -13,6 +13,7 @@ from tests.chat.support import END, model_of, parse, parse_every_way, prompt_of
 
 CALL = ("plan_trip", ARGUMENTS)
 SECOND_CALL = ("clock", {})
+NO_REASONING = {"reasoning_effort": "none", "template_kwargs": {"thinking_mode": "disabled"}}
 UNSUPPORTED = {
     "type": "object",
     "properties": {"a": {"type": "array", "items": {"type": "string"}, "uniqueItems": True}},
@@ -30,7 +31,7 @@ def model(request, family):
 
 
 def before_content(family, call):
-    return "<|channel|>final<|message|>" if "oss" in family.template else "".join(call.rpartition("</think>")[:2])
+    return family.before_text or "".join(call.rpartition("</think>")[:2])
 
 
 def test_calls_round_trip_at_every_chunk_boundary(family):
@@ -174,7 +175,7 @@ def only(key, kind):
     return {"type": "object", "properties": {key: {"type": kind}}, "required": [key]}
 
 
-@pytest.mark.parametrize("name", ["qwen3-coder", "glm4.7", "gemma4", "deepseek-v4"])
+@pytest.mark.parametrize("name", ["qwen3-coder", "glm4.7", "gemma4", "deepseek-v4", "kimi-k3", "seed"])
 @pytest.mark.parametrize(
     ("schema", "values"),
     [
@@ -214,12 +215,25 @@ class Order(msgspec.Struct, forbid_unknown_fields=True):
     pair: Annotated[list[bool], msgspec.Meta(min_length=2, max_length=3)] | None = None
 
 
-@pytest.mark.parametrize("name", ["qwen3-coder", "glm4.7", "gemma4", "deepseek-v4", "mistral-nemo", "llama3.1"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3-coder",
+        "glm4.7",
+        "gemma4",
+        "deepseek-v4",
+        "mistral-nemo",
+        "llama3.1",
+        "minimax-m3",
+        "LFM2.5-VL",
+        "command",
+    ],
+)
 def test_whatever_the_grammar_allows_parses_to_valid_arguments(name):
-    model, rng = model_of(FAMILIES[name].template), random.Random(2)
+    model, rng = model_of(FAMILIES[name].template if name in FAMILIES else name), random.Random(2)
     schema = msgspec.json.schema(Order)
     tool = Tool("order", "Order", {**schema["$defs"]["Order"], "$defs": schema["$defs"]})
-    turn = model.prepare(ask(tools=[tool], tool_choice=NamedTool("order"), reasoning_effort="none"))
+    turn = model.prepare(ask(tools=[tool], tool_choice=NamedTool("order"), **NO_REASONING))
     for _ in range(15):
         matcher, text = model.matcher(turn.grammar), b""
         while (token := rng.choice(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)))) != END:

@@ -1,6 +1,5 @@
 """The interface of a tool-call format: a parser for its answers, and a grammar for them."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -36,14 +35,10 @@ class Constraint(Struct, frozen=True):
 class Format(ABC):
     """How a family of models writes its answers."""
 
+    name: str  # users see it
     parallel = True  # whether an answer can hold several calls
     json_arguments = True  # otherwise it writes them one by one, so they must be the properties of one object
     example = ""  # shown to the model where its template cannot describe tools
-
-    @property
-    def name(self) -> str:
-        """The class's name in snake case, which users see."""
-        return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
 
     @abstractmethod
     def read_answer(self, reply: Reply, reasoning: ReasoningTags) -> Reading[None]:
@@ -54,7 +49,12 @@ class Format(ABC):
         """The grammar of a whole answer."""
 
     def reasoning_budget(self, reasoning: ReasoningTags, tokens: int, message: str) -> ReasoningBudget:
-        return ReasoningBudget(tokens, message, reasoning.opener, reasoning.closer, opened=reasoning.opened)
+        opener, closer, header = reasoning.opener, reasoning.closer, reasoning.header
+        return ReasoningBudget(tokens, message, opener, closer, opened=reasoning.opened, next_message=header)
+
+    def after_prompt(self, prompt_ending: str, *, continues: bool) -> "Format":
+        """The format of what is left of an answer that the prompt may have begun."""
+        return self
 
     def adapt_message(self, message: MessageDict) -> MessageDict:
         """Change a message of the history as this family's templates need it."""
@@ -62,7 +62,7 @@ class Format(ABC):
 
 
 class CallFormat(Format):
-    """The usual kind of format: reasoning first, and then text in which a marker opens calls."""
+    """A hand-written format with reasoning first, and then text in which a marker opens calls."""
 
     opener: str
 
@@ -97,9 +97,3 @@ class CallFormat(Format):
 
     def opening_rule(self, grammar: GrammarBuilder) -> str:
         return f"{grammar.gap} {grammar.literal(self.opener)}"
-
-    def repeated_calls_rule(self, grammar: GrammarBuilder, constraint: Constraint, call: str) -> str:
-        """The grammar of one call or several, for formats in which every call has an opener of its own."""
-        call = grammar.either(call)
-        more = f"({grammar.gap} {grammar.literal(self.opener)} {call})*" if constraint.parallel else ""
-        return f"{call} {more} {grammar.gap}"

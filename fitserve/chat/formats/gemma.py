@@ -1,9 +1,11 @@
 """`<|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>`: JSON with bare keys and a token for a quote."""
 
 import re
+from functools import partial
 
 from fitserve.chat.formats.base import CallFormat, Constraint, MessageDict, content_as_reasoning
 from fitserve.chat.formats.json_calls import NOT_JSON, parse_json, to_json
+from fitserve.chat.formats.one_by_one import ANY_KIND, is_plain_list, items_rule, members_rule
 from fitserve.chat.parse.reply import Reading, Reply
 from fitserve.chat.schema.grammar import GrammarBuilder
 from fitserve.chat.schema.normalize import required_variants
@@ -14,10 +16,11 @@ CLOSER = "<tool_call|>"
 BARE_KEY = re.compile(r'[^:,{}\[\]<"]*')
 BARE_VALUE = re.compile(r"[^,}\]<]*")
 KEY = r"/[\w.-]{1,64}:/"
-ANY_KIND = ["string", "number", "boolean", "null", "array", "object"]
+COMMA = '","'
 
 
 class Gemma(CallFormat):
+    name = "gemma"
     opener = "<|tool_call>"
     json_arguments = False
 
@@ -38,7 +41,9 @@ class Gemma(CallFormat):
             for name, schema in constraint.tools.items()
             for variant in required_variants(schema)
         ]
-        return self.repeated_calls_rule(grammar, constraint, f"{grammar.either(*calls)} {grammar.literal(CLOSER)}")
+        call = grammar.either(f"{grammar.either(*calls)} {grammar.literal(CLOSER)}")
+        more = f"({grammar.gap} {grammar.literal(self.opener)} {call})*" if constraint.parallel else ""
+        return f"{call} {more} {grammar.gap}"
 
 
 def _read_object(reply: Reply) -> Reading[None]:
@@ -79,7 +84,6 @@ def _value_rule(grammar: GrammarBuilder, shape: Shape) -> str:
 
 
 def _branch_rule(grammar: GrammarBuilder, shape: Shape) -> str:
-    keywords = shape.keywords
     if not shape.constraints:
         return _value_rule(grammar, shape)
     if shape.is_text:
@@ -88,39 +92,19 @@ def _branch_rule(grammar: GrammarBuilder, shape: Shape) -> str:
         spelled = [QUOTE + choice + QUOTE if isinstance(choice, str) else to_json(choice) for choice in shape.choices]
         return grammar.either(*map(grammar.literal, spelled))
     if shape.is_object:
-        return f'"{{" {_members_rule(grammar, shape)} "}}"'
-    if shape.is_plain("array", "items", "minItems", "maxItems") and keywords.max_items != 0:
-        return _array_rule(grammar, shape)
+        # The template sorts keys, so that is the order that the model knows.
+        members = members_rule(grammar, shape, partial(_member_rule, grammar), COMMA, sort=True)
+        return f'"{{" {members} "}}"'
+    if is_plain_list(shape):
+        item = _value_rule(grammar, shape.child(shape.keywords.items))
+        return f'"[" {items_rule(shape, item, COMMA)} "]"'
     as_json = grammar.json(shape.standalone())
     return f'{as_json} | "None"' if shape.is_plain("null") else as_json
 
 
-def _array_rule(grammar: GrammarBuilder, shape: Shape) -> str:
-    keywords = shape.keywords
-    item = _value_rule(grammar, shape.child(keywords.items))
-    fewest_more = max(keywords.min_items - 1, 0)
-    most_more = "" if keywords.max_items is None else keywords.max_items - 1
-    more = "" if most_more == 0 else f'("," {item}){{{fewest_more},{most_more}}}'
-    optional = "" if keywords.min_items else "?"
-    return f'"[" ({item} {more}){optional} "]"'
-
-
-def _members_rule(grammar: GrammarBuilder, shape: Shape) -> str:
-    keywords = shape.keywords
-    if not keywords.properties and keywords.additional_properties is not False:
-        member = f"{KEY} {_value_rule(grammar, shape.child(keywords.additional_properties))}"
-        return f'({member} ("," {member})*)?'
-    # The template sorts keys, so that is the order that the model knows. The rules are built from the last key to the
-    # first. Both stand for the keys from here on: `leading` if none came before, and `following` if one did.
-    leading = following = '""'
-    for key in sorted(keywords.properties, key=str.lower, reverse=True):
-        is_bare = key and key == key.strip() and BARE_KEY.fullmatch(key)
-        spelled = key if is_bare else to_json(key)
-        member = f"{grammar.literal(spelled + ':')} {_value_rule(grammar, shape.child(keywords.properties[key]))}"
-        if key in keywords.required:
-            leading = grammar.either(f"{member} {following}")
-            following = grammar.either(f'"," {member} {following}')
-        else:
-            leading = grammar.either(f"{member} {following}", leading)
-            following = grammar.either(f'"," {member} {following}', following)
-    return leading
+def _member_rule(grammar: GrammarBuilder, key: str | None, shape: Shape) -> str:
+    if key is None:
+        return f"{KEY} {_value_rule(grammar, shape)}"
+    is_bare = key and key == key.strip() and BARE_KEY.fullmatch(key)
+    spelled = key if is_bare else to_json(key)
+    return f"{grammar.literal(spelled + ':')} {_value_rule(grammar, shape)}"

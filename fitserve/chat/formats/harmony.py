@@ -14,6 +14,7 @@ HEADER_WORDS = re.compile(r"<\|start\|>\w*|<\|channel\|>\w*")
 
 
 class Harmony(Format):
+    name = "harmony"
     parallel = False  # a call ends the answer
 
     def adapt_message(self, message: MessageDict) -> MessageDict:

@@ -2,29 +2,30 @@
 
 from fitserve.chat.conversation import ChatError, Schema
 from fitserve.chat.formats.base import CallFormat, Constraint
-from fitserve.chat.formats.json_calls import json_call_rule, read_json_call
+from fitserve.chat.formats.json_calls import JsonCall
 from fitserve.chat.formats.reasoning import ReasoningTags
 from fitserve.chat.parse.reply import Reading, Reply
 from fitserve.chat.schema.grammar import LARK_KEYWORD, GrammarBuilder
 from fitserve.chat.schema.shape import ANY_OBJECT, with_definitions
 
 PROSE = r"/\s*[^{\s](?s:.*)/"  # anything that cannot be taken for a call
+OPENER = "<|python_tag|>"
+CALL = JsonCall(arguments_key='"parameters"', stops=(OPENER,))
 
 
 class Llama3(CallFormat):
-    opener = "<|python_tag|>"
+    name = "llama3"
+    opener = OPENER
     parallel = False
 
     def read_answer(self, reply: Reply, reasoning: ReasoningTags) -> Reading[None]:
         yield from reasoning.read(reply)
         if reply.tools:
-            reply.record()
-            yield from read_json_call(reply, unmarked=True)
-            reply.not_a_call()
+            yield from CALL.read_call(reply, unmarked=True)
         yield from self.read_text_and_calls(reply)
 
     def read_calls(self, reply: Reply) -> Reading[None]:
-        yield from read_json_call(reply)
+        yield from CALL.read_call(reply)
 
     def answer_rule(self, grammar: GrammarBuilder, constraint: Constraint, reasoning: ReasoningTags) -> str:
         if constraint.free_text:
@@ -56,4 +57,4 @@ class Llama3(CallFormat):
         return f"({grammar.literal(self.opener)})?"
 
     def calls_rule(self, grammar: GrammarBuilder, constraint: Constraint) -> str:
-        return json_call_rule(grammar, constraint.tools, key="parameters")
+        return grammar.either(*(CALL.rule(grammar, name, schema) for name, schema in constraint.tools.items()))

@@ -1,14 +1,14 @@
 """Parse the model's text into deltas as it arrives.
 
 The reading methods are generators, which pause whenever their answer could depend on text that is still to come. So a
-parser written with `yield from` reads top to bottom, never goes back, and cannot see where the text was cut.
+parser written with `yield from` reads top to bottom, and cannot see where the text was cut.
 """
 
 import json
 import re
 import secrets
 from collections.abc import Callable, Generator, Mapping
-from functools import cache
+from functools import lru_cache
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -26,7 +26,7 @@ BARE_WORD = re.compile(r"[\w.+-]*")
 NAME = re.compile(r"[\w.:/-]*")
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _markers(markers: tuple[str, ...]) -> Markers:
     return Markers(markers)
 
@@ -51,6 +51,18 @@ class Reader:
     def stop_recording(self) -> str:
         recorded, self._recorded = self._recorded, None
         return "".join(recorded or ())
+
+    def attempt(self, reading: Reading[T | None], *, keep: bool = True) -> Reading[T | None]:
+        """Run a reading that emits nothing. Its text is unread if it returns None, or if it only looks ahead."""
+        outer, self._recorded = self._recorded, []
+        result = yield from reading
+        taken = self.stop_recording()
+        if outer is not None:
+            outer.append(taken)
+        self._recorded = outer
+        if result is None or not keep:
+            self.unread(taken)
+        return result
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
@@ -115,7 +127,7 @@ class Reader:
         while True:
             mark = yield from self.until(sink, "{", "}", "[", "]", '"', *closers)
             if not mark or mark in closers:
-                self._unread(mark)
+                self.unread(mark)
                 return
             sink(mark)
             if mark == '"':
@@ -127,11 +139,21 @@ class Reader:
             if depth == 0:
                 return
 
-    def rest_of_string(self, sink: Sink) -> Reading[None]:
-        """Pass a JSON string on, from after its opening quote through its closing one."""
-        while (mark := (yield from self.until(sink, '"', "\\"))) == "\\":
+    def rest_of_string(self, sink: Sink, quote: str = '"') -> Reading[None]:
+        """Pass a string with escapes on, from after its opening quote through its closing one."""
+        while (mark := (yield from self.until(sink, quote, "\\"))) == "\\":
             sink(mark + (yield from self.character()))
         sink(mark)
+
+    def unread(self, last_taken: str) -> None:
+        if len(last_taken) <= self._position:
+            self._position -= len(last_taken)
+        else:  # its start came in an earlier piece
+            self._text = last_taken + self._text[self._position :]
+            self._position = 0
+        excess = len(last_taken)
+        while self._recorded and excess > 0:
+            excess -= len(self._recorded.pop())
 
     def _take(self, length: int) -> str:
         text = self._text[self._position : self._position + length]
@@ -139,11 +161,6 @@ class Reader:
         if self._recorded is not None:
             self._recorded.append(text)
         return text
-
-    def _unread(self, last_taken: str) -> None:
-        self._position -= len(last_taken)
-        if self._recorded:
-            self._recorded.pop()
 
 
 class Channel:

@@ -77,6 +77,8 @@ class RenderedPrompt:
                 return candidate, self._render(candidate)
             except ChatError as error:
                 refusals.append(error)
+        if not self._template.shows_a_question:
+            raise ChatError(f"{refusals[0]} If it needs variables of its own, send them in chat_template_kwargs.")
         raise refusals[0]
 
     def _render(self, given: TemplateInput) -> str:

@@ -26,10 +26,18 @@ class GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class OwnList(list[Any]):
+    """A list that a template has made itself, and so may change."""
+
+
 class TrackingSandbox(ImmutableSandboxedEnvironment):
     """Joins and formats strings so that their characters keep their trust."""
 
     concat = staticmethod(concat)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        changes_own_list = isinstance(obj, OwnList) and attr in ("append", "pop")
+        return changes_own_list or super().is_safe_attribute(obj, attr, value)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
         format_text = super().wrap_str_format(value)
@@ -61,6 +69,10 @@ class TrustLiterals(NodeTransformer):
         """Turn `a ~ b` into `[a, b] | join`, which is tracked."""
         self.generic_visit(node)
         return nodes.Filter(nodes.List(node.nodes), "join", [], [], None, None, lineno=node.lineno)
+
+    def visit_List(self, node: nodes.List) -> nodes.Expr:
+        self.generic_visit(node)
+        return node if node.items else nodes.Filter(node, "own_list", [], [], None, None, lineno=node.lineno)
 
     def _variable(self, text: str, node: nodes.Node) -> nodes.Name:
         name = f"_literal_{len(self.literals)}"
@@ -95,7 +107,7 @@ SANDBOX = TrackingSandbox(
 SANDBOX.globals.update(HELPERS)
 # jinja2's `safe` would make later concatenations escape HTML.
 SANDBOX.filters.update(
-    tojson=_to_json, from_json=json.loads, fromjson=json.loads, join=_join, replace=_replace, safe=str
+    tojson=_to_json, from_json=json.loads, fromjson=json.loads, join=_join, replace=_replace, safe=str, own_list=OwnList
 )
 
 

@@ -67,7 +67,7 @@ class GrammarBuilder:
         """JSON that matches the schema. For a custom tool, that is an object with its text in one string."""
         if isinstance(source := schema.get(LARK_KEYWORD), str):
             key = self.spaced("{", f'"{FREE_TEXT}":')
-            return self.either(f'{key} {self.gap} {self._in_quotes(ToolGrammar(source))} {self.gap} "}}"')
+            return self.either(f'{key} {self.gap} {self.lark_in_quotes(source)} {self.gap} "}}"')
         return self._define("rule", _json(schema))
 
     def nested(self, lark: str) -> str:
@@ -81,20 +81,21 @@ class GrammarBuilder:
         """These literals, with optional whitespace between them."""
         return f" {self.gap} ".join(map(self.literal, texts))
 
-    def repeated(self, item: str, *, many: bool, separator: str = "") -> str:
-        item = self.either(item)
-        between = f"{self.gap} {self.literal(separator)} {self.gap}" if separator else self.gap
-        return f"{item} ({between} {item})*" if many else item
+    def layout(self, sample: str) -> str:
+        """Optional whitespace, with room for the sample."""
+        if re.fullmatch(GAP.strip("/"), sample):
+            return self.gap
+        return self._define("TEXT", rf"/[ \t\n]{{1,{len(sample)}}}/") + "?"
 
     def text_without(self, marker: str) -> str:
         return self._define("TEXT", self._free_text(marker, 1, None)) + "?"
 
-    def text_through(self, marker: str, shortest: int = 0, longest: int | None = None) -> str:
-        """Any text, and then the marker for the first time."""
+    def text_through(self, marker: str, shortest: int = 0, longest: int | None = None, *, without: str = "") -> str:
+        """Any text, and then the marker for the first time. `without` is a start of the marker that the text lacks."""
         first, *rest = pieces = self._pieces(marker)
         if not _is_token(first):
             # The lexer never backtracks, so the text and the marker's plain start must be one terminal.
-            body = self._free_text(marker.strip(), shortest, longest)
+            body = self._free_text(without or marker.strip(), shortest, longest)
             return " ".join([self._define("TEXT", f"({body}) {first}"), *rest])
         if longest == 0:
             return " ".join(pieces)
@@ -113,7 +114,9 @@ class GrammarBuilder:
             return " ".join([self._define("TEXT", text), first, *rest])
         return " ".join([self._define("TEXT", f"({text}) {first}"), *rest])
 
-    def _in_quotes(self, lark: ToolGrammar) -> str:
+    def lark_in_quotes(self, source: str) -> str:
+        """A text of this grammar, as a JSON string."""
+        lark = ToolGrammar(source)
         quote = _string('"')
         if lark.is_regular:
             return self._define("TEXT", f"{quote} {self._terminal(lark, escape_for_json)} {quote}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from fitserve.chat.formats.reasoning import find_reasoning_tags
+from fitserve.chat.formats.reasoning import known_tags_in
 from fitserve.models.errors import ModelError
 from fitserve.models.gguf import Header, read_header
 from fitserve.models.names import shards
@@ -84,7 +84,6 @@ class Files:
             "tools": True,  # a template that has no format for them gets the generic one
             "insert": any(key in self.keys for key in INFILL_KEYS),
             "vision": projector_keys.get("clip.has_vision_encoder"),
-            "thinking": find_reasoning_tags(template, ()).possible
-            or any(name in template for name in THINKING_VARIABLES),
+            "thinking": known_tags_in(template) is not None or any(name in template for name in THINKING_VARIABLES),
         }
         return [capability for capability, has_it in can.items() if has_it]
