@@ -50,7 +50,7 @@ def test_a_system_prompt_is_not_read_as_flags():
         ("plan m --jsno", "did you mean --json?"),
         ("pull m --port 1", "unknown argument --port; see `fitserve pull --help`"),
         ("show m", "`fitserve plan MODEL`"),
-        ("plan m n", "unknown argument n"),
+        ("pull m n", "unknown argument n"),
         ("launch claude -p hello", "after --"),
         ("launch", "AGENT"),
         ("node --port=x", "--port"),

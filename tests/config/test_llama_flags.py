@@ -1,17 +1,20 @@
 """llama-server's command line and variables."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 from fitserve.cli.commands.serve import serve_command
+from fitserve.cli.pasted import unpack_pasted_line
 from fitserve.config.llama_presets import read_presets
 from fitserve.config.llama_server import BY_NAME, FLAGS, OUR_FLAGS
 from fitserve.config.llama_translation import translate_flags
 from fitserve.config.options import OPTIONS, Kind
 from fitserve.config.parsers import ConfigError, Lora
 from tests import rig
+from tests.cli.support import parse
 from tests.config.conftest import configured
 
 
@@ -123,6 +126,26 @@ def test_all_refusals_come_at_once():
 def test_values_that_ask_for_nothing_pass():
     idle = "--props --yarn-ext-factor -1.00 --rope-freq-base 0.0 --embd-normalize 2 --sampler-seq edskypmxt"
     assert configured(idle) == configured("")
+
+
+PASTED = """\
+# from a guide
+CUDA_VISIBLE_DEVICES=1 ./build/bin/llama-server -m 'my model.gguf' \\
+    -c 4096 --port ${PORT} --api-key-file /gone --log-file server.log \\\r
+    --chat-template-kwargs '{"a": "-c 1"}' > out.log 2>&1 &
+"""
+
+
+@pytest.mark.parametrize(
+    "words", [[PASTED], shlex.split(PASTED.replace("\r", "").replace("\\\n", ""), comments=True)[:-4]]
+)
+def test_plan_takes_a_whole_pasted_line(words, capsys):
+    parameters = parse("plan", "--json", *words)
+    assert parameters["flags"] == {"model": "my model.gguf", "context": "4096", "chat_template_kwargs": '{"a": "-c 1"}'}
+    assert "--log-file cannot be honoured" in capsys.readouterr().err
+    assert unpack_pasted_line(words, ())[1] == {"CUDA_VISIBLE_DEVICES": "1"}
+    with pytest.raises(ConfigError, match="-nkvo"):
+        parse("plan", "llama-server", "-m", "m.gguf", "-nkvo")
 
 
 PRESETS = """\

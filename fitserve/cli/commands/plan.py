@@ -14,6 +14,7 @@ from msgspec import UNSET
 
 from fitserve.cli.flags import (
     ModelCommand,
+    PlanningCommand,
     complete_file,
     complete_model,
     config_flags,
@@ -58,12 +59,13 @@ planning_flags = stacked(
 
 
 @click.command(
-    cls=ModelCommand, epilog="--no-mtp turns --mtp off, and likewise for each switch. llama-server's flags work too."
+    cls=PlanningCommand,
+    epilog="--no-mtp turns --mtp off, and likewise for each switch. A whole llama-server line works too.",
 )
 @click.argument("models", nargs=-1, metavar="[MODEL]...", shell_complete=complete_model)
 @click.option("--llama-args", "as_llama_args", is_flag=True, help="print the same fit as llama-server flags")
 @planning_flags
-@config_flags([*WITHOUT_A_SERVER, OPTIONS["rpc"]], [*SHOWN_FLAGS, *(option.name for option in SETTINGS + LIMITS)])
+@config_flags(OPTIONS.values(), [*SHOWN_FLAGS, *(option.name for option in SETTINGS + LIMITS)])
 def plan_command(
     models: tuple[str, ...], as_llama_args: bool, assume_gpu: str | None, as_json: bool, flags: Flags
 ) -> int:

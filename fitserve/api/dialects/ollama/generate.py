@@ -222,8 +222,8 @@ async def _prepare_turn(ctx: RequestContext, body: OllamaGenerateRequest, model:
 async def _prepare_raw(ctx: RequestContext, body: OllamaGenerateRequest, model: Model) -> PreparedPrompts:
     if body.images:
         raise ApiError("`images` need the chat template. Leave out `raw`, `template` and `suffix`.", param="images")
-    if body.raw and (body.system or body.context):
-        raise ApiError("`raw` cannot go with `system` or `context`. Write them into the prompt.", param="raw")
+    if body.context or (body.raw and body.system):
+        raise ApiError("A raw prompt cannot go with `system` or `context`. Write them into it.", param="raw")
     grammar = await raw_grammar(ctx, model, CompletionParams(json_schema=body.schema))
     if body.suffix:
         prompt = await infill_prompt(ctx, model, [body.prompt or ""], body.suffix)
