@@ -43,5 +43,7 @@ def fitting() -> None:
             placed = f"{settings['gpu_layers']}/{layers.partition('/')[2]}"
             if settings["cpu_moe_layers"]:
                 placed += f", experts of {settings['cpu_moe_layers']} on the host"
+            if settings["cpu_ffn_layers"]:
+                placed += f", FFN of {settings['cpu_ffn_layers']} on the host"
             chosen = f"{settings['context']:,}", placed, settings["kv_type"], f"{seconds:.1f} s"
             row(model, f"{gib} GiB", *chosen, f"{context:,}", layers)

@@ -4,7 +4,10 @@ import tempfile
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from pathlib import Path
+
+from msgspec import structs
 
 from fitserve.check.neighbour import Neighbour, why_not_to_fill
 from fitserve.check.report import DeviceFacts, Finding, Report, verdict_on
@@ -58,6 +61,8 @@ async def findings(
                 else:
                     yield await neighbour.check_overflow(device.name)
 
+            if len(cards.touched) > 1 and spec.requested.devices is None:  # a small model would get only one
+                spec = replace(spec, requested=structs.replace(spec.requested, devices=tuple(cards.touched)))
             async for finding in _check_with_model(spec, policy, report, neighbour, spared):
                 yield finding
     except (ServeError, RefusedError, WorkerFailedError) as error:

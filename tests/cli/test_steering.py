@@ -106,6 +106,7 @@ def test_limits_are_set_shown_and_lifted_one_by_one(run, models, monkeypatch):
     run("limit", "--max-vram=None")
     assert json.loads(run("limit", "--json")) == {"max_vram": None, "max_ram": None, "margin": "5%"}
     assert len(models.actions) == 2
+    assert "max_vram  8GiB,CUDA0=0B\n" in run("limit", "--max-vram=CUDA0=0", "--max-vram=8GiB")
 
 
 def test_keys_come_from_a_flag_a_variable_or_the_file(run, locked, tmp_path, monkeypatch):

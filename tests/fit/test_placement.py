@@ -7,6 +7,7 @@ from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.learned_limits import Ceilings, LearnedLimits
 from fitserve.fit.memory import HOST, Hardware, Host, usage_on
 from fitserve.fit.plan import NoFitError
+from fitserve.fit.planner.cards import uses_a_slower_card
 from fitserve.fit.planner.ranking import step_seconds
 from fitserve.fit.planner.work import work_of
 from fitserve.fit.recovery.comeback import is_step_up
@@ -115,6 +116,13 @@ def test_spare_context_is_worth_a_second_card_only_if_that_is_about_as_fast():
         DENSE.plan(slow, min_context=100_000),
     ):
         assert len(other.settings.devices) == 2 and other.settings.context >= 100_000
+
+
+def test_for_speed_a_modest_context_is_enough_to_leave_the_slower_card():
+    budget = machine(6, 12, gbps=(900, 300))
+    usual, fast = DENSE.plan(budget), DENSE.plan(budget, prefer="speed")
+    assert (uses_a_slower_card(usual), usual.settings.context >= 32768) == (True, True)
+    assert (uses_a_slower_card(fast), fast.settings.context >= 8192) == (False, True)
 
 
 @pytest.mark.parametrize("named", [{"devices": ("GPU0", "GPU1")}, {"tensor_split": (2, 1)}, {"pin": ("devices",)}])

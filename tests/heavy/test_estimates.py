@@ -39,9 +39,8 @@ def test_an_engine_whose_sizes_cannot_be_read_is_fitted_by_real_loads(tmp_path):
 
 def test_the_expert_cache_takes_what_was_predicted(tmp_path):
     env = rig.gpu_environment("12288", tmp_path, hollow=True)
-    with serve(
-        rig.model("qwen3-30b-a3b"), "--cpu-moe-layers=24", "-ub=32", "-c=4096", folder=tmp_path, env=env
-    ) as server:
+    flags = "--cpu-moe-layers=24", "-ub=32", "-c=4096", "--load-mode=mmap"  # pinned, they would take 8 GiB of RAM
+    with serve(rig.model("qwen3-30b-a3b"), *flags, folder=tmp_path, env=env) as server:
         assert server.status()["models"][0]["effective"]["moe_cache"] > 2**30
         predicted, actual = (
             server.metric("memory_bytes", device="SIM0", stage=stage) for stage in ("predicted", "actual")

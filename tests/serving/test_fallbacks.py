@@ -55,7 +55,7 @@ def test_a_cache_that_fails_is_one_log_line_one_retry_and_a_metric(tmp_path):
     [
         ("compute", "ubatch", "llama3-8b", ["-c=65536", "-ub=4096"], 3072, {}),
         slow("recurrent_state", "context", "qwen35-9b-1m", ["-c=131072", "-np=64", "--kv-type=f16"], 6000, {}),
-        slow("weights", "gpu_layers", "llama3-8b", ["-c=2048", "-ub=32"], 12300, {}),
+        slow("weights", "cpu_ffn_layers", "llama3-8b", ["-c=2048", "-ub=32"], 12300, {}),
         ("runtime_oom", "ubatch", "llama3-8b", [], 0, {"pool_kib": 4096}),
     ],
 )

@@ -102,7 +102,7 @@ def test_a_refit_keeps_the_context_that_a_request_needs(tmp_path):
         rig.set_hidden(tmp_path, 16303 - 8600 + 1000)
         wait_until(lambda: server.metric("load_attempts_total", outcome="loaded") == 2, 90)
         assert effective(server, "context_tokens") >= 30100
-        assert effective(server, "gpu_layers") < 33
+        assert effective(server, "cpu_ffn_layers") > 0
 
 
 @pytest.mark.slow

@@ -13,7 +13,10 @@ pytestmark = pytest.mark.timeout(900)
 
 @pytest.mark.parametrize("largest_buffer", [None, 64_000_000])
 def test_the_real_model_answers_whether_or_not_a_buffer_is_over_the_limit(tmp_path, largest_buffer):
-    env, flags = vulkan_environment(largest_buffer=largest_buffer), ("--ubatch=32", "--speculation=4")
+    env, flags = (
+        vulkan_environment(largest_buffer=largest_buffer),
+        ("--ubatch=32", "--speculation=4", "--cpu-ffn-layers=0"),
+    )
     with serve(rig.model("smollm2-135m"), *flags, folder=tmp_path, env=env, wait=False) as server:
         server.wait_ready(800)
         assert complete(server, ALPHABET[:16], tokens=3).choices[0].text == " i j k"

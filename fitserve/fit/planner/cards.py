@@ -47,6 +47,11 @@ def moves_to_faster_cards(cards: Collection[str], budget: Budget) -> list[tuple[
     return sorted(moves, key=lambda move: (rating[move[0]], -rating[move[1]]))
 
 
+def uses_a_slower_card(plan: Plan) -> bool:
+    """Whether layers would move to a faster card, if that had more room."""
+    return any(slow in plan.settings.devices for slow, _ in moves_to_faster_cards(plan.wanted.devices, plan.budget))
+
+
 def smaller_sets(plan: Plan, without: Collection[str]) -> Iterator[tuple[str, ...]]:
     """Fewer cards that might hold the plan, the fewest first: of each count, the fastest and then the roomiest."""
     budget = plan.budget

@@ -233,10 +233,11 @@ class Search:
         if not has_choice or not cards.are_left_to_us(self._requested):
             return settings
         best = self._moved_to_faster_cards(settings)
-        roomy = max(ROOMY_CONTEXT, settings.ubatch, self._requested.min_context or 0)
-        has_spare_context = settings.context > roomy and self._is_left_to_us("context")
+        usual = MODEST_CONTEXT if self._strategy is Strategy.SPEED else ROOMY_CONTEXT
+        enough = max(usual, settings.ubatch, self._requested.min_context or 0)
+        has_spare_context = settings.context > enough and self._is_left_to_us("context")
         if has_spare_context and self._strategy is not Strategy.CONTEXT:
-            shorter = self._moved_to_faster_cards(self._with(settings, "context", roomy))
+            shorter = self._moved_to_faster_cards(self._with(settings, "context", enough))
             if cards.gain(best, shorter, self._budget) >= cards.NOTABLE_GAIN:
                 best = self._raise(shorter, Step("context", settings.context), self._room)
                 self._late_reasons["context"] = Reason("to keep to the faster cards; --prefer context uses all")

@@ -4,6 +4,8 @@ import pytest
 
 from tests import rig
 from tests.heavy.cuda.support import answer, on_cuda, status_of
+from tests.heavy.support import plan
+from tests.rig.cuda import cuda_environment
 from tests.serving.support import steer
 
 
@@ -40,3 +42,19 @@ def test_the_pipeline_goes_before_a_named_context(tmp_path):
         status = status_of(server)
         assert [change["setting"] for change in status["changes"]] == ["pipeline"]
         assert (status["degraded"], len(status["attempts"])) == (False, 1)
+
+
+def test_assumed_cards_count_the_pipelines_copies_as_cuda_does(tmp_path):
+    model_and_flags = rig.model("llama3-8b"), "-c=65536", "--tensor-split=1,1"
+    present = plan(*model_and_flags, folder=tmp_path, env=cuda_environment("12288,12288", tmp_path))
+    assumed = plan(*model_and_flags, "--assume-gpu=12GiB,12GiB", folder=tmp_path, env={})
+    workspaces = [[usage["compute"] for usage in document["memory"]] for document in (present, assumed)]
+    assert workspaces[1] == pytest.approx(workspaces[0], rel=0.01)
+
+
+def test_cached_experts_are_pinned(tmp_path):
+    flags = "--cpu-moe-layers=2", "--moe-cache=512MiB", "-ub=32", "-c=2048"
+    with on_cuda(tmp_path, "qwen3-30b-a3b", "24564", *flags) as server:
+        status = status_of(server)
+        assert (status["effective"]["load_mode"], status["changes"], len(status["attempts"])) == ("none", [], 1)
+        assert status["attempts"][0]["actual"][-1]["mapped"] == 0
