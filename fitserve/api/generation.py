@@ -61,6 +61,8 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     n: int = 1  # choices for each prompt
     logprobs: int | None = None  # how many alternatives to report; None reports no logprobs at all
     logprobs_after_sampling: bool = False
+    scores_prompt: bool = False  # report the logprobs of the prompt's own tokens too
+    prompt_only: bool = False  # no answer is wanted, so the one token that the model must write is dropped
     reports_progress: bool = False  # of the prefill, in a stream
 
 
@@ -74,6 +76,10 @@ class Formatter(StreamFormat, ABC):
         return b""
 
     def on_progress(self, choice: "Choice", progress: "PromptProgress") -> bytes:
+        return b""
+
+    def on_prompt_scores(self, choice: "Choice", tokens: list[Token]) -> bytes:
+        """The next tokens of a prompt that is scored. All come before the answer's."""
         return b""
 
     @abstractmethod
@@ -117,6 +123,7 @@ async def _build_sampling(
         logit_bias=await resolve_logit_bias(params, model),
         grammar=prepared.grammar,
         logprobs=request.logprobs,
+        scores_prompt=request.scores_prompt,
         logprobs_after_sampling=request.logprobs_after_sampling,
         cache_scope=ctx.cache_scope(params.cache_salt or ""),
     )
@@ -222,7 +229,7 @@ class Generation:
         while True:
             if bytes_per_token:
                 self._ctx.memory.reserve(bytes_per_token * len(tokens))
-            deltas = choice.add_tokens(tokens)
+            deltas = choice.drop_answer(tokens) if self.request.prompt_only else choice.add_tokens(tokens)
             self._metrics.completion_tokens.inc(len(tokens))
             if hides_reasoning:
                 deltas = [delta for delta in deltas if not isinstance(delta, Reasoning)]
@@ -236,7 +243,9 @@ class Generation:
             self._metrics.time_per_token.observe(decode_seconds / (choice.token_count - 1))
 
     async def _wait_for_first_tokens(self, choice: "Choice") -> list[Token]:
-        if self._stream and self.request.reports_progress:
+        if self.request.scores_prompt:
+            tokens = await self._report_prompt_scores(choice)
+        elif self._stream and self.request.reports_progress:
             tokens = await self._report_prefill_progress(choice)
         else:
             tokens = await choice.answer.read()
@@ -245,6 +254,17 @@ class Generation:
         if choice.index % self.request.n == 0:  # as in `usage`
             self._metrics.count_prompt(choice.answer, choice.prompt_length)
         return tokens
+
+    async def _report_prompt_scores(self, choice: "Choice") -> list[Token]:
+        """Pass the prompt's tokens to the formatter as they come, and return the first that follow them."""
+        to_come = choice.prompt_length
+        tokens: list[Token] = []
+        while to_come and (tokens := await choice.answer.read()):
+            scored, tokens = tokens[:to_come], tokens[to_come:]
+            to_come -= len(scored)
+            self._ctx.memory.reserve(self._bytes_kept_per_token() * len(scored))
+            await self._send(self._formatter.on_prompt_scores(choice, scored))
+        return tokens or await choice.answer.read()
 
     async def _report_prefill_progress(self, choice: "Choice") -> list[Token]:
         """Wait for the first tokens, and meanwhile send how much of the prompt has been processed."""
@@ -325,6 +345,13 @@ class Choice:
         if self._text.stopped or self.answer.finish or not tokens:
             self._finish(deltas)
         return deltas
+
+    def drop_answer(self, tokens: list[Token]) -> list[Delta]:
+        """End the choice with no tokens, and remove these from the list."""
+        tokens.clear()
+        self.finish = "length"
+        self.answer.close()
+        return []
 
     def timings(self) -> "Timings":
         cached = self.answer.cached_tokens

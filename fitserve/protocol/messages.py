@@ -216,6 +216,7 @@ class Generate(Struct, tag=True):
     sampling: Sampling
     max_tokens: int  # of the whole answer
     mu: float | None = None
+    scored: int = 0  # how many of the prompt's tokens the front has the logprobs of
 
 
 class Cancel(Struct, tag=True):

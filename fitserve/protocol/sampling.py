@@ -50,6 +50,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report; None reports no logprobs at all
+    scores_prompt: bool = False  # the prompt's tokens are reported before the answer's, with their logprobs
     grammar: str | None = None  # in llguidance's Lark dialect
     reasoning_budget: ReasoningBudget | None = None
     logprobs_after_sampling: bool = False  # of the candidates that the samplers left, and not of the model

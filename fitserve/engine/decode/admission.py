@@ -51,7 +51,7 @@ class Admission:
                     return
                 self._cache.use_adapters(sequence.sampling.lora)
 
-            match = self._cache.match(sequence.tokens, sequence.metadata.scope, sequence.boundary, sequence.fetched)
+            match = self._cache.match(sequence.tokens, sequence.metadata.scope, sequence.reusable, sequence.fetched)
             if self._awaits_shared_prefix(sequence, match):
                 kept_slots += 1
             elif self._fits_beside(self.running, sequence, match):
@@ -94,7 +94,7 @@ class Admission:
             if len(slot.tokens) >= leader.prompt_length or leader.metadata.scope != scope:
                 continue
             common = common_length(leader.tokens, sequence.tokens)
-            common = sequence.boundary(min(common, len(sequence.tokens) - 1, leader.prompt_length - 1))
+            common = sequence.reusable(min(common, len(sequence.tokens) - 1, leader.prompt_length - 1))
             if common > len(slot.tokens) and common - match.length >= WORTH_KEEPING:
                 if not self._cache.truncates_anywhere and common not in leader.checkpoints_due:
                     leader.checkpoints_due.add(common)

@@ -28,6 +28,7 @@ class Scheduled(NamedTuple):
     slot: Slot
     span: Span
     draft: list[int]
+    scores: bool  # its rows of logits give the logprobs of the prompt's own tokens
 
 
 class Scheduler:
@@ -97,7 +98,8 @@ class Scheduler:
             room = self._batch_size - sum(len(item.span.tokens) for item in batch)
             if decoding:
                 room = min(room, self._fair_share(prefilling))
-            batch += self._pick_prefills(prefilling, room)
+            spare_rows = self._context.settings.outputs - sum(item.span.outputs for item in batch) - len(prefilling)
+            batch += self._pick_prefills(prefilling, room, max(0, spare_rows))
         return batch
 
     def _pictures_go_next(self) -> bool:
@@ -121,8 +123,12 @@ class Scheduler:
             return fair
         return 2 * fair  # short prompts that came together are better prefilled together
 
-    def _pick_prefills(self, prefilling: Running, room: int) -> list[Scheduled]:
-        """Share the room among prompts, oldest first. But short ones go first, so as not to wait for a long one."""
+    def _pick_prefills(self, prefilling: Running, room: int, spare_rows: int) -> list[Scheduled]:
+        """Share the room among prompts, oldest first. But short ones go first, so as not to wait for a long one.
+
+        Each may have one row of logits. A prompt that is scored needs one for each token, so it also takes those of
+        the planned rows that are spare.
+        """
         self.speculator.before_prefill()
         short = [(sequence, slot) for sequence, slot in prefilling if _uncomputed(sequence, slot) < room]
         long = [(sequence, slot) for sequence, slot in prefilling if _uncomputed(sequence, slot) >= room]
@@ -135,6 +141,9 @@ class Scheduler:
             start = len(slot.tokens)
             if room > 0 and start not in sequence.tiles:
                 count = min(room, sequence.next_stop(start) - start)
+                if sequence.scores_from(start):
+                    count = min(count, 1 + spare_rows)
+                    spare_rows -= count - 1
                 batch.append(_schedule(sequence, slot, count, draft=[]))
                 room -= count
         return sorted(batch, key=_slot_id)
@@ -189,7 +198,7 @@ class Scheduler:
         for item in batch:
             progress.append(self._advance_sequence(item, first_row))
             first_row += len(item.span.tokens)
-        for sequence, slot, _, _ in batch:  # only now, as saving a state may disturb the logits
+        for sequence, slot, *_ in batch:  # only now, as saving a state may disturb the logits
             if len(slot.tokens) in sequence.checkpoints_due:
                 sequence.checkpoints_due.discard(len(slot.tokens))
                 self.cache.checkpoint(slot)
@@ -199,18 +208,21 @@ class Scheduler:
 
     def _advance_sequence(self, item: Scheduled, first_row: int) -> Progress:
         """Sample a sequence's new tokens, and take its rejected draft tokens back out of the cache."""
-        sequence, slot, span, draft = item
+        sequence, slot, span, draft, scores = item
         index = len(slot.tokens)
         slot.tokens.extend(span.tokens)
         end_row = first_row + len(span.tokens)
-        tokens = self._sample(sequence, range(end_row - span.outputs, end_row), draft)
+        rows = range(end_row - span.outputs, end_row)
+        scoring_rows = min(len(rows), sequence.prompt_length - 1 - index) if scores else 0
+        scored = sequence.score(map(self._context.logits, rows[:scoring_rows])) if scores else []
+        tokens = self._sample(sequence, rows[scoring_rows:], draft)
 
         rejected = len(draft) - self.speculator.count_accepted(sequence, draft, tokens)
         kept = len(span.tokens) - rejected
         self.speculator.follow(span, sequence, index=index, row=first_row, kept=kept)
         if rejected and not self.cache.truncate(slot, index + kept, sequence.position(index + kept)):
             self.speculator.enabled = False
-        return _progress(sequence, slot, tokens)
+        return _progress(sequence, slot, scored + tokens)
 
     def _sample(self, sequence: Sequence, rows: range, draft: list[int]) -> list[Token]:
         """Sample a token from each row of logits, for as long as the draft had foreseen the token before."""
@@ -228,7 +240,7 @@ class Scheduler:
         """Tell the speculator how long a step without prefill took."""
         drafted = tokens = 0
         for item, update in zip(batch, progress, strict=True):
-            if len(item.span.tokens) > item.span.outputs:
+            if item.scores or len(item.span.tokens) > item.span.outputs:
                 return
             drafted += len(item.draft)
             tokens += len(update.tokens)
@@ -246,7 +258,9 @@ def _schedule(sequence: Sequence, slot: Slot, count: int, draft: list[int]) -> S
     tokens.extend(draft)
     reaches_the_end = start + count == len(sequence.tokens)
     outputs = 1 + len(draft) if reaches_the_end else 0
-    return Scheduled(sequence, slot, Span(slot.id, sequence.position(start), tokens, outputs), draft)
+    scores = sequence.scores_from(start)
+    span = Span(slot.id, sequence.position(start), tokens, len(tokens) if scores else outputs)
+    return Scheduled(sequence, slot, span, draft, scores)
 
 
 def _slot_id(item: Scheduled) -> int:

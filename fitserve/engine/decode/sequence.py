@@ -1,6 +1,7 @@
 """One request inside the worker: its tokens, and how the next ones are chosen."""
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -36,6 +37,8 @@ class Sequence:
         self.max_length = self.prompt_length + order.max_tokens
         self.finish: Literal["stop", "length", "error"] | None = None
         self.error = ""
+        # The index of the next token of the prompt whose logprob is wanted. It needs the logits of the one before.
+        self.next_to_score = order.scored if sampling.scores_prompt else self.prompt_length
 
         self.tiles: dict[int, Tile] = {}  # by the index of their first token
         start = 0
@@ -78,10 +81,34 @@ class Sequence:
                 return start
         return index
 
+    @property
+    def is_scoring(self) -> bool:
+        return self.next_to_score < self.prompt_length
+
+    def reusable(self, length: int) -> int:
+        """How much of a cached prefix of this length it can use. The cache holds no logits to score tokens with."""
+        if self.is_scoring:
+            length = min(length, max(0, self.next_to_score - 1))
+        return self.boundary(length)
+
     def next_stop(self, index: int) -> int:
-        """Where a prefill from `index` must end: at a picture, at a checkpoint, or with the tokens."""
-        stops = [stop for stop in (*self.tiles, *self.checkpoints_due) if stop > index]
+        """Where a prefill from `index` must end: at a picture, a checkpoint or a token to score, or with the tokens."""
+        scoring_from = [self.next_to_score - 1] if self.is_scoring else []
+        stops = [stop for stop in (*self.tiles, *self.checkpoints_due, *scoring_from) if stop > index]
         return min(stops, default=len(self.tokens))
+
+    def scores_from(self, index: int) -> bool:
+        """Whether a prefill from `index` needs the logits of every token."""
+        return self.is_scoring and index >= self.next_to_score - 1
+
+    def score(self, rows: Iterable[Floats]) -> list[Token]:
+        """Describe the prompt's next tokens, each by a row of logits. The very first has no logprob."""
+        scored = [self._describe(self.tokens[0], None)] if self.next_to_score == 0 else []
+        for logits in rows:
+            token = self.tokens[self.next_to_score + len(scored)]
+            scored.append(self._describe(token, logits - log_normalizer(logits)))
+        self.next_to_score += len(scored)
+        return scored
 
     def extend(self, logits: Floats) -> Token | None:
         """Sample one more token and append it. Returns None if the answer has ended instead."""
@@ -97,7 +124,7 @@ class Sequence:
             return None
 
         self.tokens.append(token)
-        if self._constraint and self._constraint.complete:
+        if token in self._vocabulary.end_ids or (self._constraint and self._constraint.complete):
             self.finish = "stop"
         elif len(self.tokens) >= self.max_length:
             self.finish = "length"
@@ -112,7 +139,8 @@ class Sequence:
             logits[forced] = 0
         token = self._sampler.pick(logits, self.tokens, len(self.tokens) - self.prompt_length)
         if token is None or token in self._vocabulary.end_ids:
-            return None
+            # Whoever scores a prompt takes the last logprob for the answer's, so there must be one.
+            return token if self.sampling.scores_prompt else None
         if self._constraint:
             self._constraint.accept([token])
         if self._reasoning:
@@ -122,7 +150,7 @@ class Sequence:
     def _describe(self, token: int, logprobs: Floats | None) -> Token:
         """Make the token's message for the front, with logprobs if they were asked for."""
         piece = self._vocabulary.piece
-        is_control = token in self._vocabulary.control_ids
+        is_control = token in self._vocabulary.control_ids or token in self._vocabulary.end_ids
         mu = self._rare_samplers.mu if self._rare_samplers else None
         if logprobs is None:
             return Token(token, piece(token), is_control, mu=mu)

@@ -55,6 +55,8 @@ class Archive:
         if not order.sampling.cache_prompt or order.sampling.lora is not None:
             return None
         tokens = order.prompt.ids + order.answer
+        if order.sampling.scores_prompt and order.scored < len(order.prompt.ids):
+            tokens = tokens[: order.scored]  # the rest is computed for its logits
         scope = order.sampling.cache_scope
         entry, length = self._best_entry(tokens[:-1], scope)
         if entry is None:
