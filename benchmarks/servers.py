@@ -18,7 +18,7 @@ from tests import rig
 from tests.rig.server import free_port, wait_until
 
 END_TOKENS = {"smollm2-135m": (0, 2), "smollm2-360m": (0, 2), "llama3-8b": (128001, 128008, 128009)}
-END_TOKENS |= {"guessable-hybrid": (2,), "noisy-llama3-8b": END_TOKENS["llama3-8b"]}
+END_TOKENS |= {"guessable-hybrid": (2,), "counting": (2,), "noisy-llama3-8b": END_TOKENS["llama3-8b"]}
 PLUGIN_THEN_SERVER = (
     "import os, runpy, llama_cpp; path = os.environ.get('GGML_BACKEND_PATH');"
     "path and llama_cpp.llama_cpp._lib.ggml_backend_load(path.encode());"

@@ -111,6 +111,8 @@ def _settings_table(planned: Preview) -> list[Line]:
     names = [*MAIN_SETTINGS, *(name for name in applies if applies[name]), *planned.requested.named]
     values = {name: shown(name, getattr(settings, name)) for name in names}
     values["gpu_layers"] += f" of {shape.layers}"
+    if shape.head_kind != "mtp":
+        values["mtp"] += f" ({shape.head_kind})"
     if settings.gpu_layers and len(planned.plan.budget.devices) > 1:
         shares = [f"{layers} on {name}" for name, layers in zip(settings.devices, settings.layer_split, strict=True)]
         values["gpu_layers"] += f" ({', '.join(shares)})"

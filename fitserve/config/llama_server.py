@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fitserve.config.options import OPTIONS
+from fitserve.fit.memory import HEAD_KINDS
 
 
 class Flag(NamedTuple):
@@ -120,8 +121,9 @@ FLAGS = (
     valued("--spec-draft-n-max --draft-max --draft-n SPEC_DRAFT_N_MAX DRAFT_MAX", "speculation"),
     only(
         "--spec-type SPEC_TYPE",
-        "use none, draft-simple, draft-mtp or an ngram kind",
-        {"none": ("speculation", "0"), "draft-mtp": ("mtp", "true")}
+        "use none, an ngram kind, or draft- with simple, mtp, eagle3, dflash, dflash2 or dspark",
+        {"none": ("speculation", "0")}
+        | {f"draft-{kind}": ("mtp", "true") for kind in HEAD_KINDS}
         | dict.fromkeys(("draft-simple", *NGRAM_KINDS), ("mtp", "false")),
     ),
     # Sampling

@@ -77,9 +77,7 @@ class ModelConfig:
         str | None,
         Option(or_auto(text), "MODEL", "projector for images, or none", Kind.MODEL, default="one beside the model"),
     ] = None
-    draft: Annotated[str | None, Option(text, "MODEL", "smaller model or MTP head that drafts tokens", Kind.MODEL)] = (
-        None
-    )
+    draft: Annotated[str | None, Option(text, "MODEL", "smaller model, head, EAGLE3 or block draft", Kind.MODEL)] = None
     load: Annotated[
         Literal["auto", "start", "demand"],
         Option(choice("auto", "start", "demand"), "WHEN", "start, demand, or auto: at start if it fits"),

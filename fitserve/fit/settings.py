@@ -299,10 +299,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         bool,
         Row(
             unit=Unit.SWITCH,
-            help="draft tokens with the model's multi-token prediction head",
+            help="draft tokens with the model's head: MTP, EAGLE3 or a block draft",
             pinnable=True,
             moves_weights=True,
-            llama=lambda settings: {"--spec-type": "draft-mtp" if settings.mtp else None},
         ),
     ] = False
     # On a recurrent model, the draft tokens that each slot can take back. Each costs a copy of the state.

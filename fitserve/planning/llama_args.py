@@ -55,6 +55,8 @@ def _plan_flags(files: ModelFiles, settings: Settings, shape: ModelShape) -> Fla
         flags["-md"] = files.draft
     elif settings.mtp:
         flags["-md"] = files.head
+    if settings.mtp:
+        flags["--spec-type"] = f"draft-{shape.head_kind}"
 
     # llama-server needs none of these, but without them fitserve would choose otherwise.
     if settings.cpu_moe_layers and not settings.moe_cache:

@@ -2,7 +2,7 @@
 
 A token's embedding is a set of clock hands, so the next token's is a fixed rotation of it. A block draft attends to the
 model's layer inputs of one block earlier, and rotates them. So it drafts well only if it gets the right rows at the
-right positions. Noise makes about one draft token in five wrong.
+right positions. Noise makes a share of the draft tokens wrong.
 """
 
 from pathlib import Path
@@ -15,6 +15,7 @@ from tests.rig.shapes import Tensors, attention, feed_forward, geometry, norms
 KINDS = ("dflash", "dflash2", "dspark", "eagle3")
 BLOCK = 8
 MASK_TOKEN = 3
+EAGLE3_TOKENS = 8000  # a quarter of the vocabulary, as in published ones
 RANK, TOP_K, KERNEL, GROUP = 8, 4, 2, 16
 ROPE_BASE = 100.0  # low, so that a narrow head tells neighbouring positions apart
 
@@ -113,7 +114,7 @@ def _eagle3_weights(keys: dict, clocks: Clocks) -> dict[str, np.ndarray]:
     width = clocks.width
     constant = np.zeros((width, 2 * width))
     constant[::2, 0] = 4
-    known_tokens = np.arange(clocks.n_vocab - 1, 7, -1)  # it has a smaller vocabulary, in another order
+    known_tokens = np.arange(8, min(clocks.n_vocab, EAGLE3_TOKENS))[::-1]  # a smaller vocabulary, in another order
     return {
         "fc.weight": _fusion(width),
         "blk.0.attn_q.weight": constant,

@@ -6,16 +6,20 @@ from tests import rig
 from tests.heavy.cuda.support import answer, on_cuda, status_of
 from tests.heavy.support import MIB, plan
 from tests.rig.cuda import cuda_environment
+from tests.rig.drafts import KINDS
 from tests.rig.server import wait_until
 from tests.serving.support import in_workers
 
 MODELS = ["llama3-8b", "gemma4-12b", "qwen3-30b-a3b", "qwen35-9b-1m", "smollm2-135m"]
+DRAFTED = [*(("llama3-8b", kind) for kind in KINDS), ("qwen35-9b-1m", "dflash")]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_the_prediction_is_within_two_percent_of_what_the_driver_handed_out(tmp_path, name):
-    with on_cuda(tmp_path, name, "24564", context_mib=400) as server:
+@pytest.mark.parametrize(("name", "draft"), [*((name, None) for name in MODELS), *DRAFTED])
+def test_the_prediction_is_within_two_percent_of_what_the_driver_handed_out(tmp_path, name, draft):
+    flags = [f"--draft={rig.model(f'{draft}-{name}')}", "-c=8192"] if draft else []
+    with on_cuda(tmp_path, name, "24564", *flags, context_mib=400) as server:
         answer(server, tokens=100)
+        assert status_of(server)["effective"]["mtp"] == bool(draft)
         predicted = server.metric("memory_bytes", device="CUDA0", stage="predicted") / MIB
         driver, scratch = (server.metric("overhead_bytes", kind=kind) / MIB for kind in ("driver", "scratch"))
         held, pool = rig.held_mib(tmp_path), rig.held_mib(tmp_path, pool=True)
