@@ -1,6 +1,7 @@
 """What the planner returns, the errors that it raises, and the warnings that a plan deserves."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fitserve.fit.attempt import Change
 from fitserve.fit.budget import Budget, Limits
@@ -22,6 +23,13 @@ class Plan(Struct, frozen=True, kw_only=True):
     causes: dict[str, Cause] = {}  # by setting, of the changes that come from a fault and not from the budget
     pages_from_disk: bool = False
     attention_on_cpu: bool = False  # for layers that are on a GPU
+    reachable: int = 0  # the context to which later plans can grow
+    defers_context: bool = False  # a named context would fit at once, and is shorter only by choice
+    keeps_kv_type: bool = False  # for the sake of saved conversations; another type would be the usual choice
+
+    @property
+    def promised_context(self) -> int:
+        return max(self.settings.context, self.reachable)
 
 
 class Proposal(Struct, frozen=True, kw_only=True):
@@ -31,6 +39,11 @@ class Proposal(Struct, frozen=True, kw_only=True):
     learned: LearnedLimits
     limits: Limits
     usual_context: int | None = None  # set if the plan's is longer than that for some request's sake
+
+    def stretched_to(self, longer: Plan) -> "Proposal":
+        """The same promise, with a later stage as its plan."""
+        plan = replace(longer, reachable=self.plan.reachable, defers_context=self.plan.defers_context)
+        return replace(self, plan=plan, usual_context=self.usual_context or self.plan.settings.context)
 
 
 class NoFitError(Exception):

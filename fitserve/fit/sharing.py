@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fitserve.fit.attempt import Value
 from fitserve.fit.budget import Budget, Corrections, Limits, Traffic, budget_for, with_host_share
 from fitserve.fit.ladder import ROOMY_CONTEXT
-from fitserve.fit.memory import HOST, Hardware, footprints
+from fitserve.fit.memory import HOST, Hardware, Memory, footprints, usage_on
 from fitserve.fit.plan import NoFitError, Plan
 from fitserve.fit.settings import RequestedSettings, is_lower
 
@@ -50,6 +50,14 @@ def spare_host_bytes(plan: Plan) -> int:
     """What the plan leaves of the host's budget, with a full prompt cache and the most traffic."""
     used = with_host_share(footprints(plan.memory), plan.budget.devices)[HOST]
     return plan.budget.host - used - plan.settings.prompt_cache - plan.budget.for_traffic
+
+
+def caches_could_cover(need: Bytes, budget: Budget, others: Memory) -> bool:
+    """Whether it is worth asking other models for context: without their whole caches, a newcomer would have room."""
+    on_gpus = sum(need.get(device.name, 0) for device in budget.devices)
+    if not on_gpus:
+        return need.get(HOST, 0) <= budget.host + usage_on(others, HOST).cache
+    return on_gpus <= sum(device.bytes + usage_on(others, device.name).cache for device in budget.devices)
 
 
 def share_out(claims: Sequence[Claim], budget: Bytes) -> dict[str, dict[str, int]]:

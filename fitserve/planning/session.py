@@ -27,6 +27,7 @@ from fitserve.hardware.unused_gpus import unused_gpu_advice
 from fitserve.planning.source import Source, changed_files
 from fitserve.planning.spec import Located, ModelSpec, Policy
 from fitserve.planning.speeds import Speeds
+from fitserve.planning.stages import Stages
 from fitserve.planning.surveyor import Surveyor, WorkerFacts
 from fitserve.protocol import messages as m
 from fitserve.protocol.errors import CannotServeError
@@ -268,20 +269,34 @@ class PlanningSession:
         except RefusedError as error:
             raise NoFitError(str(error)) from error
 
+    def stages(self, hardware: Hardware, learned: LearnedLimits) -> Stages:
+        budget = self.budget(hardware, learned)
+        return Stages(
+            self.spec.requested,
+            self.shape,
+            lambda requested: self.plan(requested, budget, learned),
+            grows=self._policy.grow_context,
+            kv_type=self.kv_type_to_keep,
+        )
+
+    @property
+    def kv_type_to_keep(self) -> str | None:
+        """Only a session that serves has conversations."""
+        return None
+
     async def propose(
         self, hardware: Hardware, learned: LearnedLimits, required_contexts: Sequence[int] = ()
     ) -> Proposal:
         """The best plan, stretched to the first of the required contexts that any settings can hold."""
-        requested, limits = self.spec.requested, self.limits
-        budget = self.budget(hardware, learned)
-        plan = await self.plan(requested, budget, learned)
+        limits, stages = self.limits, self.stages(hardware, learned)
+        first = await stages.first()
+        proposal = Proposal(plan=first, learned=learned, limits=limits)
         for context in required_contexts:
-            if context <= plan.settings.context:
+            if context <= first.settings.context:
                 break
             with suppress(NoFitError):
-                longer = await self.plan(replace(requested, min_context=context), budget, learned)
-                return Proposal(plan=longer, learned=learned, limits=limits, usual_context=plan.settings.context)
-        return Proposal(plan=plan, learned=learned, limits=limits)
+                return proposal.stretched_to(await stages.holding(context))
+        return proposal
 
     async def claim(self, limits: Limits, learned: LearnedLimits) -> Claim:
         """What the model needs under these limits to give nothing up, and what it would take if it were alone."""

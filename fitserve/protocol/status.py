@@ -10,6 +10,7 @@ from fitserve.fit.planner.speed import Speed
 from fitserve.fit.settings import Settings
 
 StateName = Literal["unloaded", "loading", "ready", "refitting", "recovering", "unloading", "failed"]
+RefitReason = Literal["comeback", "longer_prompt", "limit", "newcomer"]
 Phase = Literal["starting", "serving", "draining", "failed"]
 
 
@@ -51,10 +52,18 @@ class Happening(Struct, frozen=True):
 
     at: Annotated[float, Meta(description="Unix time.")]
     kind: Annotated[
-        Literal["unloaded", "evicted", "comeback", "longer_prompt", "limit"],
+        Literal["unloaded", "evicted", "comeback", "longer_prompt", "limit", "newcomer"],
         Meta(description="An unload, an eviction for another model, or what a refit was for."),
     ]
     why: Annotated[str, Meta(description="The reason, as the log gives it.")]
+
+
+class Pause(Struct, frozen=True):
+    """How long one refit held the answers up."""
+
+    at: Annotated[float, Meta(description="Unix time of its end.")]
+    reason: Annotated[RefitReason, Meta(description="What the refit was for.")]
+    seconds: Annotated[float, Meta(description="From planning until an answer went on, or else until it could.")]
 
 
 class FallbackCount(Struct, frozen=True):
@@ -90,6 +99,9 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
         Meta(description="Named settings as named, and automatic ones as first planned, which nobody asked for."),
     ]
     effective: Annotated[Settings | None, Meta(description="Those of the latest successful load.")]
+    reachable_context: Annotated[
+        int | None, Meta(description="The tokens that a request may have. The effective context grows to it on demand.")
+    ]
     changes: Annotated[tuple[Change, ...], Meta(description="Each setting that was changed, and why.")]
     attempts: Annotated[
         tuple[Attempt, ...], Meta(description="The latest 50, oldest first. The last loaded one has the memory in use.")
@@ -108,9 +120,13 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     ]
     fallbacks: Annotated[tuple[FallbackCount, ...], Meta(description="Totals, with those inherited from the ledger.")]
     last_fallback: Annotated[float | None, Meta(description="Unix time of the latest fallback.")]
-    refits: Annotated[dict[str, int], Meta(description="Totals by reason: comeback, longer_prompt and limit.")]
+    refits: Annotated[
+        dict[str, int], Meta(description="Totals by reason: comeback, longer_prompt, limit and newcomer.")
+    ]
+    refit_pauses: Annotated[tuple[Pause, ...], Meta(description="Of the latest 50 refits, oldest first.")]
     worker_restarts: Annotated[int, Meta(description="How often a worker that failed was replaced.")]
     replays: Annotated[int, Meta(description="How often a request was carried on after a crash or refit.")]
+    recomputed_tokens: Annotated[int, Meta(description="Prompt tokens that those requests had to read again.")]
     evictions: Annotated[int, Meta(description="How often it was unloaded for another model.")]
     drafted_tokens: Annotated[dict[str, int], Meta(description="Draft tokens by source: ngram, mtp or draft.")]
     accepted_tokens: Annotated[dict[str, int], Meta(description="Draft tokens that were accepted, by source.")]

@@ -7,10 +7,12 @@ whose turn has come. Each model's own task then acts on what it reads here.
 import asyncio
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from fitserve.fit.budget import TrafficBounds, with_host_share
-from fitserve.fit.memory import HOST, footprints
-from fitserve.fit.sharing import Claim, Neighbour, eviction_order, share_out
+from fitserve.fit.budget import SCRATCH_POOL, TrafficBounds, with_host_share
+from fitserve.fit.ladder import MODEST_CONTEXT
+from fitserve.fit.memory import HOST, Memory, combined, footprints
+from fitserve.fit.sharing import Bytes, Claim, Neighbour, eviction_order, share_out
 from fitserve.hardware.host import read_host
 from fitserve.planning.session import Neighbourhood
 from fitserve.planning.spec import ModelSpec, Policy
@@ -22,10 +24,20 @@ Shares = dict[str, dict[str, int]]  # bytes, by model and device
 
 
 class NeedsRoomError(Exception):
-    """Ends a piece of work that cannot go on until these models have unloaded."""
+    """Ends a piece of work that cannot go on until these models have unloaded.
 
-    def __init__(self, victims: Sequence[str]) -> None:
-        self.victims = victims
+    With `need`, they are only asked to leave that much free by shortening their contexts.
+    """
+
+    def __init__(self, victims: Sequence[str], need: Bytes | None = None) -> None:
+        self.victims, self.need = victims, need
+
+
+class _Request(NamedTuple):
+    """A newcomer's request for other models' unused context."""
+
+    need: dict[str, int]
+    unanswered: set[str]
 
 
 class Arbiter(Neighbourhood):
@@ -40,9 +52,12 @@ class Arbiter(Neighbourhood):
         self._snapshots: dict[str, Snapshot] = {}
         self._wakers: dict[str, Callable[[], None]] = {}
         self._never_evicted: set[str] = set()
+        self._may_shrink: set[str] = set()  # whose contexts a newcomer may take from
+        self._grows_context = policy.grow_context
         self._residents: set[str] = set()  # the models that load at start
         self._shares: Shares = {}  # kept for each model until it has taken its own
         self._evictions: dict[str, set[str]] = {}  # for each model that needs room, those that must make it
+        self._requests: dict[str, _Request] = {}  # by newcomer
         self._news = asyncio.Event()
 
     # What the models are doing
@@ -52,11 +67,14 @@ class Arbiter(Neighbourhood):
         self._wakers[spec.id] = wake
         if spec.load == "start":
             self._never_evicted.add(spec.id)
+        keeps_context = spec.requested.pins("context") or (spec.load == "start" and spec.requested.names("context"))
+        if self._grows_context and not keeps_context:
+            self._may_shrink.add(spec.id)
 
     def publish(self, model: str, snapshot: Snapshot) -> None:
         self._snapshots[model] = snapshot
         if snapshot.state not in LOADED:
-            self._wake(self._claimants_of(model))
+            self._wake([*self._claimants_of(model), *self._requests])
         self._spread_news()
 
     async def until(self, holds: Callable[[], bool]) -> None:
@@ -114,21 +132,52 @@ class Arbiter(Neighbourhood):
     def share_taken(self, model: str) -> None:
         self._shares.pop(model, None)
 
-    # Evictions
+    # Making room: by a shorter context, or else by eviction
 
     def evictable_for(self, model: str, *, idle_since: float | None = None) -> list[str]:
         return eviction_order(self.neighbours_of(model), idle_since=idle_since)
 
-    def evict(self, victims: Collection[str], claimant: str) -> None:
-        """The victims finish their answers and unload, and stay unloaded until `end_evictions`."""
-        self._evictions.setdefault(claimant, set()).update(victims)
-        self._wake(victims)
+    def with_spare_context(self, beside: str) -> list[str]:
+        """The loaded models that might do with a shorter context, the least recently used first."""
+        loaded = {
+            model: snapshot
+            for model, snapshot in self._snapshots.items()
+            if model in self._may_shrink and model != beside and snapshot.state in LOADED
+        }
+        spare = [model for model, snapshot in loaded.items() if snapshot.context > MODEST_CONTEXT]
+        return sorted(spare, key=lambda model: loaded[model].last_used)
+
+    def memory_of(self, models: Collection[str]) -> Memory:
+        return combined(usage for model in models for usage in self._snapshots[model].memory)
+
+    def make_room(self, wanted: NeedsRoomError, claimant: str) -> None:
+        """Evicted models finish their answers and unload, and stay unloaded until `end_evictions`."""
+        self._requests.pop(claimant, None)
+        if wanted.need is None:
+            self._evictions.setdefault(claimant, set()).update(wanted.victims)
+        else:
+            need = {device: size + SCRATCH_POOL for device, size in wanted.need.items()}
+            self._requests[claimant] = _Request(need, set(wanted.victims))
+        self._wake(wanted.victims)
+
+    def room_wanted_from(self, model: str) -> str | None:
+        """The newcomer that waits for this model to shorten its context, if any."""
+        return next((newcomer for newcomer, request in self._requests.items() if model in request.unanswered), None)
+
+    def has_given_what_it_can(self, model: str, newcomer: str) -> None:
+        if request := self._requests.get(newcomer):
+            request.unanswered.discard(model)
+            self._wake([newcomer])
 
     def has_made_room(self, claimant: str) -> bool:
-        return not any(self._snapshots[victim].state in LOADED for victim in self._evictions.get(claimant, ()))
+        awaited = set(self._evictions.get(claimant, ()))
+        if request := self._requests.get(claimant):
+            awaited |= request.unanswered
+        return not any(self._snapshots[model].state in LOADED for model in awaited)
 
     def end_evictions(self, claimant: str) -> None:
         """The claimant has loaded, or no longer needs the room. Victims that are still loaded serve on."""
+        self._requests.pop(claimant, None)
         self._wake(self._evictions.pop(claimant, ()))
 
     def evicted_for(self, model: str) -> str | None:
@@ -152,7 +201,7 @@ class Arbiter(Neighbourhood):
 
     def _as_neighbour(self, model: str) -> Neighbour:
         snapshot = self._snapshots[model]
-        share = self._shares.get(model, {})
+        share = self._requests[model].need if model in self._requests else self._shares.get(model, {})
         if not snapshot.load or snapshot.state not in LOADED:
             return Neighbour(model=model, promised={} if snapshot.state is State.FAILED else share)
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from fitserve.chat import Conversation
 from fitserve.fit.budget import TrafficBounds
 from fitserve.fit.causes import Cause, Failure
-from fitserve.fit.planner.defaults import longest_context
 from fitserve.planning.spec import Policy
+from fitserve.planning.stages import longest_to_grow_to
 from fitserve.protocol import messages as m
 from fitserve.protocol.errors import (
     BadInputError,
@@ -23,9 +23,9 @@ from fitserve.protocol.errors import (
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.tokens import Part, Prompt, TokenIds
 from fitserve.supervisor.model.lifecycle import Lifecycle
-from fitserve.supervisor.model.moves import LongerPrompt
+from fitserve.supervisor.model.moves import Grow
 from fitserve.supervisor.model.worker import Connection
-from fitserve.supervisor.requests.answer import Answer, Request, room_for_answer
+from fitserve.supervisor.requests.answer import Answer, Contexts, Request
 from fitserve.worker.intake import calls
 from fitserve.worker.intake.pool import IntakeGoneError
 from fitserve.worker.process import RefusedError, WorkerFailedError
@@ -54,8 +54,7 @@ class LeasedModel:
 
     @property
     def context(self) -> int:
-        context = self._model.snapshot.context
-        return min(context, self._model.answers.coming_context or context)
+        return self._contexts.promised
 
     @property
     def most_in_worker(self) -> int:
@@ -95,13 +94,13 @@ class LeasedModel:
     async def start(
         self, request_id: str, choices: Sequence[tuple[Prompt, Sampling]], max_tokens: int | None, key: str = ""
     ) -> list[Answer]:
-        await self._require_context([prompt for prompt, _ in choices], room_for_answer(max_tokens))
+        await self._require_context([prompt for prompt, _ in choices], answer_tokens=1)
         make_room_in_queue(self._model, self._policy, newcomers=len(choices))
         request = Request(key=key, max_tokens=max_tokens, stamps=self._stamps, most_unread=self._bounds.unread_tokens)
         in_flight, answers = self._model.answers, []
         for index, (prompt, sampling) in enumerate(choices):
             answer_id = request_id if len(choices) == 1 else f"{request_id}-{index}"
-            answers.append(Answer(answer_id, request, prompt, sampling, self.context, in_flight.changed))
+            answers.append(Answer(answer_id, request, prompt, sampling, self._contexts, in_flight.changed))
         in_flight.add(answers)
         self._release()  # from here on the answers hold the model, and only while their readers keep up
         return answers
@@ -114,31 +113,39 @@ class LeasedModel:
         return vectors
 
     @property
+    def _contexts(self) -> Contexts:
+        snapshot, requested = self._model.snapshot, self._model.spec.requested
+        if coming := self._model.answers.coming_context:
+            context = min(snapshot.context, coming)
+            return Contexts(context, context, context)
+        longest = longest_to_grow_to(requested, self.info.shape) if self._policy.grow_context else 0
+        return Contexts(snapshot.context, snapshot.promised_context, max(longest, snapshot.promised_context))
+
+    @property
     def _longest_prompt(self) -> int:
-        """The longest that the model takes now, or could be refitted for."""
-        requested = self._model.spec.requested
-        if not self._policy.grow_context or requested.names("context") or self._model.answers.coming_context:
-            return self.context
-        return longest_context(requested, self.info.shape)
+        return self._contexts.longest
 
     async def _require_context(self, prompts: Sequence[Prompt], answer_tokens: int) -> None:
         """Have the model refit if a prompt is too long for it, and refuse the prompt if that does not help."""
         if not all(prompt.ids for prompt in prompts):
             raise BadInputError("The prompt is empty. Send at least one token.")
         longest = max(len(prompt.ids) for prompt in prompts)
-        needed = longest + 1 if answer_tokens else longest
+        needed = longest + answer_tokens
         await self._connection()
         for _ in range(TRIES):  # the worker can die while it plans for this
-            if self.context < needed <= self._longest_prompt:
-                await self._model.ask(LongerPrompt(needed, answer_tokens))
+            if self._contexts.allocated < needed <= self._longest_prompt:
+                await self._model.ask(Grow(needed))
                 await self._connection()
-        if needed > self.context:
+        if needed > self._contexts.allocated:
             raise self._too_long(longest)
-        self._model.answers.note_length(needed)
+        self._model.answers.lengths.note(needed)
 
     def _too_long(self, tokens: int, is_exact: bool = True) -> ContextExceededError:
         reached = "the prompt has" if is_exact else "the prompt has more than"
-        return ContextExceededError(self.context, tokens, self._model.snapshot.why_context_is_short, reached=reached)
+        context, why = self._model.snapshot.context_against(tokens)
+        if coming := self._model.answers.coming_context:
+            context, why = min(context, coming), " New limits on memory are about to take effect."
+        return ContextExceededError(context, tokens, why, reached=reached)
 
     @contextmanager
     def _within(self, most_tokens: int | None) -> Iterator[None]:

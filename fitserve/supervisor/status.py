@@ -120,6 +120,7 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         warnings=(*snapshot.warnings, *_limit_waits(answers.coming_context)),
         requested=snapshot.reference,
         effective=plan.settings if plan else None,
+        reachable_context=plan.promised_context if plan else None,
         changes=_changes(snapshot),
         attempts=snapshot.attempts,
         regressions=snapshot.regressions,
@@ -137,8 +138,10 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         fallbacks=tuple(FallbackCount(cause, setting, count) for (cause, setting), count in totals.fallbacks.items()),
         last_fallback=totals.last_fallback,
         refits=dict(totals.refits),
+        refit_pauses=tuple(model.pauses.latest),
         worker_restarts=totals.worker_restarts,
         replays=answers.replays,
+        recomputed_tokens=answers.recomputed_tokens,
         evictions=totals.evictions,
         happenings=snapshot.happenings,
     )

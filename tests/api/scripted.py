@@ -72,6 +72,7 @@ def model_status(name: str, **changes) -> ModelStatus:
     fields |= {"load_attempts": {"loaded": 1}, "load_seconds": (1.5,), "refits": {}}
     fields |= dict.fromkeys(("stalled", "embedding", "sees_pictures"), False)
     fields |= dict.fromkeys(("tool_format", "trained_context", "predicted_speed", "measured_speed"))
+    fields |= {"reachable_context": CONTEXT, "refit_pauses": (), "recomputed_tokens": 0}
     fields |= {"warnings": (), "happenings": (), "drafted_tokens": {}, "accepted_tokens": {}}
     return ModelStatus(id=name, **fields | changes)
 

@@ -94,7 +94,7 @@ class Stage:
         return ModelSpec(
             id=name,
             locate=locate,
-            requested=RequestedSettings(prompt_cache=0, **requested),
+            requested=RequestedSettings(**{"prompt_cache": 0} | requested),
             load=load,
             idle_unload=idle_unload,
         )

@@ -22,6 +22,7 @@ FAULTS = {
     "plan": ["kill", "segv", "block"],
     "victims": ["kill", "segv"],
     "load": ["kill", "segv", "stop", "kv_cache", "compute", "bad_output", "not_memory", "device_lost"],
+    "pause": ["kill", "segv", "block"],
     "loaded": ["kill", "garble"],
     "step": ["kill", "segv", "stop", "runtime_oom", "bad_output", "graph_realloc", "oom_killed", "spill", "garble"],
 }
@@ -29,19 +30,22 @@ FAULTS = {
 
 async def client(stage, rng, model):
     """Its request must end: with the right tokens and for good, or in an error that suits it."""
-    kind = rng.choice(["plain"] * 5 + ["long", "poison", "leaves", "stalls"])
-    prompt = {"long": [3] * 70_000, "poison": [POISON, 3]}.get(kind, [rng.randrange(100)])
+    kind = rng.choice(["plain"] * 5 + ["long", "grows", "poison", "leaves", "stalls"])
+    context = stage.life(model).snapshot.context or 100  # an answer that "grows" reaches its end
+    prompt = {"long": [3] * 70_000, "grows": [3] * (context - 3), "poison": [POISON, 3]}.get(kind, [rng.randrange(100)])
     tokens = 250 if kind == "stalls" else rng.randrange(1, 60)
     try:
         async with asyncio.timeout(rng.uniform(0, 0.2) if kind == "leaves" else None):
             async with stage.answer(prompt, tokens, model, logprobs=20) as answer:
                 await asyncio.sleep(rng.uniform(0, 0.6) if kind == "stalls" else 0)
-                assert await read_all(answer) == expected(prompt, answer.max_tokens if kind == "long" else tokens)
+                ids = await read_all(answer)
+                assert ids == expected(prompt, len(ids) if kind in ("long", "grows") else tokens)
+                assert answer.promised_tokens <= len(ids) <= tokens
                 assert (answer.finish, await answer.read()) == ("length", [])
     except TimeoutError:
         assert kind == "leaves"
     except ContextExceededError:
-        assert kind == "long"
+        assert kind in ("long", "grows")
     except (PoisonousRequestError, UnavailableError):
         pass  # the faults can crash a worker twice under any request, or keep a model from loading
 
@@ -63,6 +67,8 @@ async def test_every_request_ends_once_no_process_is_left_and_the_first_plan_ret
     # Two models may come to share the card, and then neither would have all of an automatic context.
     models = {name: {"load": "demand", "context": 40000 if seed % 2 else None} for name in names}
     async with Stage(tmp_path, models, hang_seconds=0.3, comeback_seconds=0.005) as stage:
+        if seed % 3 == 2:
+            stage.set("card", 5700)  # so that a named context is lowered, and every step of growth moves weights
         stage.set("context", 600 * (seed // 2 % 2))
         await stage.ask()
         first, clients = stage.status().effective, []

@@ -40,11 +40,11 @@ async def test_one_fault_while_growing_does_not_refuse_the_prompt(tmp_path, mome
 
 
 @on_a_loop
-async def test_a_large_token_limit_is_only_a_ceiling(tmp_path):
+async def test_a_large_token_limit_takes_no_memory_before_it_is_used(tmp_path):
     async with Stage(tmp_path) as stage:
         first = await stage.ready()
-        async with stage.answer([1] * (first.context - 20), 32_000) as answer:
-            assert (len(await read_all(answer)), answer.finish) == (20, "length")
+        async with stage.answer([1] * (first.context - 2000), 32_000, logprobs=20) as answer:
+            await until(lambda: answer.parked)
         assert (stage.status().effective, stage.status().refits["longer_prompt"]) == (first, 0)
 
 
@@ -55,7 +55,7 @@ async def test_a_longer_context_goes_once_only_short_requests_come(tmp_path):
         await stage.ask(LONG)
         while stage.status().effective != first:
             await stage.ask()
-        assert stage.status().refits == {"longer_prompt": 1, "comeback": 1, "limit": 0}
+        assert stage.status().refits == {"longer_prompt": 1, "comeback": 1, "limit": 0, "newcomer": 0}
 
 
 @pytest.mark.parametrize("busy", [False, True])
@@ -135,9 +135,9 @@ async def test_a_neighbour_that_was_there_only_at_the_start_leaves_no_layers_on_
     stage = Stage(tmp_path, comeback_seconds=0.02)
     stage.set("tenant", 9000)
     async with stage:
-        assert (await stage.ready()).gpu_layers < 33
+        assert not (await stage.ready()).all_on_gpus(33)
         stage.set("tenant", 0)
-        await until(lambda: stage.status().effective.gpu_layers == 33 == stage.status().requested.gpu_layers)
+        await until(lambda: stage.status().effective.all_on_gpus(33))
 
 
 @on_a_loop

@@ -2,12 +2,13 @@
 
 import asyncio
 import signal
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 
 from fitserve.fit.budget import Limits
 from fitserve.fit.sizes import Amount
+from fitserve.supervisor.arbiter import NeedsRoomError
 from fitserve.supervisor.model import moves
 from fitserve.supervisor.states import State
 from tests.supervisor.stage import Stage, on_a_loop, until
@@ -28,7 +29,7 @@ EXPECTED = {
     ),
     "READY": (
         "ready",
-        "Crashed>RECOVERING Unload>DRAINING UnloadDue>DRAINING LongerPrompt>PLANNING ReviewDue>PLANNING "
+        "Crashed>RECOVERING Unload>DRAINING UnloadDue>DRAINING Grow>PLANNING ReviewDue>PLANNING RoomWanted>PLANNING "
         "TryLimits>PLANNING LimitsChanged>PLANNING Forget>PLANNING",
     ),
     "PLANNING": (
@@ -39,13 +40,13 @@ EXPECTED = {
     "RECOVERING": ("recovering", "Loaded>READY GaveUp>FAILED"),
     "DRAINING": (
         "unloading",
-        "Drained>UNLOADING EvictionWithdrawn>READY Crashed>RECOVERING Unload>DRAINING LongerPrompt>PLANNING "
+        "Drained>UNLOADING EvictionWithdrawn>READY Crashed>RECOVERING Unload>DRAINING Grow>PLANNING "
         "TryLimits>PLANNING LimitsChanged>PLANNING Forget>PLANNING",
     ),
     "UNLOADING": ("unloading", "Released>UNLOADED"),
     "FAILED": (
         "failed",
-        "Load>LOADING LongerPrompt>FAILED Unload>FAILED TryLimits>FAILED LimitsChanged>FAILED Forget>FAILED",
+        "Load>LOADING Grow>FAILED Unload>FAILED TryLimits>FAILED LimitsChanged>FAILED Forget>FAILED",
     ),
 }
 CELLS = [
@@ -86,13 +87,13 @@ async def reach(stage, state, event):
             post(stage, moves.LimitsChanged())
         case "PLANNING" | "REFITTING", _:
             stage.arm("load" if state == "REFITTING" else "victims" if event == "NeedsRoom" else "plan", "wait")
-            post(stage, moves.LongerPrompt(LONG, 1))
+            post(stage, moves.Grow(LONG))
         case "RECOVERING", _:
             stage.arm("load", "wait")
             stage.signal(signal.SIGKILL)
         case "DRAINING", _:
             stage.lease = stage.life().leases.request(granted=True)
-            stage.arbiter.evict(["a"], claimant="another")
+            stage.arbiter.make_room(NeedsRoomError(["a"]), claimant="another")
         case "UNLOADING", _:
             post(stage, moves.Unload("for the test"))
     await stage.reaches(State[state])
@@ -107,11 +108,13 @@ async def cause(stage, state, event):
         case "Unload" if state != "PLANNING":
             post(stage, moves.Unload("for the test"))
         case "UnloadDue":
-            stage.arbiter.evict(["a"], claimant="another")
+            stage.arbiter.make_room(NeedsRoomError(["a"]), claimant="another")
+        case "RoomWanted":
+            stage.arbiter.make_room(NeedsRoomError(["a"], need={}), claimant="another")
         case "EvictionWithdrawn":
             stage.arbiter.end_evictions("another")
-        case "LongerPrompt":
-            post(stage, moves.LongerPrompt(LONG, 1))
+        case "Grow":
+            post(stage, moves.Grow(LONG))
         case "Crashed":
             stage.signal(signal.SIGKILL)
         case "Drained" | "Abandoned":
@@ -156,7 +159,7 @@ async def test_cell(tmp_path, monkeypatch, state, event, then):
     stage = Stage(tmp_path, models_for(state, event), comeback=event == "ReviewDue", comeback_seconds=0.01)
     if (state, event) == ("PLANNING", "NeedsRoom"):
         stage.set("card", 16000)
-    stage.arbiter.add(SimpleNamespace(id="another", load="demand"), wake=lambda: None)  # a model to make room for
+    stage.arbiter.add(replace(stage.life().spec, id="another"), wake=lambda: None)  # a model to make room for
     async with stage:
         await reach(stage, state, event)
         assert stage.status().state == EXPECTED[state][0]

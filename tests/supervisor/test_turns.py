@@ -7,7 +7,7 @@ import pytest
 
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.tokens import Prompt
-from fitserve.supervisor.requests.answer import Answer, Request
+from fitserve.supervisor.requests.answer import Answer, Contexts, Request
 from fitserve.supervisor.requests.turns import Turns
 
 CONTEXT = 1000
@@ -21,7 +21,10 @@ class Queue:
         request = Request(key=key, max_tokens=1, stamps={}, most_unread=1)
         self.turns.join(request)
         prompt = Prompt(array("i", [1] * length))
-        self.waiting += [Answer(name, request, prompt, Sampling(), CONTEXT, print) for _ in range(choices)]
+        self.waiting += [
+            Answer(name, request, prompt, Sampling(), Contexts(CONTEXT, CONTEXT, CONTEXT), print)
+            for _ in range(choices)
+        ]
         return self.fill()
 
     def fill(self):

@@ -21,7 +21,7 @@ class Conversation:
 
     @property
     def context(self) -> int:
-        return self.connection.model.effective.context if self.connection.model.effective else 0
+        return self.connection.model.reachable_context or 0
 
     def clear(self) -> None:
         self._history = []

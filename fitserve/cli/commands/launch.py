@@ -100,17 +100,17 @@ def _run_on_own_server(agent: str, arguments: list[str], flags: Flags, model: st
         server.quiet.set()
         exit_status = command.run()
         with suppress(ClientError):
-            settings = server.client.model_status(server.model.id).effective
-            if settings and settings.context != endpoint.context:
-                logger.warning("the context changed while %s ran; %s says why", agent, server.log)
+            context = server.client.model_status(server.model.id).reachable_context
+            if context and context < endpoint.context:
+                logger.warning("the context shrank while %s ran; %s says why", agent, server.log)
         return exit_status
 
 
 def _served_endpoint(client: Client, model: ModelStatus, *, fitted_for_agent: bool) -> Endpoint:
     """Describe a loaded model to an agent, and warn of what would make the agent work poorly."""
-    if model.embedding or not model.effective:
+    if model.embedding or not model.reachable_context:
         raise click.ClickException(f"{model.id} writes no text; name a chat model")
-    endpoint = Endpoint(client.url, model.id, model.effective.context, model.sees_pictures)
+    endpoint = Endpoint(client.url, model.id, model.reachable_context, model.sees_pictures)
     _warn_of_short_context(endpoint, model.trained_context, model.changes, fitted_for_agent=fitted_for_agent)
     if model.tool_format == GENERIC_TOOLS:
         logger.warning(
@@ -130,7 +130,7 @@ async def _planned_endpoint(client: Client, config: Config) -> Endpoint:
             plan, _ = await plan_first_start(session)
     if session.shape.embedding:
         raise click.ClickException(f"{locator.spec.id} writes no text; name a chat model")
-    endpoint = Endpoint(client.url, locator.spec.id, plan.settings.context, session.shape.has_projector)
+    endpoint = Endpoint(client.url, locator.spec.id, plan.promised_context, session.shape.has_projector)
     _warn_of_short_context(endpoint, session.shape.trained_context, plan.changes, fitted_for_agent=True)
     return endpoint
 

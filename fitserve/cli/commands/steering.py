@@ -196,6 +196,8 @@ def _model_details(model: ModelStatus) -> list[Line]:
 def _loaded_details(model: ModelStatus, settings: Settings) -> list[Line]:
     names = [*MAIN_SETTINGS, *(name for name in SHOWN_IF_SET if getattr(settings, name))]
     lines: list[Line] = [", ".join(f"{name} {shown(name, getattr(settings, name))}" for name in names)]
+    if (model.reachable_context or 0) > settings.context:
+        lines.append(f"the context grows on demand, up to {model.reachable_context:,}")
     if memory := _memory_in_use(model):
         lines += memory_table(memory)
     # A newer server may report a setting that this command cannot format.

@@ -22,7 +22,8 @@ def named_losses(plan: Plan, requested: RequestedSettings, now: float) -> tuple[
     for change in plan.changes:
         splits_named_layers = change.setting == "cpu_ffn_layers" and requested.names("gpu_layers")
         is_fallback = requested.names(change.setting) or splits_named_layers or change.setting in plan.causes
-        if is_fallback and is_lower(change.setting, change.effective, change.requested):
+        is_by_choice = change.setting == "context" and plan.defers_context
+        if is_fallback and not is_by_choice and is_lower(change.setting, change.effective, change.requested):
             cause = plan.causes.get(change.setting, Cause.ESTIMATE)
             fallbacks.append(Fallback(cause, change.setting, change.requested, change.effective, now))
     return tuple(fallbacks)

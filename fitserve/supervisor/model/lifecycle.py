@@ -16,6 +16,7 @@ from fitserve.protocol.errors import CannotServeError, ServeError, UnavailableEr
 from fitserve.supervisor.arbiter import Arbiter, NeedsRoomError
 from fitserve.supervisor.ledger import Ledger
 from fitserve.supervisor.model import moves
+from fitserve.supervisor.model.growth import Growth
 from fitserve.supervisor.model.idle import IdleTimer
 from fitserve.supervisor.model.load import Loader, LoadGoal, LoadPausedError, LoadProgress
 from fitserve.supervisor.model.moves import Event, Inbox, Posted, Verdict
@@ -24,9 +25,12 @@ from fitserve.supervisor.model.refit import ContextTooShortError, Refit, Refitte
 from fitserve.supervisor.model.template_probe import TemplateProbe
 from fitserve.supervisor.model.worker import Connection, ModelWorker
 from fitserve.supervisor.record.journal import Journal
+from fitserve.supervisor.record.log import ModelLog
+from fitserve.supervisor.record.pauses import Pauses
 from fitserve.supervisor.record.snapshot import Snapshot
 from fitserve.supervisor.requests.in_flight import InFlight
 from fitserve.supervisor.requests.leases import Leases
+from fitserve.supervisor.requests.lengths import RecentLengths
 from fitserve.supervisor.states import SERVING, State
 from fitserve.worker.intake.pool import Lanes
 from fitserve.worker.process import WorkerFailedError
@@ -47,20 +51,24 @@ class Lifecycle:
         self._inbox = Inbox()
         arbiter.add(spec, self._inbox.wake)
 
-        self._worker = ModelWorker(spec, policy, self.source, arbiter, lanes, on_failure=self._inbox.wake)
+        lengths = RecentLengths()
+        self._worker = ModelWorker(spec, policy, self.source, arbiter, lanes, self._inbox.wake, lengths)
         self.speeds = self._worker.speeds
         self.host_memory = self._worker.host_memory
         self.leases = Leases(self._inbox.wake)
-        self.answers = InFlight(self._inbox.wake, self.speeds)
+        self.pauses = Pauses(ModelLog(spec.id))
+        self.answers = InFlight(self._inbox.wake, self.speeds, self.pauses, lengths)
         self._journal = Journal(self._worker, ledger, lambda snapshot: arbiter.publish(spec.id, snapshot))
         self._loader = Loader(self._worker, self._journal, arbiter, policy.limits)
         self._refitter = Refitter(self._worker, self._loader, self._journal, arbiter, self.answers, policy)
+        self._growth = Growth(self._worker, self._refitter, self._journal, self.answers, policy)
         self._checks = PeriodicChecks(self._worker, self._journal, policy)
         self.idle = IdleTimer(self._worker, self._journal, self._checks, arbiter)
 
         self._unloads: list[moves.Unload] = []  # open until the memory is free
         self._deferred: list[Event] = []  # to take once the arbiter has made room
         self._crashes_in_a_row = 0
+        self._planning_since = 0.0
 
     # What other tasks may use
 
@@ -121,6 +129,8 @@ class Lifecycle:
                 or self._inbox.take()
                 or self._event_from_demand()
                 or self._deferred_event()
+                or self._event_from_full_context()
+                or self._event_from_newcomer()
                 or await self._run_periodic_checks()
             )
             if event:
@@ -175,6 +185,15 @@ class Lifecycle:
             return moves.Load()
         return None
 
+    def _event_from_full_context(self) -> Event | None:
+        if self._deferred or not (answer := self.answers.next_to_grow()):
+            return None
+        return moves.Grow(answer.length + 1)
+
+    def _event_from_newcomer(self) -> Event | None:
+        newcomer = self._arbiter.room_wanted_from(self.spec.id)
+        return moves.RoomWanted(newcomer) if newcomer and self.snapshot.state is State.READY else None
+
     def _deferred_event(self) -> Event | None:
         if self._deferred and self._arbiter.has_made_room(self.spec.id):
             return self._deferred.pop(0)
@@ -227,6 +246,8 @@ class Lifecycle:
         )
 
     def _reply(self, handled: Event) -> None:
+        if isinstance(handled, moves.RoomWanted):
+            self._arbiter.has_given_what_it_can(self.spec.id, handled.newcomer)
         state = self.snapshot.state
         finished: list[Event] = []
         if handled not in self._unloads and handled not in self._deferred:
@@ -283,7 +304,7 @@ class Lifecycle:
 
     async def _event_from_error(self, state: State, event: Event, error: Exception) -> Event | None:
         if isinstance(error, NeedsRoomError):
-            self._arbiter.evict(error.victims, claimant=self.spec.id)
+            self._arbiter.make_room(error, claimant=self.spec.id)
             self._deferred.append(moves.RoomMade(error.progress) if isinstance(error, LoadPausedError) else event)
             return moves.NeedsRoom()
         if not isinstance(error, ServeError | WorkerFailedError):
@@ -343,9 +364,12 @@ class Lifecycle:
 
     async def _plan(self, event: Event) -> Event:
         refit = None
+        self._planning_since = time.monotonic()
         match event:
-            case moves.LongerPrompt(prompt_tokens, answer_tokens):
-                refit = await self._refitter.for_longer_prompt(prompt_tokens, answer_tokens)
+            case moves.Grow(tokens):
+                refit = await self._growth.to_hold(tokens)
+            case moves.RoomWanted(newcomer):
+                refit = await self._growth.give_back_to(newcomer)
             case moves.ReviewDue():
                 refit = await self._refitter.review()
             case moves.Forget():
@@ -381,7 +405,8 @@ class Lifecycle:
     async def _refit(self, refit: Refit) -> None:
         assert refit.progress.proposal, "a refit starts with a plan"
         await self._pause()
-        self._journal.refitting(refit.progress.proposal.plan.settings, refit.reason, refit.why)
+        self.pauses.begin(refit.reason, self._planning_since)
+        self._journal.refitting(refit.progress.proposal.plan.settings, refit.reason, refit.why, self.answers.longest)
         await self._loader.load(refit.progress, refit.goal)
         if refit.reason == "comeback" and not self._journal.last_load.learned.is_restrictive:
             await self._journal.drop_lessons()
@@ -393,7 +418,9 @@ class Lifecycle:
 
     def _serve(self, *, went_back: bool) -> None:
         self._checks.note_load()
-        self._refitter.note_load(went_back=went_back)
+        self._refitter.note_load()
+        if not went_back:
+            self._growth.forget_refusal()
         worker, intake = self._worker.connection
         self.answers.attach(worker, self.snapshot)
         self.template.start(self.snapshot.worker, intake)
@@ -417,6 +444,7 @@ class Lifecycle:
             self._journal.log.failed(event.reason)
         else:
             self._inbox.close()
+        self.pauses.end()
         self.leases.refuse_waiting(self.unavailable())
         self.answers.fail_all(self.unavailable())
         await self._release()

@@ -1,7 +1,7 @@
 """The load loop: plan, load and prove, and after a failure learn from it and try again.
 
 It ends in one of three ways. The model is loaded, `CannotServeError` says why nothing can help, or `LoadPausedError`
-asks for other models to be evicted first.
+asks other models to make room first.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from fitserve.fit.recovery import retry
 from fitserve.fit.recovery.fallbacks import caused_by, in_force, inherited, named_losses, reference_settings
 from fitserve.fit.recovery.retry import Setback
 from fitserve.fit.settings import Settings
-from fitserve.fit.sharing import spare_host_bytes
+from fitserve.fit.sharing import Bytes, caches_could_cover, spare_host_bytes
 from fitserve.planning.source import changed_files
 from fitserve.protocol.errors import CannotServeError
 from fitserve.supervisor.arbiter import Arbiter, NeedsRoomError
@@ -70,6 +70,7 @@ class LoadProgress:
     to_learn_from: Attempt | None = None  # a failed attempt, until its remedies are applied
     to_improve_on: Attempt | None = None  # the same attempt after that, until the next plan is made
     found_remedy: bool = False
+    has_asked_for_context: bool = False  # from the models that it would otherwise evict
     setbacks: tuple[Setback, ...] = ()
 
     @classmethod
@@ -81,8 +82,8 @@ class LoadProgress:
 
 
 class LoadPausedError(NeedsRoomError):
-    def __init__(self, victims: Sequence[str], progress: LoadProgress) -> None:
-        super().__init__(victims)
+    def __init__(self, victims: Sequence[str], progress: LoadProgress, need: Bytes | None = None) -> None:
+        super().__init__(victims, need)
         self.progress = progress  # from which the load goes on
 
 
@@ -183,8 +184,7 @@ class Loader:
         last = self._journal.last_load
         if last.limits != self._worker.limits:  # what worked may no longer be allowed
             return LoadProgress(learned=last.learned, fallbacks=last.fallbacks)
-        same = Proposal(plan=last.plan, learned=last.learned, limits=last.limits, usual_context=last.usual_context)
-        return LoadProgress.after(last, same)
+        return LoadProgress.after(last, last.proposal)
 
     # The steps of an attempt
 
@@ -265,9 +265,8 @@ class Loader:
     async def _propose(self, progress: LoadProgress, goal: LoadGoal) -> tuple[LoadProgress, Proposal]:
         worker, learned = self._worker, progress.learned
         self._journal.update(withheld_at_failure=learned.corrections.withheld)
-        candidates = self._arbiter.evictable_for(worker.spec.id) if goal.may_evict else []
-        if victims := await worker.choose_victims(candidates, worker.spec.requested, worker.hardware, learned):
-            raise LoadPausedError(victims, progress)
+        if goal.may_evict:
+            await self._pause_for_room(progress)
         try:
             return progress, await worker.propose(worker.hardware, learned, goal.required_contexts())
         except NoFitError as error:
@@ -281,6 +280,22 @@ class Loader:
         if progress.is_first_plan:
             progress = replace(progress, fallbacks=(), to_improve_on=None)
         return await self._propose(progress, goal)
+
+    async def _pause_for_room(self, progress: LoadProgress) -> None:
+        """Raises `LoadPausedError` if others are in the way: first for their unused context, and then to evict them."""
+        worker, learned = self._worker, progress.learned
+        may_give = [] if progress.has_asked_for_context else self._arbiter.with_spare_context(beside=worker.spec.id)
+        candidates = list(dict.fromkeys([*may_give, *self._arbiter.evictable_for(worker.spec.id)]))
+        victims = await worker.choose_victims(candidates, worker.spec.requested, worker.hardware, learned)
+        if givers := [victim for victim in victims if victim in may_give]:
+            progress = replace(progress, has_asked_for_context=True)
+            with suppress(NoFitError):
+                need = (await worker.claim(worker.limits, learned)).need
+                if caches_could_cover(need, worker.budget(worker.hardware, learned), self._arbiter.memory_of(givers)):
+                    raise LoadPausedError(givers, progress, need)
+            await self._pause_for_room(progress)
+        elif victims:
+            raise LoadPausedError(victims, progress)
 
     async def _load_and_prove(self, progress: LoadProgress, goal: LoadGoal) -> None:
         assert progress.proposal and progress.scope, "it has been planned"

@@ -46,9 +46,10 @@ class Load(Posted[None]):
 
 
 @dataclass(frozen=True, eq=False)
-class LongerPrompt(Posted[None]):
-    prompt_tokens: int
-    answer_tokens: int
+class Grow(Posted[None]):
+    """A prompt needs a longer context. The model's own task makes this event too, for an answer that has filled it."""
+
+    tokens: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +123,13 @@ class ReviewDue(Event):
 
 
 @dataclass(frozen=True, eq=False)
+class RoomWanted(Event):
+    """Another model is to load, and would evict this one unless it gives up context that it does not use."""
+
+    newcomer: str
+
+
+@dataclass(frozen=True, eq=False)
 class PlanFound(Event):
     refit: Refit
 
@@ -184,8 +192,9 @@ MOVES: dict[State, dict[type[Event], State]] = {
     },
     State.READY: {
         Crashed: State.RECOVERING,
-        LongerPrompt: State.PLANNING,
+        Grow: State.PLANNING,
         ReviewDue: State.PLANNING,
+        RoomWanted: State.PLANNING,
         TryLimits: State.PLANNING,
         LimitsChanged: State.PLANNING,
         Forget: State.PLANNING,
@@ -205,7 +214,7 @@ MOVES: dict[State, dict[type[Event], State]] = {
         Drained: State.UNLOADING,
         EvictionWithdrawn: State.READY,
         Crashed: State.RECOVERING,
-        LongerPrompt: State.PLANNING,
+        Grow: State.PLANNING,
         TryLimits: State.PLANNING,
         LimitsChanged: State.PLANNING,
         Forget: State.PLANNING,
@@ -214,7 +223,7 @@ MOVES: dict[State, dict[type[Event], State]] = {
     State.UNLOADING: {Released: State.UNLOADED},
     State.FAILED: {
         Load: State.LOADING,
-        LongerPrompt: State.FAILED,
+        Grow: State.FAILED,
         Unload: State.FAILED,
         TryLimits: State.FAILED,
         LimitsChanged: State.FAILED,

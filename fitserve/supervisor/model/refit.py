@@ -1,4 +1,4 @@
-"""Find settings for a reload by choice: for a longer prompt, for new limits, or to come back from a fallback.
+"""Find settings for a reload by choice: for new limits, or to come back from a fallback or from a long context.
 
 The model goes on serving while these are planned. Each returns a `Refit` for the load loop, or None to stay as it is.
 """
@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -15,21 +15,21 @@ from fitserve.fit.budget import Budget, Limits, changes_in_words
 from fitserve.fit.learned_limits import Backoff, LearnedLimits
 from fitserve.fit.memory import Hardware
 from fitserve.fit.plan import NoFitError, Plan, Proposal
-from fitserve.fit.planner.defaults import longest_context
 from fitserve.fit.planner.reasons import differences
 from fitserve.fit.recovery import comeback
 from fitserve.fit.recovery.fallbacks import reference_settings
 from fitserve.fit.settings import RequestedSettings, Settings
 from fitserve.fit.sharing import sacrifices
 from fitserve.planning.spec import Policy
+from fitserve.planning.stages import is_about_as_fast
 from fitserve.protocol import messages as m
+from fitserve.protocol.status import RefitReason
 from fitserve.supervisor.arbiter import Arbiter, NeedsRoomError
 from fitserve.supervisor.model.load import Loader, LoadGoal, LoadProgress
 from fitserve.supervisor.model.worker import ModelWorker
 from fitserve.supervisor.record.journal import Journal
 from fitserve.supervisor.requests.in_flight import InFlight
 
-REFUSAL_HOLDS_SECONDS = 60
 LONG_CONTEXT_STAYS_FOR = 10  # comeback periods: the conversation that needed it may go on
 ROOM_FOR_NEXT_TURN = 1.25
 
@@ -37,7 +37,7 @@ ROOM_FOR_NEXT_TURN = 1.25
 class Refit(NamedTuple):
     progress: LoadProgress
     goal: LoadGoal
-    reason: Literal["comeback", "longer_prompt", "limit"]  # as the metrics count it
+    reason: RefitReason  # as the metrics count it
     why: str  # as the log says it
 
 
@@ -52,7 +52,8 @@ class _Occasion(NamedTuple):
     """What a review looks for, besides free memory."""
 
     retries_lessons: bool = False
-    drops_long_context: bool = False
+    shorter_context: int | None = None  # that would do, in place of one that has grown
+    drops_kept_kv_type: bool = False
     evictable: tuple[str, ...] = ()
 
 
@@ -80,57 +81,14 @@ class Refitter:
         self._first_limits: Limits | None = None
         self.note_load()
 
-    def note_load(self, *, went_back: bool = False) -> None:
-        self._reviewed_at = self._long_context_used_at = time.monotonic()
+    def note_load(self) -> None:
+        self._reviewed_at = time.monotonic()
         self._fruitless: _FruitlessReview | None = None
         self._loaded_beside = self._loaded_neighbours()
         snapshot = self._journal.snapshot
         if snapshot.load and snapshot.load.limits != self._first_limits:
             self._first_reference = snapshot.reference
             self._first_limits = snapshot.load.limits
-        if not went_back:
-            self._refused_length = 0  # of a prompt that no settings could hold
-            self._refused_at = 0.0
-
-    # A longer prompt
-
-    async def for_longer_prompt(self, prompt_tokens: int, answer_tokens: int) -> Refit | None:
-        """Settings that hold the prompt, with room for the answer and the next turn if that costs little."""
-        last = self._journal.last_load
-        if prompt_tokens <= last.plan.settings.context:
-            return None
-        refused_lately = time.monotonic() - self._refused_at < REFUSAL_HOLDS_SECONDS
-        if (refused_lately and 0 < self._refused_length <= prompt_tokens) or await self._worker.changed_files():
-            return None
-
-        longest = longest_context(self._worker.spec.requested, self._worker.shape)
-        contexts = [min(longest, prompt_tokens + answer_tokens), prompt_tokens]
-        try:
-            proposal = await self._plan_longer(contexts, roomy=min(longest, int(contexts[0] * ROOM_FOR_NEXT_TURN)))
-        except NoFitError:
-            proposal = None
-        self._refused_length = prompt_tokens  # until a load shows otherwise
-        self._refused_at = time.monotonic()
-
-        def holds_prompt(plan: Plan) -> bool:
-            return plan.settings.context >= prompt_tokens
-
-        if not proposal or not holds_prompt(proposal.plan):
-            return None
-        goal = LoadGoal(required_contexts=lambda: contexts, is_worth_loading=holds_prompt)
-        why = f"refitting for a prompt of {prompt_tokens:,} tokens"
-        return Refit(LoadProgress.after(last, proposal), goal, "longer_prompt", why)
-
-    async def _plan_longer(self, contexts: list[int], roomy: int) -> Proposal:
-        worker, learned = self._worker, self._journal.last_load.learned
-        async with self._turn_to_plan() as hardware:
-            requested = structs.replace(worker.spec.requested, min_context=contexts[-1])
-            await self._require_room(self._idle_models(), requested, hardware, learned)
-            tight = await worker.propose(hardware, learned, contexts)
-            spare = await worker.propose(hardware, learned, [roomy, *contexts])
-        layers = worker.shape.layers
-        spare_costs_layers = tight.plan.settings.all_on_gpus(layers) and not spare.plan.settings.all_on_gpus(layers)
-        return tight if spare_costs_layers else spare
 
     # An operator's actions
 
@@ -140,15 +98,15 @@ class Refitter:
         Raises `NoFitError` or `ContextTooShortError`.
         """
         last, goal = self._journal.last_load, LoadGoal(required_contexts=self._answers.required_contexts)
-        async with self._turn_to_plan() as hardware:
+        async with self.turn_to_plan() as hardware:
             progress = await self._loader.inherit(LoadProgress(learned=last.learned, fallbacks=last.fallbacks))
             proposal = await self._worker.propose(hardware, progress.learned, goal.required_contexts())
             unhindered = await self._loader.plan_as_if_nothing_failed(proposal, hardware)
         plan = proposal.plan
-        if self._would_cut_an_answer(plan):
-            raise ContextTooShortError(plan.settings.context)
+        if self.would_cut_an_answer(plan):
+            raise ContextTooShortError(plan.promised_context)
         self._journal.update(reference=reference_settings(unhindered, self._worker.spec.requested))
-        self._answers.keep_within(plan.settings.context)
+        self._answers.keep_within(plan.promised_context)
 
         usages = [usage for usage in last.plan.memory if usage.device in plan.settings.devices]
         still_fits = all(usage.total <= plan.budget.of(usage.device) for usage in usages)
@@ -168,11 +126,11 @@ class Refitter:
             return None
 
         def is_worth_loading(plan: Plan) -> bool:
-            return not self._would_cut_an_answer(plan) and self._is_step_up(plan)
+            return not self.would_cut_an_answer(plan) and self._is_step_up(plan)
 
         goal = LoadGoal(required_contexts=self._answers.required_contexts, is_worth_loading=is_worth_loading)
         with suppress(NoFitError):
-            async with self._turn_to_plan() as hardware:
+            async with self.turn_to_plan() as hardware:
                 proposal = await self._worker.propose(hardware, LearnedLimits(), goal.required_contexts())
             if is_worth_loading(proposal.plan) and not await self._worker.changed_files():
                 progress = replace(LoadProgress.after(last, proposal), learned=LearnedLimits(), fallbacks=())
@@ -184,8 +142,6 @@ class Refitter:
 
     def review_is_due(self) -> bool:
         now = time.monotonic()
-        if self._answers.take_longest() > (self._journal.last_load.usual_context or 0):
-            self._long_context_used_at = now
         if not self._comes_back or self._arbiter.is_changing_limits:
             return False
         due = comeback.review_is_due(self._period, since_review=now - self._reviewed_at, idle_seconds=self._idle_for)
@@ -196,7 +152,7 @@ class Refitter:
         try:
             if await self._worker.changed_files():  # there would be no going back
                 return None
-            async with self._turn_to_plan() as hardware:
+            async with self.turn_to_plan() as hardware:
                 occasion = self._occasion()
                 return await self._look_for_better(occasion, hardware) if occasion else None
         finally:
@@ -204,7 +160,7 @@ class Refitter:
 
     def _could_be_better(self) -> bool:
         last = self._journal.last_load
-        if last.degraded or last.usual_context or last.learned.is_restrictive:
+        if last.degraded or last.usual_context or last.plan.keeps_kv_type or last.learned.is_restrictive:
             return True
         if sacrifices(last.plan, self._worker.spec.requested):
             return True
@@ -218,10 +174,23 @@ class Refitter:
         retries_lessons = comeback.retrial_is_due(last.learned, period, now, idle=self._idle_for >= period)
         if not retries_lessons and not comeback.wait_is_over(self._comebacks, period, now):
             return None
-        long_context_is_unused = time.monotonic() - self._long_context_used_at >= LONG_CONTEXT_STAYS_FOR * period
         # A model that a fault pushed off the GPU may have lost its place to one that is now used less.
-        used_less = self._idle_models(since=self._journal.snapshot.last_used)
-        return _Occasion(retries_lessons, bool(last.usual_context) and long_context_is_unused, tuple(used_less))
+        used_less = self.idle_models(since=self._journal.snapshot.last_used)
+        if self._journal.snapshot.gave_room:  # and must not evict the model that it gave it to
+            used_less = []
+        drops_kept_kv_type = last.plan.keeps_kv_type and not self._worker.kv_type_to_keep
+        return _Occasion(retries_lessons, self._shorter_context(), drops_kept_kv_type, tuple(used_less))
+
+    def _shorter_context(self) -> int | None:
+        """What would hold the conversations that may go on, if the context has grown beyond that."""
+        last = self._journal.last_load
+        longest = max(self._answers.longest, self._answers.lengths.longest(LONG_CONTEXT_STAYS_FOR * self._period))
+        if not last.usual_context:
+            return None
+        if longest <= last.usual_context:
+            return 0
+        with_room = int(longest * ROOM_FOR_NEXT_TURN)
+        return with_room if with_room < last.plan.settings.context else None
 
     async def _look_for_better(self, occasion: _Occasion, hardware: Hardware) -> Refit | None:
         worker, last = self._worker, self._journal.last_load
@@ -230,7 +199,7 @@ class Refitter:
         budget = worker.budget(hardware, boldest)
         if await self._nothing_has_changed(occasion, budget):
             return None
-        await self._require_room(list(occasion.evictable), worker.spec.requested, hardware, most_cautious)
+        await self.require_room(list(occasion.evictable), worker.spec.requested, hardware, most_cautious)
 
         goal = self._comeback_goal(occasion)
         assert goal.is_worth_loading, "a comeback is a choice"
@@ -259,14 +228,17 @@ class Refitter:
 
         def required_contexts() -> Sequence[int]:
             contexts = self._answers.required_contexts()
-            if last.usual_context and not occasion.drops_long_context:
-                contexts.append(present.context)
+            if last.usual_context:
+                contexts.append(present.context if occasion.shorter_context is None else occasion.shorter_context)
             return [max(contexts)] if contexts else []
 
         def is_worth_loading(plan: Plan) -> bool:
-            if self._would_cut_an_answer(plan, *required_contexts()):
+            is_too_short = plan.settings.context < min(max(required_contexts(), default=0), present.context)
+            if is_too_short or self.would_cut_an_answer(plan):
                 return False
-            if occasion.drops_long_context:
+            if occasion.shorter_context:  # between two stages, only speed is worth a reload
+                return not is_about_as_fast(last.plan, plan, self._worker.shape)
+            if occasion.shorter_context == 0 or occasion.drops_kept_kv_type:
                 return bool(differences(present, plan.settings))
             return self._is_step_up(plan)
 
@@ -283,8 +255,10 @@ class Refitter:
         else:
             self._comebacks = comeback.after_a_try(self._comebacks, self._period, now)
             why = "memory is free again"
-        if occasion.drops_long_context:
+        if occasion.shorter_context is not None:
             why = "no request needs the longer context"
+        elif occasion.drops_kept_kv_type:
+            why = "no conversation needs the cache type that was kept for it"
         fallbacks = last.fallbacks if learned.is_restrictive else ()
         progress = replace(LoadProgress.after(last, proposal), learned=learned, fallbacks=fallbacks)
         return Refit(progress, goal, "comeback", why)
@@ -307,23 +281,23 @@ class Refitter:
     async def _devices_give(self, sizes: dict[str, int]) -> bool:
         return not sizes or (await self._worker.call(m.Probe(sizes), m.Probed)).given
 
-    # Shared by all of them
+    # Shared by all refits, those of `growth.py` too
 
     @asynccontextmanager
-    async def _turn_to_plan(self) -> AsyncIterator[Hardware]:
+    async def turn_to_plan(self) -> AsyncIterator[Hardware]:
         async with self._arbiter.load_lock:
             await self._worker.look_at_unused_cards()
             yield await self._worker.survey()
 
-    async def _require_room(
+    async def require_room(
         self, idle_models: list[str], requested: RequestedSettings, hardware: Hardware, learned: LearnedLimits
     ) -> None:
         """Raises `NeedsRoomError` if the plan would be better without some of these models."""
         if victims := await self._worker.choose_victims(idle_models, requested, hardware, learned):
-            still_idle = self._idle_models()  # one may have got a request meanwhile
+            still_idle = self.idle_models()  # one may have got a request meanwhile
             raise NeedsRoomError([victim for victim in victims if victim in still_idle])
 
-    def _idle_models(self, since: float | None = None) -> list[str]:
+    def idle_models(self, since: float | None = None) -> list[str]:
         return self._arbiter.evictable_for(
             self._worker.spec.id, idle_since=time.monotonic() if since is None else since
         )
@@ -332,9 +306,9 @@ class Refitter:
         neighbours = self._arbiter.neighbours_of(self._worker.spec.id)
         return {neighbour.model for neighbour in neighbours if neighbour.held or neighbour.promised}
 
-    def _would_cut_an_answer(self, plan: Plan, *also_required: int) -> bool:
-        needed = max([self._answers.needed_context, *also_required])
-        return plan.settings.context < min(needed, self._journal.snapshot.context)
+    def would_cut_an_answer(self, plan: Plan) -> bool:
+        needed = self._answers.needed_context
+        return plan.promised_context < min(needed, self._journal.snapshot.promised_context)
 
     def _is_step_up(self, plan: Plan) -> bool:
         last = self._journal.last_load

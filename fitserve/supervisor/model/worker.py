@@ -18,11 +18,14 @@ from fitserve.planning.source import Source
 from fitserve.planning.spec import ModelSpec, Policy
 from fitserve.protocol import messages as m
 from fitserve.protocol.file_stamps import overwritten
+from fitserve.supervisor.requests.lengths import RecentLengths
 from fitserve.worker.intake.pool import Intake, Lanes
 from fitserve.worker.process import RefusedError, Worker, WorkerFailedError
 from fitserve.worker.visible_gpus import CardView
 
 DISK_SECONDS = 10  # to write to the disk cache, before the KV cache is freed
+TOKENS_WORTH_A_KV_TYPE = 1024  # a shorter conversation is soon read again
+KV_TYPE_IS_KEPT_SECONDS = 3600
 
 
 class Connection(NamedTuple):
@@ -39,10 +42,13 @@ class ModelWorker(PlanningSession):
         neighbourhood: Neighbourhood,
         lanes: Lanes,
         on_failure: Callable[[], None],
+        lengths: RecentLengths,
     ) -> None:
         super().__init__(spec, policy, source, neighbourhood)
         self._lanes = lanes
         self._on_failure = on_failure
+        self._lengths = lengths
+        self._kv_type: str | None = None  # of the latest load
         self._intake: Intake | None = None
         self._kept_for: m.ModelFiles | None = None  # what computed the conversations in `host_memory`
 
@@ -54,6 +60,11 @@ class ModelWorker(PlanningSession):
     @property
     def stalled(self) -> bool:
         return self._worker is not None and self._worker.stalled
+
+    @property
+    def kv_type_to_keep(self) -> str | None:
+        is_worth_keeping = self._lengths.longest(KV_TYPE_IS_KEPT_SECONDS) >= TOKENS_WORTH_A_KV_TYPE
+        return self._kv_type if is_worth_keeping else None
 
     async def load(self, plan: Plan) -> Memory:
         """Load the plan and prove that it computes. Returns the memory that it really took."""
@@ -75,6 +86,7 @@ class ModelWorker(PlanningSession):
             raise WorkerFailedError(Failure(Cause.NONE, words=f"{paths[0]} changed while it was read"), outside=True)
 
         worker.expect(serving=True, only_gpus=settings.all_on_gpus(self.shape.layers), uses_nodes=uses_nodes)
+        self._kv_type = settings.kv_type if settings.prompt_cache else None
         drivers = {device.name: device.driver for device in self.hardware.devices}
         self._loaded = tuple(replace(usage, driver=drivers.get(usage.device, 0)) for usage in actual)
         return self._loaded

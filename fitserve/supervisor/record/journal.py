@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -18,9 +18,10 @@ from fitserve.fit.recovery.fallbacks import in_force, named_losses, reference_se
 from fitserve.fit.settings import Settings
 from fitserve.hardware.host import under_pressure
 from fitserve.planning.session import PlanningSession
-from fitserve.protocol.status import Happening
+from fitserve.protocol.status import Happening, RefitReason
 from fitserve.supervisor.ledger import Baseline, Inheritance, Ledger, Scope
 from fitserve.supervisor.record.log import ModelLog
+from fitserve.supervisor.record.pauses import expected_pause
 from fitserve.supervisor.record.snapshot import LastLoad, Snapshot
 
 K = TypeVar("K")
@@ -144,9 +145,14 @@ class Journal:
 
     # Choices
 
-    def refitting(self, settings: Settings, reason: Literal["comeback", "longer_prompt", "limit"], why: str) -> None:
+    def refitting(self, settings: Settings, reason: RefitReason, why: str, tokens: int) -> None:
+        """`tokens` is the length of the longest answer that waits for the refit."""
         changes = differences(self.last_load.plan.settings, settings, ["prompt_cache"])
         described = ", ".join(transition(*change) for change in changes) or "the layers move between the GPUs"
+        if tokens:
+            load_seconds = self.snapshot.totals.load_seconds[-1]
+            pause = expected_pause(self.last_load, load_seconds, settings, tokens, self._speedometer)
+            described += f"; answers pause for about {max(1, pause):.0f} s"
         self._update_totals(refits=_counted(self.snapshot.totals.refits, [reason]))
         self._happened(Happening(time.time(), reason, f"{why}: {described}"))
 

@@ -12,7 +12,7 @@ from fitserve.fit.planner.speed import Speedometer, with_cost
 from fitserve.fit.settings import Settings
 from fitserve.fit.sizes import mib
 from fitserve.protocol.messages import GENERIC_TOOLS, ModelInfo, TemplateFacts
-from fitserve.protocol.status import Happening
+from fitserve.protocol.status import Happening, Pause
 
 logger = logging.getLogger("fitserve")
 
@@ -53,6 +53,13 @@ class ModelLog:
 
     def happened(self, happening: Happening) -> None:
         self._say(logging.INFO, happening.kind, happening.why)
+
+    def paused(self, pause: Pause) -> None:
+        text = f"the refit held answers up for {pause.seconds:.1f} s"
+        self._say(logging.INFO, "paused", text, reason=pause.reason, seconds=pause.seconds)
+
+    def cannot_grow(self, tokens: int, why: str) -> None:
+        self._warn("cannot_grow", f"the context cannot grow to {tokens:,} tokens: {why}")
 
     def limit_waits(self, context: int, needed: int) -> None:
         text = f"the new limits leave a context of {context:,}, so they wait for answers that may need {needed:,}"

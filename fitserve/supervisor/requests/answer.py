@@ -5,7 +5,7 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fitserve.protocol import messages as m
 from fitserve.protocol.errors import ServeError
@@ -22,7 +22,7 @@ ROOM_KEPT_BY_CHOICE = 8192  # of an open answer, by a refit that could as well w
 Ending = Literal["stop", "length"] | ServeError
 
 
-def room_for_answer(max_tokens: int | None) -> int:
+def _room_for_answer(max_tokens: int | None) -> int:
     """The tokens that a refit should leave for an answer."""
     return max_tokens if max_tokens and max_tokens <= LONGEST_MEANT_ANSWER else ROOM_FOR_AN_OPEN_ANSWER
 
@@ -38,6 +38,14 @@ class Request:
     last_turn: int = 0
 
 
+class Contexts(NamedTuple):
+    """A model's context when a request comes."""
+
+    allocated: int
+    promised: int  # `max_model_len`
+    longest: int  # that a refit may be asked for
+
+
 class Answer:
     def __init__(
         self,
@@ -45,7 +53,7 @@ class Answer:
         request: Request,
         prompt: Prompt,
         sampling: Sampling,
-        context: int,
+        contexts: Contexts,
         on_change: Callable[["Answer"], None],
     ) -> None:
         """`on_change` is called when it ends, and when its reader has caught up."""
@@ -53,14 +61,20 @@ class Answer:
         self.request = request
         self.prompt = prompt
         self.sampling = sampling
-        self.max_tokens = min(request.max_tokens or context, context - len(prompt.ids))
+        promised_room = contexts.promised - len(prompt.ids)
+        # An answer without a limit may never end, so it must not grow the context far beyond the promise.
+        wanted = request.max_tokens or max(promised_room, ROOM_FOR_AN_OPEN_ANSWER)
+        self.max_tokens = min(wanted, contexts.longest - len(prompt.ids))
+        self.promised_tokens = min(self.max_tokens, promised_room)  # to end before these is an error
+        self.tries_to_grow = 0  # since it last got further
         # A limit that the context held when the request came is still held after a crash.
-        is_held = self.max_tokens == request.max_tokens
-        self._room = self.max_tokens if is_held else room_for_answer(request.max_tokens)
+        is_held = request.max_tokens and request.max_tokens <= contexts.allocated - len(prompt.ids)
+        self._room = self.max_tokens if is_held else _room_for_answer(request.max_tokens)
 
         self.ids = array("i")  # generated so far
         self.mu: float | None = None  # Mirostat's state
         self.cached_tokens = self.prompt_read = 0
+        self.furthest = 0  # the most of its tokens that any worker has computed
         self.queue_seconds: float | None = None
         self.number: int | None = None  # under which the worker knows it, if it does
         self.interrupted = False  # by a crash or a refit, and not carried on yet
@@ -68,7 +82,6 @@ class Answer:
         self.unread_since: float | None = None
 
         self._on_change = on_change
-        self._furthest = 0
         self._unread: list[Token] = []
         self._ending: Ending | None = None
         self._news = asyncio.Event()
@@ -142,11 +155,12 @@ class Answer:
                 self._first_token_at = time.monotonic()
             self.ids.extend([token.id for token in progress.tokens])
             self.mu = progress.tokens[-1].mu
+            self.tries_to_grow = 0
             self._unread += progress.tokens
             self.unread_since = self.unread_since or time.monotonic()
             self._news.set()
-        got_further = bool(progress.tokens) or progress.read > self._furthest
-        self._furthest = max(self._furthest, progress.read)
+        got_further = bool(progress.tokens) or progress.read > self.furthest
+        self.furthest = max(self.furthest, progress.read)
         return got_further
 
     def status(self, *, running: bool, loaded: bool) -> RequestStatus:
@@ -172,4 +186,6 @@ class Answer:
         )
 
     def _context_with(self, more_tokens: int) -> int:
-        return self.length + min(more_tokens, self.max_tokens - len(self.ids))
+        is_past_the_promise = len(self.ids) >= self.promised_tokens
+        most = min(self.max_tokens, len(self.ids) + ROOM_TO_GO_ON) if is_past_the_promise else self.promised_tokens
+        return min(self.length + more_tokens, len(self.prompt.ids) + most)

@@ -18,14 +18,17 @@ from fitserve.protocol.errors import (
     UnavailableError,
 )
 from fitserve.protocol.status import RequestStatus
+from fitserve.supervisor.record.pauses import Pauses
 from fitserve.supervisor.record.snapshot import Snapshot
 from fitserve.supervisor.requests.answer import Answer, Ending
+from fitserve.supervisor.requests.lengths import RecentLengths
 from fitserve.supervisor.requests.turns import Turns
 from fitserve.worker.process import Worker
 
 CRASHES_THAT_MAKE_A_SUSPECT = 2
 MOST_CRASHES_ALONE = 2
 STALLED_READER_SECONDS = 5
+MOST_TRIES_TO_GROW = 3  # the worker can die while it plans
 
 
 class _Attached(NamedTuple):
@@ -35,8 +38,9 @@ class _Attached(NamedTuple):
 
 
 class InFlight:
-    def __init__(self, on_change: Callable[[], None], speeds: Speeds) -> None:
+    def __init__(self, on_change: Callable[[], None], speeds: Speeds, pauses: Pauses, lengths: RecentLengths) -> None:
         self.replays = 0
+        self.recomputed_tokens = 0  # of prompts, for answers that went on after a crash or a refit
         self.cells = 0  # of the KV cache, in use
         self.progressed = False  # since the worker was attached
         self.engine_call = asyncio.Lock()  # one embedding or picture at a time, so that a crash points at its cause
@@ -50,7 +54,8 @@ class InFlight:
         self._numbers = count(1)
         self._turns = Turns()
         self._attached: _Attached | None = None
-        self._longest = 0
+        self._pauses = pauses
+        self.lengths = lengths
         self._one_ended = asyncio.Event()
 
     def __len__(self) -> int:
@@ -90,18 +95,25 @@ class InFlight:
             await self._one_ended.wait()
 
     def keep_within(self, context: int) -> None:
-        """An open answer then ends with that context, as it would have ended with the longer one."""
+        """Unless the context can grow, an open answer then ends with it, as it would have ended with the longer one."""
         for answer in self._answers:
-            answer.max_tokens = min(answer.max_tokens, context - len(answer.prompt.ids))
+            answer.promised_tokens = min(answer.promised_tokens, context - len(answer.prompt.ids))
 
-    def note_length(self, tokens: int) -> None:
-        self._longest = max(self._longest, tokens)
+    def next_to_grow(self) -> Answer | None:
+        """An answer that has filled the context. This counts as one of its tries, and ends it if it has none left."""
+        if not (attached := self._attached):
+            return None
+        for answer in list(self._answers):
+            if answer.number is None and not answer.parked and answer.length >= attached.settings.context:
+                answer.tries_to_grow += 1
+                if answer.tries_to_grow <= MOST_TRIES_TO_GROW:
+                    return answer
+                answer.end(_outgrown(answer, attached.snapshot))
+        return None
 
-    def take_longest(self) -> int:
-        """The most tokens that any request has had since the last call."""
-        longest = max([self._longest, *(answer.length for answer in self._answers)])
-        self._longest = 0
-        return longest
+    @property
+    def longest(self) -> int:
+        return max((answer.length for answer in self._answers), default=0)
 
     # Coming and going
 
@@ -113,7 +125,7 @@ class InFlight:
 
     def changed(self, answer: Answer) -> None:
         if answer.ended:
-            self.note_length(answer.length)
+            self.lengths.note(answer.length)
             self._answers.pop(answer, None)
             self._one_ended.set()
             self._withdraw(answer)
@@ -121,6 +133,8 @@ class InFlight:
                 self._unread.add(answer)
             else:
                 self._unread.discard(answer)
+            if self._attached and not self._answers:
+                self._pauses.end()
         self._submit()
         self._on_change()
 
@@ -149,6 +163,8 @@ class InFlight:
         self._attached = _Attached(worker, snapshot, snapshot.load.plan.settings)
         self.progressed = False
         worker.on_step = self._on_step
+        if not any(answer.interrupted and not answer.parked for answer in self._answers):
+            self._pauses.end()
         self._submit()
 
     def detach(self) -> list[Answer]:
@@ -156,6 +172,7 @@ class InFlight:
         interrupted = list(self._in_worker.values())
         for answer in interrupted:
             answer.interrupted = True
+            self.lengths.note(answer.length)
             self._withdraw(answer)
         self._attached = None
         self._running = []
@@ -177,12 +194,12 @@ class InFlight:
         """Send the worker as many waiting answers as it should have."""
         if not (attached := self._attached):
             return
-        self._end_outgrown(attached)
         slots, context = attached.settings.parallel, attached.settings.context
         unparked = [answer for answer in self._answers if not answer.parked]
         # Suspects go one at a time, until each has made progress or has shown itself.
-        suspects = [answer for answer in unparked if answer.crashes >= CRASHES_THAT_MAKE_A_SUSPECT]
-        waiting = [answer for answer in suspects[:1] or unparked if answer.number is None]
+        sendable = [answer for answer in unparked if answer.number or answer.length < context]
+        suspects = [answer for answer in sendable if answer.crashes >= CRASHES_THAT_MAKE_A_SUSPECT]
+        waiting = [answer for answer in suspects[:1] or sendable if answer.number is None]
         while answer := self._turns.take_next(waiting, self._in_worker.values(), slots=slots, context=context):
             waiting.remove(answer)
             answer.number = next(self._numbers)
@@ -192,14 +209,6 @@ class InFlight:
             attached.worker.send(
                 m.Generate(answer.number, answer.prompt, answer.ids, answer.sampling, limit, answer.mu)
             )
-
-    def _end_outgrown(self, attached: _Attached) -> None:
-        """End the waiting answers that a fallback has left no room for."""
-        self._attached = None  # or each ending would submit again
-        for answer in list(self._answers):
-            if answer.number is None and not answer.parked and answer.length >= attached.settings.context:
-                answer.end(_outgrown(answer, attached.snapshot))
-        self._attached = attached
 
     def _withdraw(self, answer: Answer) -> None:
         if answer.number in self._in_worker and self._attached:
@@ -216,10 +225,12 @@ class InFlight:
             self._speeds.note(step.tally, attached.settings, attached.snapshot.worker)
         for progress in step.progress:
             if answer := self._in_worker.get(progress.request):
-                self._advance(answer, progress, attached.snapshot)
+                self._advance(answer, progress)
 
-    def _advance(self, answer: Answer, progress: m.Progress, snapshot: Snapshot) -> None:
+    def _advance(self, answer: Answer, progress: m.Progress) -> None:
         is_cleared = False
+        if answer.interrupted and not answer.prompt_read:  # its first report from this load
+            self.recomputed_tokens += max(0, min(answer.furthest, len(answer.prompt.ids)) - progress.cached)
         if answer.advance(progress):
             self.progressed = True
             is_cleared = answer.crashes > 0
@@ -227,25 +238,32 @@ class InFlight:
         if answer.interrupted and (progress.tokens or progress.finish in ("stop", "length")):
             answer.interrupted = False
             self.replays += 1  # only now has it been carried on
+            self._pauses.end()
 
         if progress.finish:
             del self._in_worker[progress.request]
-            answer.end(_ending(answer, progress, snapshot))
+            self._finish(answer, progress)
         elif answer.parked:
             self._withdraw(answer)
             self.changed(answer)
         elif is_cleared:
             self._submit()
 
+    def _finish(self, answer: Answer, progress: m.Progress) -> None:
+        if progress.finish == "error":
+            answer.end(BadInputError(progress.error))
+        elif progress.finish == "stop":
+            answer.end("stop")
+        elif len(answer.ids) >= answer.max_tokens:
+            answer.end("length")
+        else:  # it has filled the context, and waits for that to grow
+            answer.number = None
+            answer.interrupted = True
+            self.changed(answer)
 
-def _ending(answer: Answer, progress: m.Progress, snapshot: Snapshot) -> Ending:
-    if progress.finish == "error":
-        return BadInputError(progress.error)
-    if progress.finish == "stop":
-        return "stop"
-    return "length" if len(answer.ids) >= answer.max_tokens else _outgrown(answer, snapshot)
 
-
-def _outgrown(answer: Answer, snapshot: Snapshot) -> ContextExceededError:
-    why = snapshot.why_context_is_short
-    return ContextExceededError(snapshot.context, answer.length, why, reached="this request has reached")
+def _outgrown(answer: Answer, snapshot: Snapshot) -> Ending:
+    if len(answer.ids) >= answer.promised_tokens:
+        return "length"
+    context, why = snapshot.context_against(answer.length)
+    return ContextExceededError(context, answer.length, why, reached="this request has reached")

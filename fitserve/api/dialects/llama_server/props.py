@@ -114,7 +114,7 @@ async def slots(request: HttpRequest) -> list[SlotState]:
         answer = running[index] if index < len(running) else None
         state = SlotState(
             id=index,
-            n_ctx=settings.context,
+            n_ctx=status.reachable_context or settings.context,
             speculative=settings.speculation > 0,
             is_processing=answer is not None,
             n_prompt_tokens=answer.prompt_tokens if answer else 0,

@@ -125,7 +125,7 @@ async def ollama_ps(request: HttpRequest) -> OllamaLoadedModels:
             digest=files.digest,
             details=files.details,
             expires_at=datetime.now(UTC) + idle_left,
-            context_length=settings.context,
+            context_length=status.reachable_context or settings.context,
         )
         loaded.append(model)
     return OllamaLoadedModels(loaded)

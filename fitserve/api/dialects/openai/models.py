@@ -35,7 +35,9 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     created: int
     owned_by: str
     state: StateName
-    max_model_len: Annotated[int | None, Meta(description="The context in force; null when not loaded.")]
+    max_model_len: Annotated[
+        int | None, Meta(description="The context that is promised, allocated or not; null when not loaded.")
+    ]
     status: LoadStatus
     files_id: Annotated[str | None, Meta(description="Equal for the same weights and adapters on one machine.")]
 
@@ -74,8 +76,7 @@ async def model_cards(server: ServerState) -> list[ModelCard]:
 
 
 def promised_context(status: ModelStatus) -> int | None:
-    settings = settings_in_force(status)
-    return settings.context if settings else None
+    return status.reachable_context if settings_in_force(status) else None
 
 
 def _model_card(name: str, status: ModelStatus, created: int, files_id: str | None) -> ModelCard:

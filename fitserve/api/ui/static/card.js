@@ -72,7 +72,7 @@ function summaryView(model) {
   const requests = model.requests_running + model.requests_waiting;
   const facts = [
     requests > 0 && count(requests, "request"),
-    isLoaded(model) && model.effective && `context ${number(model.effective.context)}`,
+    isLoaded(model) && model.effective && contextFact(model),
   ];
   return [
     el("h2", wrappable(model.id)),
@@ -81,6 +81,11 @@ function summaryView(model) {
     model.regressions.length > 0 && el("span.badge.warn", "Engine regression"),
     el("span.quiet.facts", facts.filter(Boolean).join(" · ")),
   ];
+}
+
+function contextFact({ effective, reachable_context: reachable }) {
+  const growth = reachable > effective.context ? `, grows to ${number(reachable)}` : "";
+  return `context ${number(effective.context)}${growth}`;
 }
 
 function noticesView(model, phase) {
@@ -109,6 +114,7 @@ function totals(model) {
     [model.refits.comeback, "comeback"],
     [model.refits.longer_prompt, "context increase"],
     [model.refits.limit, "limit refit"],
+    [model.refits.newcomer, "context handover"],
     [model.worker_restarts, "worker restart"],
     [model.replays, "replayed request"],
     [model.evictions, "eviction"],

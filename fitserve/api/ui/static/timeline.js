@@ -14,7 +14,8 @@ const HAPPENINGS = {
   unloaded: "Unloaded",
   evicted: "Evicted",
   comeback: "Comeback",
-  longer_prompt: "Refit for a longer prompt",
+  longer_prompt: "Refit for a longer context",
+  newcomer: "Refit to make room for another model",
   limit: "Refit for a limit",
 };
 const BUFFERS = {
