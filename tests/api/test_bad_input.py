@@ -50,7 +50,7 @@ def error_of(response, status=400):
         (COMPLETIONS, {"prompt": [-1]}, "prompt[0]"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"best_of": 3}, "best_of"),
-        (COMPLETIONS, {"echo": True, "logprobs": 0}, "echo"),
+        (COMPLETIONS, {"echo": True, "logprobs": 0, "suffix": "end"}, "echo"),
         (COMPLETIONS, {"model": "sizer"}, "model"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "x" * 10_000}]}, "messages[0].role"),

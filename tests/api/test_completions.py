@@ -8,6 +8,7 @@ import pytest
 from tests.api.asking import ALPHABET, data_events, user
 from tests.rig import gpu_environment, model
 from tests.rig.server import serve
+from tests.serving.support import kill_worker
 
 PROMPT = ALPHABET * 3
 
@@ -58,6 +59,59 @@ def test_logprobs(client):
     assert (logprobs.tokens, logprobs.text_offset) == ([" a", " b", " c"], [0, 2, 4])
     assert [max(top.values()) for top in logprobs.top_logprobs] == logprobs.token_logprobs
     assert {len(top) for top in logprobs.top_logprobs} == {2}
+
+
+def scores(server, prompt, **fields):
+    """By hand: the client's own type forbids the null that OpenAI gives for a prompt's first token too."""
+    body = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0, **fields}
+    return server.http.post("/v1/completions", json=body).raise_for_status().json()
+
+
+def test_a_prompt_gets_the_logprobs_that_its_tokens_had_when_generated(client, server):
+    made = complete(client, logprobs=1, max_tokens=4).choices[0]
+    answer = scores(server, PROMPT + made.text)  # all of it is cached now
+    logprobs = answer["choices"][0]["logprobs"]
+    assert "".join(logprobs["tokens"]) == answer["choices"][0]["text"] == PROMPT + " a b c d e"
+    assert (logprobs["token_logprobs"][0], logprobs["top_logprobs"][0]) == (None, None)
+    assert logprobs["token_logprobs"][-5:-1] == pytest.approx(made.logprobs.token_logprobs, abs=0.05)
+    assert len(logprobs["tokens"]) == answer["usage"]["total_tokens"] and answer["usage"]["completion_tokens"] == 1
+
+    pieces = [piece["logprobs"] for piece in streamed(server, echo=True, logprobs=1, max_tokens=5)]
+    for field in ("tokens", "text_offset"):
+        assert [value for piece in pieces for value in piece[field]] == logprobs[field]
+
+
+def test_a_scored_prompt_ends_with_one_more_logprob_even_if_the_model_stops(server):
+    prompt = "<|im_start|>user\nCafé 🚆?"
+    (end,) = server.http.post("/tokenize", json={"content": "<|im_end|>"}).json()["tokens"]
+    [choice] = scores(server, prompt, logit_bias={end: 100})["choices"]
+    tokens, offsets = choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
+    assert (choice["text"], choice["finish_reason"], tokens[-2:]) == (prompt, "stop", ["?", "<|im_end|>"])
+    assert (offsets[1], offsets[-2:]) == (prompt.index("user"), [len(prompt) - 1, len(prompt)])
+
+
+def test_an_echo_may_have_no_answer(server):
+    answer = scores(server, ["a", "a b c"], max_tokens=0, n=2)
+    assert [choice["logprobs"]["tokens"] for choice in answer["choices"]] == [["a"]] * 2 + [["a", " b", " c"]] * 2
+    assert answer["usage"]["completion_tokens"] == 0
+    assert scores(server, "a b", max_tokens=0, logprobs=None)["choices"][0]["text"] == "a b"
+
+
+@pytest.mark.slow
+def test_scores_come_once_each_though_the_worker_dies(tmp_path):
+    prompt = [20 + index * 7 % 200 for index in range(1500)]
+    body = {"prompt": prompt, "echo": True, "logprobs": 5, "max_tokens": 500, "temperature": 0, "ignore_eos": True}
+    with serve(model("tiny-dense"), "--threads=1", "--context=2048", folder=tmp_path) as server:
+        calm = server.http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]
+        logprobs = []
+        with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+            for line in filter(lambda line: line.startswith("data: {"), response.iter_lines()):
+                if not logprobs:
+                    kill_worker(server)
+                logprobs += json.loads(line.removeprefix("data: "))["choices"][0]["logprobs"]["token_logprobs"]
+        assert server.metric("replays_total") == 1
+    assert len(logprobs) == len(prompt) + 500
+    assert logprobs[1 : len(prompt)] == pytest.approx(calm["token_logprobs"][1 : len(prompt)], abs=0.02)
 
 
 def test_logit_bias_forces_a_token(client, server):

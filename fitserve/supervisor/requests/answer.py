@@ -72,6 +72,7 @@ class Answer:
         self._room = self.max_tokens if is_held else _room_for_answer(request.max_tokens)
 
         self.ids = array("i")  # generated so far
+        self.scored = 0  # of the prompt's tokens, if their logprobs are wanted
         self.mu: float | None = None  # Mirostat's state
         self.cached_tokens = self.prompt_read = 0
         self.furthest = 0  # the most of its tokens that any worker has computed
@@ -150,11 +151,14 @@ class Answer:
             self.cached_tokens = progress.cached
             self.queue_seconds = time.monotonic() - self._created_at
         self.prompt_read = min(progress.read, len(self.prompt.ids))
-        if progress.tokens:
+        to_score = len(self.prompt.ids) - self.scored if self.sampling.scores_prompt else 0
+        self.scored += min(to_score, len(progress.tokens))
+        if generated := progress.tokens[to_score:]:
             if not self.ids:
                 self._first_token_at = time.monotonic()
-            self.ids.extend([token.id for token in progress.tokens])
-            self.mu = progress.tokens[-1].mu
+            self.ids.extend([token.id for token in generated])
+            self.mu = generated[-1].mu
+        if progress.tokens:
             self.tries_to_grow = 0
             self._unread += progress.tokens
             self.unread_since = self.unread_since or time.monotonic()

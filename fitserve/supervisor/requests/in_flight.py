@@ -207,7 +207,7 @@ class InFlight:
             self._in_worker[answer.number] = answer
             limit = min(answer.max_tokens, context - len(answer.prompt.ids))
             attached.worker.send(
-                m.Generate(answer.number, answer.prompt, answer.ids, answer.sampling, limit, answer.mu)
+                m.Generate(answer.number, answer.prompt, answer.ids, answer.sampling, limit, answer.mu, answer.scored)
             )
 
     def _withdraw(self, answer: Answer) -> None:

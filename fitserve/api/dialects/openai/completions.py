@@ -44,18 +44,19 @@ DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 class CompletionRequest(CompletionParams, kw_only=True):
     prompt: RawInputs
     max_tokens: Annotated[
-        TokenCount | UnsetType | None, Meta(description="By default 16. With null or -1, until the context is full.")
+        TokenCount | UnsetType | None,
+        Meta(description="By default 16. With null or -1, until the context is full. With echo, it may be 0."),
     ] = UNSET
     logprobs: Annotated[TopCount, Meta(description="How many alternatives to give for each token.")] | None = None
-    echo: Annotated[bool | None, Meta(description="Begin with the prompt. Not together with logprobs.")] = None
+    echo: Annotated[bool | None, Meta(description="Begin with the prompt, in the logprobs too.")] = None
     best_of: Annotated[int | None, Meta(description="Only 1, or the value of n.")] = None
     suffix: Annotated[str | None, Meta(description="What follows the answer, for a code model.")] = None
 
 
 class CompletionLogprobs(Struct):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]  # a prompt's first token has none
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
@@ -91,13 +92,17 @@ async def create_completion(body: CompletionRequest, ctx: RequestContext) -> obj
     inputs = split_inputs(body.prompt, "prompt")
     _check_request(body, len(inputs))
     names_no_limit = body.max_tokens is UNSET and body.n_predict is None
+    limit = body.n_predict if body.max_tokens is UNSET else body.max_tokens
+    prompt_only = bool(body.echo) and limit == 0
     request = GenerationRequest(
         params=body,
         prepare_prompts=partial(_prepare_prompts, ctx, body, inputs),
-        max_tokens=token_limit(body.n_predict if body.max_tokens is UNSET else body.max_tokens, "max_tokens"),
+        max_tokens=1 if prompt_only else token_limit(limit, "max_tokens"),
         default_max_tokens=DEFAULT_MAX_TOKENS if names_no_limit else None,
         n=body.n or 1,
         logprobs=body.logprobs,
+        scores_prompt=bool(body.echo) and body.logprobs is not None,
+        prompt_only=prompt_only,
         reports_progress=bool(body.return_progress),
     )
     return await generate(ctx, request, CompletionFormatter(ctx, body))
@@ -109,8 +114,8 @@ def _check_request(body: CompletionRequest, prompt_count: int) -> None:
     if body.best_of not in (None, 1, body.n):
         message = "`best_of` is not supported. Ask for `n` choices with `logprobs`, and pick one."
         raise ApiError(message, code="unsupported_parameter", param="best_of")
-    if body.echo and body.logprobs is not None:
-        message = "The prompt's own logprobs are not computed. Leave out `echo` or `logprobs`."
+    if body.echo and body.logprobs is not None and body.suffix:
+        message = "A prompt with a `suffix` cannot be scored. Leave out `echo`, `logprobs` or `suffix`."
         raise ApiError(message, code="unsupported_parameter", param="echo")
 
 
@@ -145,12 +150,17 @@ class CompletionFormatter(Formatter):
     def on_start(self, generation: Generation) -> bytes:
         if self._body.echo:
             self._unsent_echoes = {choice.index: generation.prompt_text(choice) for choice in generation.choices}
+            for choice in generation.choices:
+                self._offsets[choice.index] = TextOffsets(generation.prompt_text(choice), choice.prompt_length)
         return b""
 
     def on_progress(self, choice: Choice, progress: PromptProgress) -> bytes:
         completion = self._completion([CompletionChoice(choice.index, "", None, None)])
         completion.prompt_progress = progress
         return event(completion)
+
+    def on_prompt_scores(self, choice: Choice, tokens: list[Token]) -> bytes:
+        return self.on_output(choice, [], tokens)
 
     def on_output(self, choice: Choice, deltas: list[Delta], tokens: list[Token]) -> bytes:
         if not self._body.stream:
@@ -190,8 +200,8 @@ class CompletionFormatter(Formatter):
             return CompletionChoice(choice.index, text, None, choice.finish)
         logprobs = CompletionLogprobs(
             tokens=[piece_text(token) for token in tokens],
-            token_logprobs=[finite_logprob(token) for token in tokens],
-            top_logprobs=[_top_logprobs(token) for token in tokens],
+            token_logprobs=[None if token.logprob is None else finite_logprob(token) for token in tokens],
+            top_logprobs=[None if token.logprob is None else _top_logprobs(token) for token in tokens],
             text_offset=[self._offsets[choice.index].advance(token) for token in tokens],
         )
         return CompletionChoice(choice.index, text, logprobs, choice.finish)
@@ -200,16 +210,31 @@ class CompletionFormatter(Formatter):
 class TextOffsets:
     """Counts the characters of one choice, though a character may span several tokens."""
 
-    def __init__(self) -> None:
+    def __init__(self, echo: str = "", echoed_tokens: int = 0) -> None:
+        self._echo = echo
+        self._echoed_tokens = echoed_tokens  # still to come
         self._length = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def advance(self, token: Token) -> int:
         """Return where this token begins."""
         offset = self._length
-        if not token.control:
+        if self._echoed_tokens:
+            self._advance_in_echo(token)
+        elif not token.control:
             self._length += len(self._decoder.decode(token.piece))
         return offset
+
+    def _advance_in_echo(self, token: Token) -> None:
+        """The echo is the client's own text, to which a tokenizer may have added a BOS or a space."""
+        text = self._decoder.decode(token.piece)
+        if not self._echo.startswith(text, self._length):
+            text = "" if token.control else text.removeprefix(" ")
+        self._length = min(self._length + len(text), len(self._echo))
+        self._echoed_tokens -= 1
+        if not self._echoed_tokens:
+            self._length = len(self._echo)
+            self._decoder.reset()
 
 
 def _top_logprobs(token: Token) -> dict[str, float]:
