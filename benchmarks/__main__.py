@@ -5,6 +5,7 @@ import sys
 from benchmarks.agents import agents
 from benchmarks.block_drafts import block_drafts
 from benchmarks.fitting import fitting
+from benchmarks.growth import growth
 from benchmarks.load import fairness, scale, startup
 from benchmarks.predictions import predictions
 from benchmarks.real_gpu import real_gpu
@@ -12,7 +13,21 @@ from benchmarks.soak import soak
 from benchmarks.speed import binding, draft, speed
 from benchmarks.traffic import traffic
 
-IN_ORDER = speed, binding, draft, block_drafts, predictions, agents, fairness, startup, scale, traffic, fitting, soak
+IN_ORDER = (
+    speed,
+    binding,
+    draft,
+    block_drafts,
+    predictions,
+    agents,
+    fairness,
+    startup,
+    scale,
+    traffic,
+    fitting,
+    growth,
+    soak,
+)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*IN_ORDER, real_gpu)}  # the last only when named
 
 if unknown := [name for name in sys.argv[1:] if name not in BENCHMARKS]:

@@ -23,6 +23,7 @@ def show_plan(planned: Preview, file: str | None = None) -> None:
     show(*memory_table(document.memory))
     show_section("Settings", _settings_table(planned))
     show_section("Speed", _speed_lines(planned))
+    show_section("As a conversation grows", _stages_table(planned))
     show_section("Given up", given_up(planned))
     show_section("Warnings", document.warnings)
 
@@ -37,7 +38,7 @@ def show_plans(plans: Previews) -> None:
                 [
                     model.model,
                     "at start" if model.load == "start" else "on demand",
-                    f"{settings.context:,}",
+                    f"{planned.plan.promised_context:,}",
                     describe_placement(settings, planned.speedometer.shape.layers),
                     rate(speed.generation) if speed and not speed.disturbed else "",
                 ]
@@ -117,6 +118,15 @@ def _settings_table(planned: Preview) -> list[Line]:
         shares = [f"{layers} on {name}" for name, layers in zip(settings.devices, settings.layer_split, strict=True)]
         values["gpu_layers"] += f" ({', '.join(shares)})"
     return table(None, list(values.items()))
+
+
+def _stages_table(planned: Preview) -> list[Line]:
+    rows = []
+    for stage in planned.document.stages:
+        settings, speed = stage.settings, stage.speed
+        placement = describe_placement(settings, planned.speedometer.shape.layers)
+        rows.append([f"{settings.context:,}", settings.kv_type, placement, rate(speed.full_context) if speed else ""])
+    return table(["up to", "cache", "placement", "tokens a second there"], rows) if rows else []
 
 
 def _speed_lines(planned: Preview) -> list[str]:

@@ -45,10 +45,19 @@ class QuantizationPlan(Struct, kw_only=True):
     take: bool = False
 
 
+class Stage(Struct, kw_only=True):
+    """One of the plans through which a context grows. It serves conversations of up to its `settings.context`."""
+
+    settings: Settings
+    speed: Speed | UnsetType = UNSET
+
+
 class PlanDocument(Struct, kw_only=True):
     summary: str = ""
     settings: Settings
     memory: list[DeviceMemory]
+    reachable_context: int = 0
+    stages: list[Stage] = []  # from this plan to the reachable context, if that is longer
     changes: tuple[Change, ...] = ()
     model: str = ""
     engine: str = ""

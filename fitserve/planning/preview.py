@@ -12,7 +12,7 @@ from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.plan import NoFitError, Plan, slow_paths
 from fitserve.fit.planner.speed import Speedometer
 from fitserve.fit.settings import RequestedSettings
-from fitserve.planning.document import PlanDocument, device_memory
+from fitserve.planning.document import PlanDocument, Stage, device_memory
 from fitserve.planning.locator import Locator, stand_in_folder
 from fitserve.planning.session import Neighbourhood, PlanningSession
 from fitserve.planning.spec import Policy
@@ -53,11 +53,11 @@ async def open_session(locator: Locator, neighbourhood: Neighbourhood | None = N
 async def plan_first_start(session: PlanningSession) -> tuple[Plan, PlanDocument]:
     """Plan for the memory that is free now, with nothing learned from earlier failures."""
     hardware = await session.survey()
-    budget = session.budget(hardware, LearnedLimits())
-    plan = await session.plan(session.spec.requested, budget, LearnedLimits())
+    plan = await session.stages(hardware, LearnedLimits()).first()
     document = PlanDocument(
         settings=plan.settings,
         memory=device_memory(plan, hardware),
+        reachable_context=plan.promised_context,
         changes=plan.changes,
         model=session.spec.id,
         engine=session.facts.engine,
@@ -74,6 +74,16 @@ async def preview(session: PlanningSession, policy: Policy) -> Preview:
     speed = None if plan.pages_from_disk else speedometer.of(plan.settings)
     requested = session.spec.requested
     document.speed = speed or UNSET
+    if plan.promised_context > plan.settings.context:
+        document.stages = await _stages(session, plan)
     document.approximate = bool(policy.assumed_gpus)
     document.summary = summary(session.spec.id, requested, plan, session.shape, speed)
     return Preview(requested, plan, document, speedometer)
+
+
+async def _stages(session: PlanningSession, first: Plan) -> list[Stage]:
+    stages = []
+    for plan in [first, *await session.stages(session.hardware, LearnedLimits()).after(first)]:
+        speed = None if plan.pages_from_disk else (await session.speedometer(plan)).of(plan.settings)
+        stages.append(Stage(settings=plan.settings, speed=speed or UNSET))
+    return stages

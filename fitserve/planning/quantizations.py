@@ -99,7 +99,11 @@ def describe_placement(settings: Settings, layers: int) -> str:
     if settings.gpu_layers < layers:
         parts.append(f"{settings.gpu_layers} of {layers} layers on GPU")
     if settings.cpu_moe_layers:
-        parts.append(f"experts of {settings.cpu_moe_layers} layers on CPU")
+        parts.append(f"experts of {_layers(settings.cpu_moe_layers)} on CPU")
     if settings.cpu_ffn_layers:
-        parts.append(f"FFN of {settings.cpu_ffn_layers} layers on CPU")
+        parts.append(f"FFN of {_layers(settings.cpu_ffn_layers)} on CPU")
     return ", ".join(parts)
+
+
+def _layers(count: int) -> str:
+    return "1 layer" if count == 1 else f"{count} layers"

@@ -76,13 +76,15 @@ class Stages:
                     return spare
         return tight
 
-    async def overview(self) -> list[Plan]:
-        """The first plan, the one after it, and others up to the reachable context, each about twice as long."""
-        plans = [first := await self.first()]
-        tokens = first.settings.context + CONTEXT_STEP
-        while plans[-1].settings.context < first.promised_context:
-            plans.append(await self.holding(min(tokens, first.promised_context)))
-            tokens = 1 << (plans[-1].settings.context + CONTEXT_STEP).bit_length()
+    async def after(self, first: Plan) -> list[Plan]:
+        """For an overview: the next stage, and then some ever longer ones up to the promised context."""
+        plans: list[Plan] = []
+        held = first.settings.context
+        with suppress(NoFitError):  # memory may have been taken since the promise was made
+            while held < first.promised_context:
+                tokens = min(held * 3 // 2 if plans else held + 1, first.promised_context)
+                plans.append(await self.holding(tokens))
+                held = max(tokens, plans[-1].settings.context)
         return plans
 
     async def _plan(self, requested: RequestedSettings) -> Plan:

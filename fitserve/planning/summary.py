@@ -36,6 +36,8 @@ def _where_it_runs(plan: Plan, shape: ModelShape) -> str:
 
 def _what_it_gives(plan: Plan, shape: ModelShape, speed: Speed | None) -> str:
     length = f"up to {plan.settings.context:,} tokens"
+    if plan.promised_context > plan.settings.context:
+        length += f", and more slowly up to {plan.promised_context:,}"
     if shape.embedding:
         return f"takes inputs of {length}"
     if not speed or speed.disturbed:

@@ -83,6 +83,8 @@ def plan_command(
         status = _print_several(policy, as_json=as_json)
     else:
         print_plan = _print_llama_args if as_llama_args else _print_document if as_json else _print_report
+        if as_llama_args:  # llama-server keeps one plan
+            policy = replace(policy, grow_context=False)
         with dry_locator(named_model(config), policy) as locator:
             asyncio.run(print_plan(locator))
 

@@ -46,7 +46,7 @@ def changes_between(
         if usual_reason and not limit:
             return usual_reason
         if setting == "context" and requested.context and chosen.devices:
-            return f"{aim}; --pin context or --min-context moves layers instead"
+            return f"{aim}; --pin context allocates it all at once"
         return aim
 
     changes = []
