@@ -7,6 +7,7 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
+from benchmarks.published import comparisons, median_and_worst
 from fitserve.api.app import ROUTES
 from fitserve.api.dialects.unsupported import ELSEWHERE
 from fitserve.api.http.routes import spec_of
@@ -14,6 +15,7 @@ from fitserve.api.metrics import SERIES, RequestMetrics
 from fitserve.config.llama_server import FLAGS
 from fitserve.config.options import GROUPS, OPTIONS, PER_MODEL, Kind
 from fitserve.fit.budget import traffic_bounds
+from fitserve.fit.cards import CARDS
 from fitserve.fit.causes import Cause
 from fitserve.fit.settings import PINNABLE
 from fitserve.fit.sizes import GiB, MiB
@@ -156,6 +158,40 @@ def state_table():
     return table(("State", "In `/status`", "Moves"), ((s.name.lower(), f"`{NAMES[s]}`", moves(s)) for s in State))
 
 
+def prediction_errors():
+    def row(title, fitted):
+        rows = [found for found in comparisons() if found.fitted == fitted]
+        errors = [found.decode_error for found in rows], [found.prefill_error for found in rows]
+        return title, str(len(rows)), *("{:.0%}, {:+.0%}".format(*median_and_worst(part)) for part in errors)
+
+    heading = "Rows", "Count", "Decode: median error, worst", "Prefill: median error, worst"
+    return table(heading, [row("Fitted", True), row("Kept out of the fit", False)])
+
+
+def published_speeds():
+    def pair(published, predicted, error):
+        return f"{published:,.0f} / {predicted:,.0f} ({error:+.0%})" if published else ""
+
+    def row(found):
+        model = found.model + (f", after {found.depth:,} tokens" if found.depth else "")
+        decode = pair(found.decode, found.predicted_decode, found.decode_error)
+        prefill = pair(found.prefill, found.predicted_prefill, found.prefill_error)
+        return found.card, model, decode, prefill, "yes" if found.fitted else "no", found.source
+
+    heading = "Card", "Model", "Decode: published / predicted", "Prefill: published / predicted", "Fitted", "Source"
+    return table(heading, map(row, comparisons()))
+
+
+def card_table():
+    def row(kind):
+        cards = (f"{c.name} ({'/'.join(map(str, c.sizes))}, {c.gbps})" for c in CARDS if c.kind is kind)
+        shares = f"{kind.bandwidth_share:.0%}", f"{kind.layer_seconds * 1e6:.0f} µs", f"{kind.flops_share:.0%}"
+        return kind.name, *shares, ", ".join(cards)
+
+    heading = "Kind", "Of its bandwidth", "A layer", "Of its FLOPS", "Names (GB, GB/s)"
+    return table(heading, map(row, dict.fromkeys(card.kind for card in CARDS)))
+
+
 def quoted(names, mark="`"):
     return ", ".join(f"{mark}{name}{mark}" for name in names)
 
@@ -179,6 +215,9 @@ def current_texts():
         ("docs/api.md", in_page("refused"), refused_fields()),
         ("docs/api.md", in_page("traffic"), traffic_table()),
         ("docs/fitting.md", in_page("causes"), cause_table()),
+        ("docs/cards.md", in_page("errors"), prediction_errors()),
+        ("docs/cards.md", in_page("published"), published_speeds()),
+        ("docs/cards.md", in_page("cards"), card_table()),
         ("docs/operating.md", in_page("metrics"), metric_table()),
         ("docs/architecture.md", in_page("states"), state_table()),
         ("charts/fitserve/values.schema.json", *in_schema("modelKey", set(PER_MODEL))),

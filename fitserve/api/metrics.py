@@ -248,7 +248,7 @@ def _fallbacks(status: ModelStatus) -> list[Sample]:
 def _speeds(status: ModelStatus) -> Iterator[Sample]:
     if status.state not in SERVING_STATES:
         return
-    if status.predicted_speed and status.predicted_speed.generation:
+    if status.predicted_speed and not status.predicted_speed.disturbed:
         yield ("predicted",), status.predicted_speed.generation
     if status.measured_speed:
         yield ("measured",), status.measured_speed

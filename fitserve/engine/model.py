@@ -155,7 +155,7 @@ class Model:
     def measure_throughput(self, device: str, size: int) -> Throughput | None:
         if not self.shape.reads:
             return None
-        return measure_throughput(self._devices.handle(device), self.shape.reads.matrix, size, self._threads)
+        return measure_throughput(self._devices.handle(device), self.shape.reads, size, self._threads)
 
     def forget_assumed_gpus(self) -> None:
         """Drop what was dry-run so far, since a real card is about to replace its assumed GPU."""

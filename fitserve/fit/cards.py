@@ -1,6 +1,6 @@
 """The cards and Macs that `--assume-gpu` knows by name, and how much of its datasheet each kind achieves.
 
-docs/speed.md gives the sources, and the published speeds that each kind's figures were fitted to.
+docs/cards.md gives the sources, and the published speeds that each kind's figures were fitted to.
 """
 
 import difflib

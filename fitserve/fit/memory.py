@@ -27,6 +27,7 @@ class Reads(Struct, frozen=True, kw_only=True):
     parameters: int = 0  # in the blocks' part of `layers`
     expert_parameters: int = 0  # in `experts`
     active_share: float = 1.0  # of a block's experts
+    head_size: int = 128
     queries_a_key: float = 1.0  # how many heads share a cached one, in the layers that see the whole context
     queries_a_window_key: float = 1.0
 

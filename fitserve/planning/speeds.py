@@ -142,7 +142,8 @@ class Speeds:
 
     async def _find_throughput(self, name: str, room: int, facts: WorkerFacts, measure: Measure) -> None:
         """Read it from the book, or measure it. Only a full and undisturbed measurement is stored."""
-        key = "throughput", *self._probe_key(name, facts)
+        reads = self.meter(facts).shape.reads
+        key = *self._probe_key(name, facts), reads and reads.head_size
         if time.monotonic() < self._next_try.get((name, key), 0):
             return
         self._next_try[name, key] = math.inf  # first, so that a measurement which kills the worker is not repeated

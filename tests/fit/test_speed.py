@@ -41,7 +41,7 @@ def test_four_layers_on_the_host_cost_more_than_half_the_speed():
     whole, spilled = on_gpus(33), on_gpus(29)
     assert speed(DENSE, whole).generation == pytest.approx(500e9 / (33 * 128 * MiB), rel=0.1)
     assert speed(DENSE, whole).full_context < speed(DENSE, whole).generation
-    assert Speedometer(DENSE.shape, DEVICES).cost_between(whole, spilled) == "104 -> 26 tokens a second"
+    assert Speedometer(DENSE.shape, DEVICES).cost_between(whole, spilled) == "104 -> 23 tokens a second"
 
 
 def test_each_device_pays_its_own_price_for_a_layer():

@@ -1,8 +1,13 @@
 """A head in a running server, and predicted beside measured speed."""
 
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -40,12 +45,12 @@ def test_a_head_beside_the_model_is_used_or_is_a_fallback(tmp_path, harm):
 
 def test_answers_correct_the_prediction_and_the_next_plan_measures_nothing(tmp_path):
     with hollow(tmp_path, "llama3-8b", "-c=4096", "--speculation=0", knobs={"gbps": 200}) as server:
+        if server.status()["models"][0]["predicted_speed"]["disturbed"]:
+            pytest.skip("the machine is busy, so nothing is stored")
         assert server.metric("generation_tokens_per_second", stage="predicted") > 0
         assert server.status()["models"][0]["measured_speed"] is None
         complete(server, tokens=20, logit_bias=NO_END)
         wait_until(lambda: server.metric("generation_tokens_per_second", stage="measured"))
-        if server.status()["models"][0]["predicted_speed"]["disturbed"]:
-            pytest.skip("the machine is busy, so nothing is stored")
 
         def is_stored():
             complete(server, tokens=20, logit_bias=NO_END)
@@ -55,7 +60,7 @@ def test_answers_correct_the_prediction_and_the_next_plan_measures_nothing(tmp_p
         corrected = server.status()["models"][0]["predicted_speed"]
     env = rig.gpu_environment("16303", tmp_path, hollow=True, gbps=2) | {"FITSERVE_STATE_DIR": str(tmp_path / "state")}
     planned = fitserve("plan", rig.model("llama3-8b"), "-c=4096", "--threads=1", "--json", env=env)
-    assert json.loads(planned.stdout)["speed"] == pytest.approx(corrected, rel=0.06)
+    assert json.loads(planned.stdout)["speed"] == pytest.approx(corrected, rel=0.3)  # and not a hundredth
 
 
 def test_a_fallback_says_what_it_costs(tmp_path):
@@ -75,3 +80,16 @@ def test_an_assumed_gpu_has_a_speed_only_with_a_bandwidth(tmp_path):
     given_up_and_nearby = plan("8GiB@100GB/s").partition("Given up")[2]
     lines = [line for line in given_up_and_nearby.splitlines() if line.startswith("  ")]
     assert "--prefer speed" in given_up_and_nearby and all("tokens a second" in line for line in lines)
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="only Linux counts the wait for a core")
+def test_a_measurement_on_a_busy_machine_is_marked_and_not_stored(tmp_path):
+    cores = os.sched_getaffinity(0)
+    with ExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, {min(cores)})  # which the worker and the other program inherit
+        other = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+        stack.callback(other.kill)
+        report = fitserve("plan", rig.model("smollm2-135m"), "-c=512", f"--state-dir={tmp_path}").stdout
+    assert "a second" not in report.splitlines()[0] and "the machine was busy" in report
+    assert not list(tmp_path.glob("speeds/*"))

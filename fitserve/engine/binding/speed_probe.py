@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from fitserve.engine.binding.library import CPU, InitParams, backend_function, ggml, thread_pool
 from fitserve.engine.binding.log import engine_log
+from fitserve.fit.memory import Reads
 from fitserve.fit.planner.throughput import NOMINAL_GPU, NOMINAL_HOST, Throughput
 from fitserve.fit.sizes import MiB
 from fitserve.protocol.contention import cpu_wait_seconds
-
-Matrix = tuple[int, int, int]  # its ggml type, columns and rows
 
 F32, F16 = 0, 1
 FILLER = 0x11  # finite and normal in every type; and memory that was never written would be read from a cache
@@ -23,7 +22,9 @@ LEAST_GRAPH_SECONDS = 0.01  # so that starting a graph does not count
 
 SMALL_WIDTH = 256  # the least that every type's blocks divide
 SMALL_LAYERS = 32
-HEAD_SIZE, HEADS, KV_HEADS = 128, 32, 8  # as in Llama 3 8B
+ATTENTION_LAYERS = 8
+HEADS, KV_HEADS = 32, 8  # as in Llama 3 8B
+HEAD_SIZES = (64, 128, 256)  # for which every backend has a kernel
 # A GPU needs more work than a CPU to reach its speed.
 CPU_BATCH, GPU_BATCH = 32, 512
 CPU_DEPTH, GPU_DEPTH = 2048, 8192
@@ -44,17 +45,17 @@ class _Timing(NamedTuple):
     disturbed: bool
 
 
-def measure_throughput(device: int, matrix: Matrix, size: int, threads: int) -> Throughput | None:
+def measure_throughput(device: int, reads: Reads, size: int, threads: int) -> Throughput | None:
     """Measure a device within `size` bytes of it, or return None if it does not give them.
 
-    `matrix` is the type and shape that the model has most of. A term that cannot be timed follows from the bandwidth.
+    The matrices and heads are like the model's. A term that cannot be timed follows from the bandwidth.
     """
     is_cpu = ggml.backend_dev_type(device) == CPU
-    found = _measure(device, matrix, size, threads, is_cpu=is_cpu)
+    found = _measure(device, reads, size, threads, is_cpu=is_cpu)
     if not (found and found.disturbed and is_cpu and threads > 1):
         return found
     # Threads that wait for one without a core are many times slower, so one thread alone is the better guide.
-    alone = _measure(device, matrix, size, 1, is_cpu=True) or found
+    alone = _measure(device, reads, size, 1, is_cpu=True) or found
     gain = threads**THREAD_SCALING
     return Throughput(
         bandwidth=alone.bandwidth * gain,
@@ -65,14 +66,14 @@ def measure_throughput(device: int, matrix: Matrix, size: int, threads: int) -> 
     )
 
 
-def _measure(device: int, matrix: Matrix, size: int, threads: int, *, is_cpu: bool) -> Throughput | None:
+def _measure(device: int, reads: Reads, size: int, threads: int, *, is_cpu: bool) -> Throughput | None:
     with engine_log.quiet():
         backend = ggml.backend_dev_init(device, None)
         if not backend:
             return None
         try:
             _use_threads(device, backend, threads)
-            return _Bench(backend, matrix, size, is_cpu=is_cpu).measure()
+            return _Bench(backend, reads, size, is_cpu=is_cpu).measure()
         except _NotPossibleError:
             return None
         finally:
@@ -80,11 +81,12 @@ def _measure(device: int, matrix: Matrix, size: int, threads: int, *, is_cpu: bo
 
 
 class _Bench:
-    def __init__(self, backend: int, matrix: Matrix, size: int, *, is_cpu: bool) -> None:
+    def __init__(self, backend: int, reads: Reads, size: int, *, is_cpu: bool) -> None:
         self._backend = backend
         self._size = size
         self._is_cpu = is_cpu
-        self._type, self._columns, rows = matrix
+        self._type, self._columns, rows = reads.matrix
+        self._head_size = next((size for size in HEAD_SIZES if size >= reads.head_size), HEAD_SIZES[-1])
         self._row_bytes = ggml.row_size(self._type, self._columns)
         self._rows = max(1, min(rows, size // self._row_bytes))
 
@@ -152,20 +154,24 @@ class _Bench:
         return _Timing(2 * count * tokens * self._columns * rows / seconds, disturbed)
 
     def _attention_flops(self) -> _Timing:
-        """Let one token attend to a cache."""
-        depth, count = (CPU_DEPTH, 1) if self._is_cpu else (GPU_DEPTH, 16)
-        if 4 * depth * HEAD_SIZE * KV_HEADS > self._size:
+        """Let one token attend to the caches of several layers, as many different ones as there is room for."""
+        depth = CPU_DEPTH if self._is_cpu else GPU_DEPTH
+        layers = min(ATTENTION_LAYERS, self._size // (4 * depth * self._head_size * KV_HEADS))
+        if not layers:
             raise _NotPossibleError
         with self._tensors() as (tensors, stack):
-            query = ggml.new_tensor_3d(tensors, F32, HEAD_SIZE, 1, HEADS)
-            # The engine keeps a token's heads together, so one head's values lie far apart.
-            caches = [ggml.new_tensor_3d(tensors, F16, HEAD_SIZE, KV_HEADS, depth) for _ in ("keys", "values")]
-            keys, values = (ggml.permute(tensors, cache, 0, 2, 1, 3) for cache in caches)
+
+            def cache() -> int:
+                # The engine keeps a token's heads together, so one head's values lie far apart.
+                stored = ggml.new_tensor_3d(tensors, F16, self._head_size, KV_HEADS, depth)
+                return int(ggml.permute(tensors, stored, 0, 2, 1, 3))
+
+            query = ggml.new_tensor_3d(tensors, F32, self._head_size, 1, HEADS)
             mask = ggml.new_tensor_2d(tensors, F16, depth, 1)
-            results = [ggml.flash_attn_ext(tensors, query, keys, values, mask, 1, 0, 0) for _ in range(count)]
+            results = [ggml.flash_attn_ext(tensors, query, cache(), cache(), mask, 1, 0, 0) for _ in range(layers)]
             self._allocate(tensors, stack, results[0])
             seconds, disturbed = self._time(tensors, results)
-        return _Timing(4 * count * depth * HEAD_SIZE * HEADS / seconds, disturbed)
+        return _Timing(4 * layers * depth * self._head_size * HEADS / seconds, disturbed)
 
     @contextmanager
     def _tensors(self) -> Iterator[tuple[int, ExitStack]]:

@@ -240,6 +240,8 @@ def _reads_per_token(file: ModelFile, head: HeadFile, cache_per_token: int, *, f
         parameters=parameters,
         expert_parameters=expert_parameters,
         active_share=active_experts / shape.experts if active_experts and shape.experts else 1.0,
+        head_size=file.number("attention.key_length")
+        or file.header.width // (file.number("attention.head_count") or 1),
         # Where layers differ, those that see the whole context are the ones that save on their cache.
         queries_a_key=max(queries_a_key),
         queries_a_window_key=min(queries_a_key),

@@ -22,7 +22,7 @@ EXPERT_FLOPS_SHARE = 0.6  # of a prefill's FLOPS, since each expert gets only a 
 ATTENTION_FLOPS_SHARE = 0.85  # of a prefill's FLOPS
 
 LOGIT_SECONDS = 4e-9  # to fetch one and sample from it
-HOST_EFFICIENCY = 0.9  # a CPU's threads wait for each other after every matrix
+HOST_EFFICIENCY = 0.78  # of a CPU's fastest measured run, which a whole step does not keep up
 VISIT_SECONDS = 50e-6  # to hand a block's activations to the host and back
 UPLOAD_BANDWIDTH = 12e9  # of the host's weights to a GPU, over PCIe
 LEAST_OFFLOADED_BATCH = 32  # a smaller one is computed where its weights are
@@ -205,12 +205,11 @@ class Speedometer:
 
 def _decode_seconds(work: Work, device: Throughput, name: str) -> float:
     weights = (work.weights + work.experts) / device.bandwidth
-    if name == HOST:
-        weights /= HOST_EFFICIENCY
     # A GPU's attention mostly waits for the cache, and a CPU's for the arithmetic.
     reading_cache = work.cache / device.bandwidth
     attention = max(reading_cache, work.attention_flop / device.attention_flops)
-    return weights + attention + _fixed_seconds(work, device)
+    efficiency = HOST_EFFICIENCY if name == HOST else 1
+    return (weights + attention) / efficiency + _fixed_seconds(work, device)
 
 
 def _fixed_seconds(work: Work, device: Throughput) -> float:

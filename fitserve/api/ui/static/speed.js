@@ -14,6 +14,7 @@ export function speedView(model) {
   const lines = [
     predicted &&
       `Predicted: ${rate(predicted.generation)} tokens a second, ${rate(predicted.full_context)} at a full context`,
+    predicted?.disturbed && "That is rough: the machine was busy while it was measured.",
     measured && `Measured: ${rate(measured)} tokens a second, for one answer alone`,
     ...drafts.map(([source, drafted]) => `${accepted(source)} of ${number(drafted)} draft tokens accepted (${source})`),
   ];
