@@ -76,14 +76,16 @@ def summary_of_several(
     names = _listed(models)
     if fit_together:
         return f"{names} fit in memory together."
-    if on_demand:
-        loads = "loads" if len(on_demand) == 1 else "load"
-        sentence = f"{names} do not fit in memory together, so they take turns: {_listed(on_demand)} {loads} on demand"
+    if context_that_fits:
+        sentence = f"{names} fit in memory together only with a shorter context (-c {context_that_fits})"
+    elif on_demand:
+        sentence = f"{names} do not fit in memory together"
     else:
         sentence = f"{names} fit in memory together only with lower settings than each would get alone"
-    if context_that_fits:
-        return f"{sentence}; with a shorter context (-c {context_that_fits}) they fit."
-    return f"{sentence}; to make them fit, take {SMALLER_FILE}."
+    if on_demand:
+        loads = "loads" if len(on_demand) == 1 else "load"
+        sentence += f"; as it is, {_listed(on_demand)} {loads} on demand, at the cost of what is loaded then"
+    return f"{sentence}." if context_that_fits else f"{sentence}; to make them fit, take {SMALLER_FILE}."
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -66,7 +66,7 @@ def plan(*words, status=0):
 
 
 @pytest.mark.slow
-def test_two_models_share_a_card_that_holds_both_and_take_turns_on_one_that_does_not():
+def test_two_models_share_a_card_that_holds_both_and_one_waits_on_a_card_that_does_not():
     models = rig.model("llama3-8b"), rig.model("gemma4-12b")
     roomy = json.loads(plan(*models, "--assume-gpu=RTX 3090", "--json"))
     assert roomy["fit_together"] and [model["load"] for model in roomy["models"]] == ["start", "start"]
