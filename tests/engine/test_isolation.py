@@ -22,7 +22,7 @@ from tests.rig.small_models import write_adapter
 SEEDS = range(int(os.environ.get("ISOLATION_SEEDS", 3)))
 ROUNDING = 0.005  # in logprobs; one missing cell of a window gives 0.05 and more
 SCALES = (None, None, None, (0.0, 1.0), (0.5, 0.5))
-HEADS = {"tiny-sliding": "mtp-tiny-sliding", "tiny-recurrent": "mtp-tiny-headless"}
+HEADS = {"tiny-sliding": "mtp-tiny-sliding", "tiny-recurrent": "mtp-tiny-headless", "tiny-dense": "dflash2-tiny-dense"}
 SECRET = text(1, 200)
 
 

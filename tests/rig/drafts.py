@@ -25,6 +25,7 @@ COUNTING = {
     "tiny-counting-hybrid": ("qwen35", None, *shapes.TINY["tiny-recurrent"][2:]),
 }
 DRAFTED = COUNTING | {name: shapes.HOLLOW[name] for name in ("llama3-8b", "qwen35-9b-1m")}
+DRAFTED["tiny-dense"] = ("llama", None, *shapes.TINY["tiny-dense"][2:])  # whose drafts are all but always wrong
 DRAFTS = {f"{kind}-{name}": (kind, name) for kind in KINDS for name in DRAFTED}
 
 
@@ -42,7 +43,7 @@ def write_draft(path: Path, engine_source: Path, kind: str, target: str, **other
     from tests.rig.writer import finish_hollow  # gguf is slow to import
 
     _, vocab, target_keys, _ = DRAFTED[target]
-    is_hollow = target not in COUNTING
+    is_hollow = target in shapes.HOLLOW
     keys = _keys(kind, target_keys, is_hollow=is_hollow) | other_keys
     writer, n_vocab = _begin(path, engine_source, "eagle3" if kind == "eagle3" else "dflash", vocab, keys)
     writer.add_mask_token_id(MASK_TOKEN)
@@ -134,7 +135,7 @@ def _keys(kind: str, target: dict, *, is_hollow: bool) -> dict:
     keys["rope.freq_base"] = ROPE_BASE
     keys["target_layers"] = [2, 10, 18, 26, 30] if is_large else [1, blocks // 2, blocks - 1]
     if kind == "eagle3":
-        return keys | {"target_hidden_size": width}
+        return keys | {"target_hidden_size": width, "norm_before_residual": True}
     keys["block_size"] = 16 if is_large else BLOCK
     if "rope.dimension_sections" in target:
         keys["rope.dimension_sections"] = [width // heads // 2, 0, 0, 0]
