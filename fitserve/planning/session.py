@@ -17,7 +17,7 @@ from fitserve.fit.ladder import ROOMY_CONTEXT
 from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.memory import HOST, Hardware, Memory, ModelShape, footprints
 from fitserve.fit.plan import NoFitError, Plan, Proposal
-from fitserve.fit.planner import cards
+from fitserve.fit.planner import card_choice
 from fitserve.fit.planner.reasons import in_words
 from fitserve.fit.planner.speed import Speedometer
 from fitserve.fit.settings import RequestedSettings, Settings
@@ -307,7 +307,7 @@ class PlanningSession:
         machine = replace(self.machine(hardware, learned), limits=limits)
         budget = machine.budget(without=[neighbour.model for neighbour in machine.neighbours])
         alone = await self.plan(requested, budget, learned)
-        if alone.settings.devices and len(alone.wanted.devices) > 1 and cards.are_left_to_us(requested):
+        if alone.settings.devices and len(alone.wanted.devices) > 1 and card_choice.are_left_to_us(requested):
             # Every model would pick the same card, and seem not to fit beside the others. So it claims a part of each.
             requested = replace(requested, devices=alone.wanted.devices)
             alone = await self.plan(requested, budget, learned)

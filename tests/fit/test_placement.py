@@ -7,7 +7,7 @@ from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.learned_limits import Ceilings, LearnedLimits
 from fitserve.fit.memory import HOST, Hardware, Host, usage_on
 from fitserve.fit.plan import NoFitError
-from fitserve.fit.planner.cards import uses_a_slower_card
+from fitserve.fit.planner.card_choice import uses_a_slower_card
 from fitserve.fit.planner.ranking import step_seconds
 from fitserve.fit.planner.work import work_of
 from fitserve.fit.recovery.comeback import is_step_up

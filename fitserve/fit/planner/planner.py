@@ -1,10 +1,10 @@
 """Turn the requested settings into a plan: the best settings that fit the budget.
 
-    defaults.py   fills in the automatic settings, and applies what the model and earlier failures rule out
-    search.py     lowers settings in the order of fit/ladder.py until they fit, then restores what it can
-    estimates.py  tells the search whether settings fit, from a dry run of the engine
-    ranking.py    tells which of two placements is faster
-    cards.py      tells which cards are worth using
+    defaults.py     fills in the automatic settings, and applies what the model and earlier failures rule out
+    search.py       lowers settings in the order of fit/ladder.py until they fit, then restores what it can
+    estimates.py    tells the search whether settings fit, from a dry run of the engine
+    ranking.py      tells which of two placements is faster
+    card_choice.py  tells which cards are worth using
 
 This module decides which searches to run, and which result to take.
 """
@@ -19,7 +19,7 @@ from fitserve.fit.ladder import MODEST_CONTEXT, Strategy
 from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.plan import NoFitError, Plan
-from fitserve.fit.planner import cards
+from fitserve.fit.planner import card_choice
 from fitserve.fit.planner.defaults import devices_to_use, longest_context, wanted_settings
 from fitserve.fit.planner.estimates import DryRun, Estimator
 from fitserve.fit.planner.ranking import NOTABLY_FASTER, nominal_speedometer
@@ -112,12 +112,12 @@ def _plan_with_strategy(strategy: Strategy, requested: RequestedSettings, estima
         return Search(wanted_settings(requested, shape, budget, devices), requested, strategy, estimator)
 
     def on_fewest_cards(plan: Plan) -> Plan:
-        if plan.pages_from_disk or not cards.are_left_to_us(requested):
+        if plan.pages_from_disk or not card_choice.are_left_to_us(requested):
             return plan
-        for subset in cards.smaller_sets(plan, without=estimator.ceilings.dropped_devices):
+        for subset in card_choice.smaller_sets(plan, without=estimator.ceilings.dropped_devices):
             with suppress(NoFitError):
                 other = search_on(subset).keep_in_place()
-                if other and cards.is_as_good(other, than=plan):
+                if other and card_choice.is_as_good(other, than=plan):
                     return replace(other, wanted=plan.wanted)
         return plan
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT, Ladder, Step, Strategy
 from fitserve.fit.memory import HOST
 from fitserve.fit.plan import NoFitError, Plan
-from fitserve.fit.planner import cards
+from fitserve.fit.planner import card_choice
 from fitserve.fit.planner.defaults import UBATCH_OVER_CONTEXT, allowed_settings, automatic_context, with_derived
 from fitserve.fit.planner.estimates import Estimate, Estimator
 from fitserve.fit.planner.ranking import depth_in_play, step_seconds
@@ -229,8 +229,8 @@ class Search:
 
     def _fill_fastest_cards(self, settings: Settings) -> Settings:
         """Leave the slower cards only what the faster cannot hold. Spare automatic context is not worth much speed."""
-        has_choice = settings.gpu_layers and cards.moves_to_faster_cards(settings.devices, self._budget)
-        if not has_choice or not cards.are_left_to_us(self._requested):
+        has_choice = settings.gpu_layers and card_choice.moves_to_faster_cards(settings.devices, self._budget)
+        if not has_choice or not card_choice.are_left_to_us(self._requested):
             return settings
         best = self._moved_to_faster_cards(settings)
         usual = MODEST_CONTEXT if self._strategy is Strategy.SPEED else ROOMY_CONTEXT
@@ -238,7 +238,7 @@ class Search:
         has_spare_context = settings.context > enough and self._is_left_to_us("context")
         if has_spare_context and self._strategy is not Strategy.CONTEXT:
             shorter = self._moved_to_faster_cards(self._with(settings, "context", enough))
-            if cards.gain(best, shorter, self._budget) >= cards.NOTABLE_GAIN:
+            if card_choice.gain(best, shorter, self._budget) >= card_choice.NOTABLE_GAIN:
                 best = self._raise(shorter, Step("context", settings.context), self._room)
                 self._late_reasons["context"] = Reason("to keep to the faster cards; --prefer context uses all")
         return best
@@ -255,7 +255,7 @@ class Search:
             estimate = self._estimator.estimate(with_split(split))
             return estimate.room | estimate.device_room if estimate else None
 
-        for slow, fast in cards.moves_to_faster_cards(settings.devices, self._budget):
+        for slow, fast in card_choice.moves_to_faster_cards(settings.devices, self._budget):
             moved = range(layers[slow] + 1)
             splits = [layers | {slow: layers[slow] - count, fast: layers[fast] + count} for count in moved]
             layers = _last_that_fits(splits, room_on_each_card)
@@ -280,7 +280,7 @@ class Search:
 
         estimate = self._estimator.estimate(settings) or self.lowest
         wanted = self._wanted
-        may_idle = cards.are_left_to_us(self._requested) or self._requested.tensor_split
+        may_idle = card_choice.are_left_to_us(self._requested) or self._requested.tensor_split
         if estimate.settings.devices and may_idle and "devices" not in reasons:
             wanted = replace(wanted, devices=estimate.settings.devices)  # an idle card is no loss in itself
         changes = changes_between(wanted, estimate, self._requested, self._shape, self._budget, reasons)

@@ -8,7 +8,7 @@ from fitserve.fit.budget import Budget
 from fitserve.fit.learned_limits import Backoff, LearnedLimits
 from fitserve.fit.memory import Hardware, usage_on
 from fitserve.fit.plan import Plan
-from fitserve.fit.planner import cards
+from fitserve.fit.planner import card_choice
 from fitserve.fit.planner.reasons import differences
 from fitserve.fit.settings import is_lower
 from fitserve.fit.sizes import MiB
@@ -97,7 +97,7 @@ def is_step_up(current: Plan, new: Plan, lowered: Collection[str] = ()) -> bool:
     changed = differences(current.settings, new.settings, lowered)
     misses_a_card = any(change.setting == "devices" for change in current.changes)  # else more cards are no gain
     gains = [is_lower(name, old, now) for name, old, now in changed if name != "devices" or misses_a_card]
-    if cards.gain(current.settings, new.settings, new.budget) >= cards.NOTABLE_GAIN:
+    if card_choice.gain(current.settings, new.settings, new.budget) >= card_choice.NOTABLE_GAIN:
         gains.append(True)
     left = {device.name: device.bytes for device in new.budget.devices}
     squeezed = any(left.get(name, 0) * NOTABLE_CHANGE < current.budget.of(name) for name in current.settings.devices)

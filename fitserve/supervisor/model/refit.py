@@ -15,6 +15,7 @@ from fitserve.fit.budget import Budget, Limits, changes_in_words
 from fitserve.fit.learned_limits import Backoff, LearnedLimits
 from fitserve.fit.memory import Hardware
 from fitserve.fit.plan import NoFitError, Plan, Proposal
+from fitserve.fit.planner.card_choice import uses_a_slower_card
 from fitserve.fit.planner.reasons import differences
 from fitserve.fit.recovery import comeback
 from fitserve.fit.recovery.fallbacks import reference_settings
@@ -162,7 +163,7 @@ class Refitter:
         last = self._journal.last_load
         if last.degraded or last.usual_context or last.plan.keeps_kv_type or last.learned.is_restrictive:
             return True
-        if sacrifices(last.plan, self._worker.spec.requested):
+        if sacrifices(last.plan, self._worker.spec.requested) or uses_a_slower_card(last.plan):
             return True
         # Spare context is taken back from other programs, but not from our own models, which will want it again.
         has_shrunk = self._first_reference is not None and last.plan.settings.context < self._first_reference.context

@@ -6,6 +6,7 @@ from tests import rig
 from tests.heavy.cuda.support import answer, on_cuda, status_of
 from tests.heavy.support import plan
 from tests.rig.cuda import cuda_environment
+from tests.rig.server import wait_until
 from tests.serving.support import steer
 
 
@@ -28,6 +29,18 @@ def test_a_card_with_a_limit_of_nothing_is_untouched_until_the_limit_moves(tmp_p
         answer(server)
         assert held(tmp_path) == [pytest.approx(8000, abs=152), 0]
         assert server.status()["limits"]["max_vram"] == "CUDA0=50%,CUDA1=0B"
+
+
+def test_a_model_waits_on_the_slow_card_until_the_fast_one_is_free(tmp_path):
+    for card, bits in enumerate((128, 384)):
+        (tmp_path / f"SIM{card}.bus").write_text(str(bits))
+    flags = "-c=8192", "--comeback-seconds=0.2"
+    with on_cuda(tmp_path, "llama3-8b", "16303,8192", *flags, tenants=[0, 8000], context_mib=400, nvml=True) as server:
+        assert status_of(server)["effective"]["devices"] == ["CUDA0"]
+        rig.set_tenant(tmp_path, 0, 1)
+        wait_until(lambda: status_of(server)["state"] == "ready" and held(tmp_path)[0] == 0, 60)
+        answer(server)
+        assert (status_of(server)["effective"]["devices"], status_of(server)["degraded"]) == (["CUDA1"], False)
 
 
 def test_two_models_that_each_fit_one_card_both_load_at_start(tmp_path):

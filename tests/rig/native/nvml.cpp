@@ -6,6 +6,8 @@
 
 namespace {
 
+constexpr int NOT_FOUND = 6;
+
 std::vector<Account> cards = all_accounts();
 
 struct PciInfo {
@@ -38,6 +40,19 @@ int nvmlDeviceGetMemoryInfo(void * handle, Memory * memory) {
     const Account & card = *static_cast<Account *>(handle);
     const size_t    free = card.reported_free();
     return *memory = {card.capacity, free, card.capacity - free}, 0;
+}
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char * bus_id, void ** card) {
+    unsigned bus = 0;
+    std::sscanf(bus_id, "%*x:%x", &bus);
+    return bus >= 1 && bus <= cards.size() ? (*card = &cards[bus - 1], 0) : NOT_FOUND;
+}
+
+int nvmlDeviceGetMaxClockInfo(void *, unsigned, unsigned * megahertz) { return *megahertz = 10000, 0; }
+
+// The file SIM0.bus holds the first card's width. Without it, the card has no rating.
+int nvmlDeviceGetMemoryBusWidth(void * card, unsigned * bits) {
+    return *bits = file_number(state_dir / (static_cast<Account *>(card)->name + ".bus")), 0;
 }
 
 }  // extern "C"
