@@ -106,8 +106,9 @@ def traffic_table():
     rows = {
         ("One request and its answer", "413"): lambda bounds: mib(bounds.one_request),
         ("All requests together", "503"): lambda bounds: mib(bounds.requests),
-        ("Reading one: template, tokens, schema, pictures", "400"): lambda bounds: mib(bounds.slow_intake),
+        ("Reading one: template, tokens, schema, media", "400"): lambda bounds: mib(bounds.slow_intake),
         ("Pixels of a picture", "It is scaled down"): lambda bounds: f"{bounds.pixels / 1e6:.1f} million",
+        ("Audio in one request", "400"): lambda bounds: f"{bounds.audio_seconds / 60:g} min",
         ("Unread tokens", "It gives up its slot"): lambda bounds: f"{bounds.unread_tokens:,}",
         ("Connections", "The longest silent is closed"): lambda bounds: f"{bounds.connections:,}",
         ("Room in a plan for all traffic", ""): lambda bounds: mib(bounds.total),

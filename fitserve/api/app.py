@@ -10,7 +10,7 @@ from fitserve.api.dialects.llama_server import completion, embedding, props, rer
 from fitserve.api.dialects.ollama import embed as ollama_embed
 from fitserve.api.dialects.ollama import generate as ollama_generate
 from fitserve.api.dialects.ollama import models as ollama_models
-from fitserve.api.dialects.openai import chat, completions, embeddings, models, responses
+from fitserve.api.dialects.openai import chat, completions, embeddings, models, responses, transcriptions
 from fitserve.api.errors import ApiError, ErrorBody, as_api_error
 from fitserve.api.http.access import AccessControl, cors_config
 from fitserve.api.http.request import FinishedRequest, new_request_id
@@ -26,6 +26,7 @@ ROUTES = (
     responses.create_response,
     messages.create_message,
     messages.count_tokens,
+    transcriptions.create_transcription,
     embeddings.create_embeddings,
     embedding.create_native_embeddings,
     rerank.rerank,

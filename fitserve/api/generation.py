@@ -197,9 +197,9 @@ class Generation:
         for answer in reversed(self._answers):  # from the first, each would free a slot for the next
             answer.close()
         usage = self.usage()
-        self._ctx.prompt_tokens = usage.prompt_tokens
-        self._ctx.cached_tokens = usage.prompt_tokens_details.cached_tokens
-        self._ctx.completion_tokens = usage.completion_tokens
+        self._ctx.prompt_tokens += usage.prompt_tokens
+        self._ctx.cached_tokens += usage.prompt_tokens_details.cached_tokens
+        self._ctx.completion_tokens += usage.completion_tokens
 
     def seed_of(self, choice_index: int) -> int:
         return self.sampling.seed + choice_index % self.request.n
@@ -291,9 +291,9 @@ class Generation:
 
     def _bytes_in_worker(self) -> int:
         """What one choice holds in the worker, with its message on the way there. The plan covers its cache cells."""
-        pictures = max(sum(map(len, prompt.pictures)) for prompt in self.prepared.prompts)
+        media = max(sum(len(item.data) for item in prompt.media) for prompt in self.prepared.prompts)
         grammar = BYTES_PER_GRAMMAR_CHARACTER * len(self.sampling.grammar or "")
-        return 2 * pictures + grammar + BYTES_PER_BIAS * len(self.sampling.logit_bias)
+        return 2 * media + grammar + BYTES_PER_BIAS * len(self.sampling.logit_bias)
 
     def _bytes_kept_per_token(self) -> int:
         if self._stream and not self._formatter.keeps_whole_answer:

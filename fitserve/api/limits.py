@@ -4,6 +4,7 @@ MIB = 2**20
 
 BODY_BYTES = 64 * MIB
 ADMIN_BODY_BYTES = 64 * 1024
+FORM_FIELDS = 256
 NESTING = 100
 JSON_VALUES = 4_000_000  # a decoded value takes many times the memory of its text
 JSON_CONTAINERS = 250_000
@@ -16,6 +17,8 @@ STOP_LENGTH = 1024
 TOP_LOGPROBS = 20
 PICTURES = 64
 PICTURE_BYTES = 20 * MIB
+CLIPS = 64
+CLIP_BYTES = 25 * MIB
 EMBEDDING_INPUTS = 2048
 SEPARATE_TEXTS = 1024  # among a prompt's ids, or in `logit_bias`; each is tokenized by itself
 INFILL_FILES = 256

@@ -14,7 +14,7 @@ from fitserve.api.http.request import RequestContext
 from fitserve.api.params import CompletionParams, TokenId, check_token_ids
 from fitserve.chat import Conversation, Message
 from fitserve.protocol.messages import ModelInfo
-from fitserve.protocol.tokens import Picture, Prompt, Text
+from fitserve.protocol.tokens import Clip, Media, Picture, Prompt, Text
 from fitserve.supervisor.interface import Model
 from fitserve.worker.intake.calls import PreparedPrompts
 
@@ -26,7 +26,7 @@ RawInputs = Annotated[
     Meta(description="A text, texts, token ids, or lists of token ids."),
 ]
 
-PICTURE_COPIES = 3  # between the front and an intake process
+MEDIA_COPIES = 3  # between the front and an intake process
 BYTES_PER_ECHOED_CHARACTER = 8  # as a wide string, and escaped as JSON
 UNSEEN_PICTURE = "[The result has an image, which this model cannot see.]"
 
@@ -46,13 +46,13 @@ async def render_chat(
 ) -> PreparedPrompts:
     """Check a conversation, put it through the model's chat template, and tokenize it."""
     conversation = await check_conversation(ctx, model, build)
-    picture_bytes = PICTURE_COPIES * sum(len(picture.data) for picture in _pictures_in(conversation))
-    ctx.memory.reserve(picture_bytes)
+    media_bytes = MEDIA_COPIES * _size_of(_media_in(conversation))
+    ctx.memory.reserve(media_bytes)
     rendered = await model.render(conversation, most_tokens=most_tokens)
-    ctx.memory.release(picture_bytes)
+    ctx.memory.release(media_bytes)
 
     (prompt,) = rendered.prompts
-    ctx.memory.reserve(prompt.ids.itemsize * len(prompt.ids) + sum(map(len, prompt.pictures)))
+    ctx.memory.reserve(prompt.ids.itemsize * len(prompt.ids) + _size_of(prompt.media))
     ctx.memory.reserve(len(rendered.grammar or ""))
     _log_relaxed_keywords(ctx, rendered.relaxed)
     return rendered
@@ -74,7 +74,7 @@ async def count_prompt_tokens(ctx: RequestContext, model_name: str | None, build
 async def check_conversation(ctx: RequestContext, model: Model, build: ConversationBuilder) -> Conversation:
     """Build a conversation, apply the model's configuration to it, and hold it to the limits."""
     check_generates_text(model)
-    sees_pictures = model.info.shape.has_projector
+    sees_pictures = model.info.shape.sees_pictures
 
     def build_and_check() -> Conversation:
         conversation = _with_template_defaults(build(), model.info)
@@ -83,7 +83,7 @@ async def check_conversation(ctx: RequestContext, model: Model, build: Conversat
         _check_schema_size([conversation.tools, conversation.schema, conversation.gbnf])
         if not sees_pictures and _replace_pictures_in_tool_results(conversation):
             ctx.server.log_once(f"{model.id} cannot see images, so those in tool results become a note")
-        _check_pictures(len(_pictures_in(conversation)), sees_pictures)
+        _check_media(_media_in(conversation), model)
         return conversation
 
     return await ctx.compute(build_and_check)
@@ -113,9 +113,13 @@ def _is_assistant_text(message: Message) -> bool:
     return message.role == "assistant" and not message.tool_calls
 
 
-def _pictures_in(conversation: Conversation) -> list[Picture]:
+def _media_in(conversation: Conversation) -> list[Media]:
     contents = [message.content for message in conversation.messages if isinstance(message.content, list)]
-    return [part for content in contents for part in content if isinstance(part, Picture)]
+    return [part for content in contents for part in content if isinstance(part, Media)]
+
+
+def _size_of(media: Sequence[Media]) -> int:
+    return sum(len(item.data) for item in media)
 
 
 def _replace_pictures_in_tool_results(conversation: Conversation) -> bool:
@@ -134,11 +138,19 @@ def _replace_pictures_in_tool_results(conversation: Conversation) -> bool:
     return replaced
 
 
-def _check_pictures(count: int, sees_pictures: bool) -> None:
-    if count and not sees_pictures:
-        raise ApiError("This model cannot see images: it has no projector. Send text, or serve a vision model.")
-    if count > limits.PICTURES:
-        raise ApiError(f"The request has {count} images, over the limit of {limits.PICTURES}. Send fewer.")
+def _check_media(media: Sequence[Media], model: Model) -> None:
+    shape = model.info.shape
+    pictures = sum(isinstance(item, Picture) for item in media)
+    clips = len(media) - pictures
+    lack = "its projector has no encoder for that" if shape.has_projector else "it has no projector"
+    if pictures and not shape.sees_pictures:
+        raise ApiError(f"This model cannot see images: {lack}. Send text, or serve a vision model.")
+    if clips and not shape.hears_audio:
+        raise ApiError(f"This model cannot hear audio: {lack}. Serve one whose projector hears, such as Gemma 4 E2B.")
+    if pictures > limits.PICTURES:
+        raise ApiError(f"The request has {pictures} images, over the limit of {limits.PICTURES}. Send fewer.")
+    if clips > limits.CLIPS:
+        raise ApiError(f"The request has {clips} audio clips, over the limit of {limits.CLIPS}. Send fewer.")
 
 
 def _check_schema_size(schemas: object) -> None:
@@ -150,6 +162,19 @@ def _check_schema_size(schemas: object) -> None:
 def _log_relaxed_keywords(ctx: RequestContext, keywords: Collection[str]) -> None:
     for keyword in keywords:
         ctx.server.log_once(f"not enforcing {keyword} in a schema that is not strict, since no grammar can")
+
+
+# Recordings
+
+
+async def cut_recording(ctx: RequestContext, model: Model, recording: Clip) -> list[Clip]:
+    """Decode an audio file, and cut it at its pauses into windows that the model takes one at a time."""
+    _check_media([recording], model)
+    with ctx.memory.released_afterwards():
+        ctx.memory.reserve((MEDIA_COPIES - 1) * len(recording.data))  # the body has counted one
+        windows = await model.cut_recording(recording)
+    ctx.memory.reserve(_size_of(windows))
+    return windows
 
 
 # Raw prompts

@@ -76,6 +76,15 @@ class Reservation:
     def release(self, size: int) -> None:
         self._set_held(max(0, self._held - size))
 
+    @contextmanager
+    def released_afterwards(self) -> Iterator[None]:
+        """Give back what the block reserves."""
+        before = self._held
+        try:
+            yield
+        finally:
+            self._set_held(min(before, self._held))
+
     def release_all(self) -> None:
         self._pool.note_freed(self._counted)
         self._set_held(0)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from fitserve.protocol.tokens import Picture
+from fitserve.protocol.tokens import Media
 
 Schema = dict[str, Any]
 
@@ -23,7 +23,7 @@ class ToolCall(Struct, frozen=True):
 
 class Message(Struct, frozen=True):
     role: str
-    content: str | list[str | Picture] | None = None
+    content: str | list[str | Media] | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None

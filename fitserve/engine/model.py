@@ -34,7 +34,7 @@ from fitserve.fit.settings import RequestedSettings, Settings
 from fitserve.fit.sizes import MiB
 from fitserve.protocol.errors import BadInputError
 from fitserve.protocol.messages import DiskCache, Generate, ModelFiles, ModelInfo
-from fitserve.protocol.tokens import TokenIds
+from fitserve.protocol.tokens import Media, TokenIds
 
 if TYPE_CHECKING:  # imported where first needed, to start sooner
     from fitserve.engine.binding.projector import Projector, ProjectorFile, Tile
@@ -82,9 +82,9 @@ class Model:
         self.shape = replace(
             measure_shape(self.file, self._head_file, devices),
             has_draft=self._draft_dry_runner is not None,
-            has_projector=self._projector_file is not None,
-            min_ubatch=self._projector_file.min_ubatch if self._projector_file else 1,
         )
+        if self._projector_file:
+            self.shape = self._projector_file.added_to(self.shape)
 
         # What lasts as long as the weights:
         self._weights: Weights | None = None
@@ -302,7 +302,6 @@ class Model:
 
             self._projector = projector.Projector(self._projector_file, self.file, context.settings, self._threads)
             self._projector.prove(context)
-            context.clear()
 
     def _measure(self, settings: Settings, load_step: Callable[[], Memory]) -> Memory:
         """Run a step of a load, check that no card has spilled, and note what is held. A failure unloads."""
@@ -346,26 +345,26 @@ class Model:
         self.grammars.constraint(grammar, []).mask(np.zeros(self.file.vocabulary.size, np.float32))
 
     def sequence(self, order: Generate, entry: "Entry | None" = None) -> Sequence:
-        """Prepare a request for the scheduler: compile its grammar, split its pictures, and read `entry` from disk."""
+        """Prepare a request for the scheduler: compile its grammar, split its media, and read `entry` from disk."""
         constraint = None
         if order.sampling.grammar:
             constraint = self.grammars.constraint(order.sampling.grammar, order.answer.tolist(), self.grammar_bytes)
         tiles: list[Tile] = []
-        for picture in order.prompt.pictures:
-            _, picture_tiles = self.split_picture(picture)
-            tiles += picture_tiles
+        for item in order.prompt.media:
+            _, its_tiles = self.split_media(item)
+            tiles += its_tiles
         sequence = Sequence(order, self.file.vocabulary, constraint, tiles)
         if entry and (archive := self.archive):
             sequence.fetched = archive.disk.read(entry)
         return sequence
 
-    def split_picture(self, picture: bytes) -> tuple[list[int], "list[Tile]"]:
+    def split_media(self, media: Media) -> tuple[list[int], "list[Tile]"]:
         if not self._projector_file:
-            raise BadInputError("this model has no projector, so it cannot see pictures; name one with --projector")
+            raise BadInputError("this model has no projector, so it takes only text; name one with --projector")
         with self._projector_lock:
             if not self._projector:
                 raise NotLoadedError
-            return self._projector.split(picture)
+            return self._projector.split(media)
 
 
 def _without_scratch(memory: Memory) -> Memory:

@@ -133,8 +133,8 @@ class Worker:
             case m.Cancel():
                 self._orders += 1
                 self._cancel(message.request)
-            case m.SplitPicture():
-                self._help(lambda: self._reply(message, self._split_picture)).add_done_callback(_exit_on_bug)
+            case m.SplitMedia():
+                self._help(lambda: self._reply(message, self._split_media)).add_done_callback(_exit_on_bug)
             case _:
                 self._reply(message, self._answer)
                 engine_log.forget()
@@ -203,7 +203,7 @@ class Worker:
     def _generate(self, order: m.Generate) -> None:
         archive = self._opened.archive if self._opened else None
         entry = archive.better_entry(order) if archive else None
-        is_slow_to_prepare = entry or order.sampling.grammar or order.sampling.dry_multiplier or order.prompt.pictures
+        is_slow_to_prepare = entry or order.sampling.grammar or order.sampling.dry_multiplier or order.prompt.media
         if is_slow_to_prepare:
             self._preparing[order.request] = self._help(lambda: self._model.sequence(order, entry))
         else:
@@ -354,8 +354,8 @@ class Worker:
             wait([writing], HEARTBEAT_SECONDS)
             self._report()
 
-    def _split_picture(self, call: m.SplitPicture) -> m.Reply:
-        ids, _ = self._model.split_picture(call.data)
+    def _split_media(self, call: m.SplitMedia) -> m.Reply:
+        ids, _ = self._model.split_media(call.media)
         return m.Split(ids=array("i", ids))
 
 

@@ -183,6 +183,7 @@ INTAKE_PROCESSES_BYTES = 40 * MiB  # what forks copy of their parent's pages, an
 CONNECTION_BYTES = 224 * KiB  # headers, and what is read or written ahead
 UNREAD_TOKEN_BYTES = 130
 BYTES_PER_PIXEL = 32  # in a worker, from a picture's decoding to the projector's input
+AUDIO_BYTES_PER_SECOND = 32_000  # decoded, at the usual 16 kHz
 PROJECTOR_PIXELS = 2048 * 2048  # about the most that a projector looks at
 
 
@@ -215,6 +216,11 @@ class TrafficBounds(Struct, frozen=True, kw_only=True):
     @property
     def pictures(self) -> int:
         return BYTES_PER_PIXEL * self.pixels
+
+    @property
+    def audio_seconds(self) -> int:
+        """Of all clips of one request. Their samples are in the front, on their way, and in the worker."""
+        return self.one_request // 4 // AUDIO_BYTES_PER_SECOND // 30 * 30
 
 
 @lru_cache(maxsize=8)

@@ -44,6 +44,8 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     recurrent: bool = False
     embedding: bool = False
     has_projector: bool = False
+    only_hears: bool = False  # its projector takes no pictures
+    sample_rate: int = 0  # of the audio that its projector takes, if any
     has_draft: bool = False
     has_head: bool = False  # which drafts from the model's hidden states
     head_kind: str = "mtp"  # one of `HEAD_KINDS`
@@ -56,6 +58,14 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     def layers(self) -> int:
         """As llama.cpp counts them: the output layer is one more."""
         return self.blocks + 1
+
+    @property
+    def sees_pictures(self) -> bool:
+        return self.has_projector and not self.only_hears
+
+    @property
+    def hears_audio(self) -> bool:
+        return self.sample_rate > 0
 
     @property
     def is_dense(self) -> bool:

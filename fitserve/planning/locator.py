@@ -16,6 +16,7 @@ from typing import TypeVar
 from fitserve.config.options import ModelConfig
 from fitserve.fit.sizes import Amount, mib
 from fitserve.hardware.host import read_host
+from fitserve.models.audio_encoders import sample_rate_of
 from fitserve.models.errors import ChoiceNeededError, LargeDownloadError, ModelError
 from fitserve.models.hub.choice import remember_choice, remembered_choice
 from fitserve.models.hub.fetch import HubUse
@@ -250,6 +251,6 @@ def _gather_files(main: LocalModel, named_draft: LocalModel | Path | None, confi
     without_projector = None
     if main.projector and not config.projector:
         without_projector = _gather_files(replace(main, projector=None), named_draft, config)
-    return Located(
-        files, fingerprint, TASK_BY_POOLING.get(config.pooling, main.task), files_id, without_projector, unkeyed
-    )
+    task = TASK_BY_POOLING.get(config.pooling, main.task)
+    hears_audio = bool(main.projector and sample_rate_of(main.projector))
+    return Located(files, fingerprint, task, files_id, without_projector, unkeyed, hears_audio)

@@ -61,7 +61,9 @@ class Source:
         except CannotServeError as error:
             if not (self._located and self._located.without_projector):
                 raise
-            self.projector_problem = f"it cannot see images: with {self._located.files.projector}, {error}"
+            self.projector_problem = (
+                f"it cannot see images or hear audio: with {self._located.files.projector}, {error}"
+            )
             await work()
 
 

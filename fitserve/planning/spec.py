@@ -21,6 +21,10 @@ class Located(NamedTuple):
     files_id: str = ""  # the same exactly for the same weights and adapters on this machine
     without_projector: "Located | None" = None  # if nobody named the projector
     unkeyed: str | None = None  # a file that is no part of the keys of the ledger and the disk cache
+    hears_audio: bool = False
+
+    def can_do(self, task: Task) -> bool:
+        return self.hears_audio if task == "transcription" else self.task == task
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ class BadInputError(ServeError):
 
 
 class UndecodableError(BadInputError):
-    """A picture is damaged, or its decoder ran out of memory: libjpeg and libwebp report both alike."""
+    """A picture or a clip is damaged, or its decoder ran out of memory: some report both alike."""
 
 
 class ContextExceededError(ServeError):

@@ -15,7 +15,7 @@ from fitserve.fit.planner.throughput import Throughput
 from fitserve.fit.settings import RequestedSettings, Settings
 from fitserve.fit.sharing import Machine
 from fitserve.protocol.sampling import Sampling
-from fitserve.protocol.tokens import Prompt, Token, TokenIds
+from fitserve.protocol.tokens import Media, Prompt, Token, TokenIds
 
 
 class Adapter(Struct, frozen=True):
@@ -188,8 +188,8 @@ class Unload(Call):
     """Free the context, and keep the weights for a `Load` that can use them."""
 
 
-class SplitPicture(Call):
-    data: bytes
+class SplitMedia(Call):
+    media: Media
 
 
 class Embed(Call):
@@ -335,12 +335,12 @@ class Notice(Struct, tag=True):
 
 AboutDevices = Start | Touch | Survey | Probe | Fill | OfferDevices
 AboutPlans = Open | TryHead | MeasureThroughput | MakePlan | ChooseVictims | DryRun
-AboutLoads = Load | StartHead | ProveDrafts | CatchUp | Pause | Unload | SplitPicture | Embed
+AboutLoads = Load | StartHead | ProveDrafts | CatchUp | Pause | Unload | SplitMedia | Embed
 Findings = Started | Opened | Tried | Surveyed | Planned | Chosen | Probed | Measured | Timed | Split | Embedded
 Replies = Done | Refused | Failed | Findings
 ToWorker = AboutDevices | AboutPlans | AboutLoads | Generate | Cancel
 ToFront = Replies | Step | Notice
-CLIENTS_CALLS = (SplitPicture, Embed)  # like orders, these carry what a client sent
+CLIENTS_CALLS = (SplitMedia, Embed)  # like orders, these carry what a client sent
 
 GENERIC_TOOLS = "generic"  # the tool format of a template whose own is unknown
 NO_RPC = "this engine was built without RPC; rebuild it with CMAKE_ARGS=-DGGML_RPC=ON, as `make serve` does"

@@ -86,7 +86,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     stalled: Annotated[bool, Meta(description="Its worker has got nowhere for half of the time allowed.")]
     engine: Annotated[str, Meta(description="The engine's version; empty until a worker has started.")]
     embedding: Annotated[bool, Meta(description="It embeds or reranks, and writes no text.")]
-    sees_pictures: Annotated[bool, Meta(description="It has a projector.")]
+    sees_pictures: Annotated[bool, Meta(description="Its projector takes images.")]
+    hears_audio: Annotated[bool, Meta(description="Its projector takes audio.")] = False
     tool_format: Annotated[
         str | None, Meta(description="That of its chat template, or generic. Null until loaded, or if it cannot chat.")
     ]

@@ -22,8 +22,17 @@ class Picture(Struct, frozen=True, tag=True):
     data: bytes  # an encoded image file
 
 
-Part = Text | Picture
-Task = Literal["text", "embedding", "rerank"]  # what a model can do
+class Clip(Struct, frozen=True, tag=True):
+    data: bytes  # an audio file, or once decoded one channel of 16-bit samples at the projector's rate
+    is_decoded: bool = False
+
+
+SAMPLE_BYTES = 2
+WINDOW_SECONDS = 30  # the most audio that is encoded in one go, which is what the engine's dry run has
+
+Media = Picture | Clip
+Part = Text | Media
+Task = Literal["text", "embedding", "rerank", "transcription"]  # what a model can do
 
 
 class Place(IntEnum):
@@ -47,8 +56,8 @@ def visible_bytes(text: bytes) -> int:
 
 
 class Prompt(Struct, frozen=True):
-    ids: TokenIds  # a picture stands here as negative ids, one for each cache cell that it takes
-    pictures: list[bytes] = []
+    ids: TokenIds  # a picture or a clip stands here as negative ids, one for each cache cell that it takes
+    media: list[Media] = []
     marks: list[Mark] = []  # in tokens
     is_chat: bool = False  # so a next turn is likely
 

@@ -11,7 +11,7 @@ from fitserve.planning.spec import Located, ModelSpec
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.status import ModelStatus, Phase
-from fitserve.protocol.tokens import Part, Prompt, Task, Token
+from fitserve.protocol.tokens import Clip, Part, Prompt, Task, Token
 from fitserve.worker.intake.calls import PreparedPrompts
 
 
@@ -73,6 +73,9 @@ class Model(Protocol):
         """Through the chat template, and tokenized. Also raises `ChatError`."""
 
     async def apply_template(self, conversation: Conversation) -> str: ...
+
+    async def cut_recording(self, recording: Clip) -> list[Clip]:
+        """Decode an audio file, and cut it at its pauses into windows. Only for a model that hears."""
 
     async def write_grammar(self, source: dict[str, Any] | str, *, strict: bool) -> tuple[str, set[str]]:
         """From a schema or from GBNF, with the keywords that it does not enforce. Also raises `ChatError`."""

@@ -21,7 +21,7 @@ from fitserve.protocol.errors import (
     UnavailableError,
 )
 from fitserve.protocol.sampling import Sampling
-from fitserve.protocol.tokens import Part, Prompt, TokenIds
+from fitserve.protocol.tokens import Clip, Part, Prompt, TokenIds
 from fitserve.supervisor.model.lifecycle import Lifecycle
 from fitserve.supervisor.model.moves import Grow
 from fitserve.supervisor.model.worker import Connection
@@ -65,19 +65,22 @@ class LeasedModel:
         return self._model.snapshot.degraded
 
     async def tokenize(self, parts: Sequence[Part], *, add_special: bool, most_tokens: int | None = None) -> Prompt:
-        call = calls.Tokenize(parts, add_special, most_tokens or self._longest_prompt, self._bounds.pixels)
+        call = calls.Tokenize(parts, add_special, most_tokens or self._longest_prompt, self._bounds)
         with self._within(most_tokens):
-            return await self._with_pictures(await self._intake(call), call.most_tokens)
+            return await self._with_media(await self._intake(call), call.most_tokens)
 
     async def render(self, conversation: Conversation, *, most_tokens: int | None = None) -> calls.PreparedPrompts:
-        call = calls.Render(conversation, most_tokens or self._longest_prompt, self._bounds.pixels)
+        call = calls.Render(conversation, most_tokens or self._longest_prompt, self._bounds)
         with self._within(most_tokens):
             rendered = await self._intake(call)
-            prompt = await self._with_pictures(rendered.prompts[0], call.most_tokens)
+            prompt = await self._with_media(rendered.prompts[0], call.most_tokens)
             return rendered._replace(prompts=[replace(prompt, is_chat=True)])
 
     async def apply_template(self, conversation: Conversation) -> str:
         return await self._intake(calls.ApplyTemplate(conversation))
+
+    async def cut_recording(self, recording: Clip) -> list[Clip]:
+        return await self._intake(calls.CutRecording(recording, self._bounds))
 
     async def write_grammar(self, source: dict[str, Any] | str, *, strict: bool) -> tuple[str, set[str]]:
         return await self._intake(calls.WriteGrammar(source, strict))
@@ -158,20 +161,20 @@ class LeasedModel:
                 ) from None
             raise self._too_long(error.count, error.is_exact) from None
 
-    async def _with_pictures(self, prompt: Prompt, most_tokens: int) -> Prompt:
-        """Give each picture as many ids as it takes cells, which only the worker's projector knows."""
+    async def _with_media(self, prompt: Prompt, most_tokens: int) -> Prompt:
+        """Give each picture and clip as many ids as it takes cells, which only the worker's projector knows."""
         ids, marks, end = prompt.ids, prompt.marks, 0
-        for data in prompt.pictures:
-            start = ids.index(calls.PICTURE_ID, end)
+        for item in prompt.media:
+            start = ids.index(calls.MEDIA_ID, end)
             if start > most_tokens:
                 raise calls.TooManyTokensError(most_tokens)
-            cells = (await self._call_worker(m.SplitPicture(data), m.Split)).ids
+            cells = (await self._call_worker(m.SplitMedia(item), m.Split)).ids
             marks = [replace(mark, length=mark.length + len(cells)) if mark.length > start else mark for mark in marks]
             end = start + len(cells)
             ids[start : start + 1] = cells
         if len(ids) > most_tokens:
             raise calls.TooManyTokensError(len(ids), is_exact=True)
-        return Prompt(ids, prompt.pictures, marks)
+        return Prompt(ids, prompt.media, marks)
 
     async def _connection(self) -> Connection:
         connection = await self._model.connection()

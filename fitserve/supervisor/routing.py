@@ -77,7 +77,7 @@ class Router:
             if model.source.awaits_download:  # the answer must not depend on which download ends first
                 await self._arbiter.until(lambda: self._arbiter.started)
             located = await model.source.peek()
-            if located and located.task == task:
+            if located and located.can_do(task):
                 return model
             if not located and model is default:  # its load says what is wrong with it
                 return model

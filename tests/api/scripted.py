@@ -24,7 +24,7 @@ from fitserve.planning.spec import ModelSpec
 from fitserve.protocol.errors import UnknownModelError
 from fitserve.protocol.messages import ModelInfo
 from fitserve.protocol.status import DeviceStatus, ModelStatus
-from fitserve.protocol.tokens import Picture, Prompt, Token
+from fitserve.protocol.tokens import Clip, Media, Prompt, Token
 from fitserve.supervisor.interface import Description
 from fitserve.worker.intake.calls import PreparedPrompts
 
@@ -139,9 +139,12 @@ class ScriptedModel:
         return self._template.facts()
 
     async def tokenize(self, parts, *, add_special, most_tokens=None):
-        pictures = [part.data for part in parts if isinstance(part, Picture)]
-        text = "".join(part.text for part in parts if not isinstance(part, Picture))
-        return Prompt(array("i", list(text.encode())), pictures)
+        media = [part for part in parts if isinstance(part, Media)]
+        text = "".join(part.text for part in parts if not isinstance(part, Media))
+        return Prompt(array("i", list(text.encode())), media)
+
+    async def cut_recording(self, recording):
+        return [Clip(window, is_decoded=True) for window in recording.data.split(b"|")]
 
     async def detokenize(self, ids):
         return [bytes([token]) for token in ids]

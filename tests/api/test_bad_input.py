@@ -54,7 +54,7 @@ def error_of(response, status=400):
         (COMPLETIONS, {"model": "sizer"}, "model"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "x" * 10_000}]}, "messages[0].role"),
-        (CHAT, {"messages": user([{"type": "input_audio"}])}, "messages[0].content[0].type"),
+        (CHAT, {"messages": user([{"type": "input_video"}])}, "messages[0].content[0].type"),
         (CHAT, {"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools[0].type"),
         (CHAT, {"tool_choice": "required"}, None),
         (CHAT, {"tool_choice": ALLOWED_TOOLS}, "tool_choice"),

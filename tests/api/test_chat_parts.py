@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from fitserve.protocol.sampling import Sampling
+from fitserve.protocol.tokens import Picture
 from tests.api.asking import CHAT_TOOL, THOUGHT_AND_CALLS, WEATHER, user
 from tests.api.scripted import in_pieces
 
@@ -92,7 +93,7 @@ def test_stream_helper_collects_logprobs_of_held_back_tokens(stage):
 def test_image_bytes_reach_a_model_with_a_projector_and_no_other(stage):
     messages = user([picture("data:image/png;base64," + base64.b64encode(b"\x89PNG").decode())])
     ask(stage, messages, model="org/seer")
-    assert stage.models.answers[0].prompt.pictures == [b"\x89PNG"]
+    assert stage.models.answers[0].prompt.media == [Picture(b"\x89PNG")]
     with pytest.raises(openai.BadRequestError, match="no projector"):
         ask(stage, messages)
 

@@ -8,6 +8,7 @@ import pytest
 
 from fitserve.api.http import events
 from fitserve.protocol.errors import ContextExceededError, QueueFullError, UnavailableError
+from fitserve.protocol.tokens import Picture
 from tests.api.asking import ALPHABET, CAPITAL, THOUGHT_AND_CALLS, WEATHER, user
 from tests.api.scripted import FOREVER, in_pieces
 
@@ -144,9 +145,9 @@ def test_with_the_choice_none_no_tool_is_shown(stage, ask):
 
 def test_a_picture_in_a_result_is_seen_or_else_becomes_a_note(stage, ask):
     ask(after_a_call(IMAGE), model="org/seer")
-    assert stage.models.answers[-1].prompt.pictures == [PNG]
+    assert stage.models.answers[-1].prompt.media == [Picture(PNG)]
     ask(after_a_call({"type": "text", "text": "No such file."}, IMAGE, PDF, is_error=True))
-    assert not stage.models.answers[-1].prompt.pictures
+    assert not stage.models.answers[-1].prompt.media
     assert all(words in stage.models.prompt_text for words in ("Error:", "No such file.", "image", "reads no PDFs"))
 
 

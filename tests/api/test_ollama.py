@@ -10,6 +10,7 @@ import pytest
 from fitserve.api.dialects.ollama.keep_alive import parse_keep_alive
 from fitserve.api.http import events
 from fitserve.protocol.errors import UnavailableError
+from fitserve.protocol.tokens import Picture
 from tests.api.asking import CAPITAL, CHAT_TOOL, THOUGHT_AND_CALLS, unread_request, user
 from tests.api.scripted import FOREVER, in_pieces
 
@@ -133,7 +134,7 @@ def test_what_home_assistant_sends(stage, scripted):
     fields = {"tools": [get_weather], "think": False, "keep_alive": "-1s", "options": {"num_ctx": 8192.0}}
     *_, last = scripted.chat("org/seer", history, stream=True, **fields)
     assert last.done_reason == "stop" and stage.models.actions == [("keep", "org/seer", math.inf)]
-    assert stage.models.answers[0].prompt.pictures == [b"a picture"]
+    assert stage.models.answers[0].prompt.media == [Picture(b"a picture")]
     for shown in ("Be brief.", "<think>Hmm.", '"arguments": {"city": "Paris"}', '{"degrees": 23}'):
         assert shown in stage.models.prompt_text
 

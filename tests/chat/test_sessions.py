@@ -79,7 +79,7 @@ def test_marks_fall_where_the_messages_begin_and_end(name):
     info = model_of(FAMILIES[name].template).info
     info, words = replace(info, shape=replace(info.shape, recurrent=True)), Words()
     messages = [RULES, Message("user", " Über my project.\n"), TASK, CALL, RESULT]
-    prompt = Render(ask(messages=messages), 10**6, most_pixels=1).run(Tools(info, words, None)).prompts[0]
+    prompt = Render(ask(messages=messages), 10**6, bounds=None).run(Tools(info, words, None)).prompts[0]
     pieces = [words.piece(token).decode().strip(' "') for token in prompt.ids]
     assert [(mark.place, pieces[mark.length - (mark.place is not Place.OPENING)]) for mark in prompt.marks][:4] == [
         (Place.OPENING, "Über"),

@@ -98,7 +98,7 @@ def test_pictures_keep_their_place():
     first, second = Picture(b"1"), Picture(b"2")
     parts = model_of("Qwen3.5-4B").prepare(Conversation([Message("user", ["a", first, "b", second])])).parts
     assert parts[1:5] == [Text("a", False), first, Text("b", False), second]
-    with pytest.raises(ChatError, match="leaves out a message with an image"):
+    with pytest.raises(ChatError, match="leaves out a message with media"):
         Model("Nothing").prepare(Conversation([Message("user", [first])]))
 
 

@@ -9,6 +9,7 @@ Prefix:
 Exact:
   - /
   - /apply-template
+  - /audio/transcriptions
   - /completion
   - /completions
   - /detokenize

@@ -1,4 +1,4 @@
-"""What several dialects need: tools, pictures, the turns of a history, logprobs, and a model's settings."""
+"""What several dialects need: tools, media, the turns of a history, logprobs, and a model's settings."""
 
 import base64
 import json
@@ -17,7 +17,7 @@ from fitserve.api.params import JsonObject
 from fitserve.chat import CallArguments, CallStart, Content, Delta, Message, NamedTool, Tool, ToolCall
 from fitserve.fit.settings import Settings
 from fitserve.protocol.status import ModelStatus
-from fitserve.protocol.tokens import Alternative, Picture, Token
+from fitserve.protocol.tokens import Alternative, Clip, Picture, Token
 
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
 ToolMode = Literal["auto", "none", "required"] | NamedTool
@@ -77,25 +77,47 @@ def describe_found_tools(tools: Sequence[Tool]) -> str:
     return "\n".join(lines)
 
 
-# Pictures and files. An intake process decodes the pictures later, and checks their pixels.
+# Pictures, audio and files. An intake process decodes the first two later, and checks their pixels and their length.
 
 
 def picture_from_url(url: str) -> Picture:
-    comma = url.find(",", 0, MAX_DATA_URL_HEADER)
-    header = url[: comma + 1].lower()
-    if not header.startswith("data:") or not header.endswith(";base64,"):
-        raise ApiError("This server fetches no URLs and opens no files. Send the image as `data:image/png;base64,...`.")
-    return picture_from_base64(url[comma + 1 :])
+    return picture_from_base64(_data_in_url(url, "image", "image/png"))
 
 
 def picture_from_base64(text: str) -> Picture:
-    try:
-        data = base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
-    except ValueError:
-        raise ApiError("An image's data is not valid base64. Encode the file again, with padding.") from None
+    data = _from_base64(text, "An image's")
     if len(data) > limits.PICTURE_BYTES:
         raise ApiError(f"An image is over the limit of {limits.PICTURE_BYTES // limits.MIB} MiB. Scale it down.")
     return Picture(data)
+
+
+def clip_from_text(text: str) -> Clip:
+    """Clients send base64 bare, or in a `data:` URL."""
+    is_url = ":" in text[:MAX_DATA_URL_HEADER]
+    return clip_from_file(_from_base64(_data_in_url(text, "audio", "audio/wav") if is_url else text, "An audio file's"))
+
+
+def clip_from_file(data: bytes) -> Clip:
+    if len(data) > limits.CLIP_BYTES:
+        limit = limits.CLIP_BYTES // limits.MIB
+        raise ApiError(f"An audio file is over the limit of {limit} MiB. Compress it as MP3, or send it in parts.")
+    return Clip(data)
+
+
+def _data_in_url(url: str, kind: str, example_type: str) -> str:
+    comma = url.find(",", 0, MAX_DATA_URL_HEADER)
+    header = url[: comma + 1].lower()
+    if not header.startswith("data:") or not header.endswith(";base64,"):
+        advice = f"Send the {kind} as `data:{example_type};base64,...`."
+        raise ApiError(f"This server fetches no URLs and opens no files. {advice}")
+    return url[comma + 1 :]
+
+
+def _from_base64(text: str, whose: str) -> bytes:
+    try:
+        return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError:
+        raise ApiError(f"{whose} data is not valid base64. Encode the file again, with padding.") from None
 
 
 def text_of_file(name: str | None, data: str | None) -> str:

@@ -86,8 +86,15 @@ def decode_body(body: bytes | bytearray, body_type: type[T], unsupported: Mappin
         fields = _decode_json(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
+    return convert_fields(fields, body_type, unsupported)
+
+
+def convert_fields(
+    fields: Any, body_type: type[T], unsupported: Mapping[str, Unsupported], *, from_texts: bool = False
+) -> T:
+    """Validate a body's fields. A form has its numbers and switches as texts."""
     try:
-        decoded = msgspec.convert(fields, body_type, str_keys=True)
+        decoded = msgspec.convert(fields, body_type, str_keys=True, strict=not from_texts)
     except msgspec.ValidationError as error:
         raise _invalid_field(str(error), getattr(body_type, "__struct_fields__", ())) from None
     for name in unsupported.keys() & fields.keys():

@@ -22,7 +22,8 @@ from fitserve.api import limits
 from fitserve.api.errors import ApiError, ErrorBody, ErrorShape, as_api_error, log
 from fitserve.api.http import events
 from fitserve.api.http.access import KEY_DIGEST, admin_access
-from fitserve.api.http.body import Unsupported, decode_body, decoded_size, read_body
+from fitserve.api.http.body import Unsupported, convert_fields, decode_body, decoded_size, read_body
+from fitserve.api.http.form import form_fields
 from fitserve.api.http.routes import RouteSpec
 from fitserve.api.metrics import RequestMetrics
 from fitserve.api.state import HttpRequest, Reservation, server_of
@@ -31,7 +32,7 @@ from fitserve.protocol.tokens import Task
 from fitserve.supervisor.interface import Model
 
 T = TypeVar("T")
-# Gets the decoded body. Returns the JSON to send, or None once it has streamed its answer.
+# Gets the decoded body. Returns the JSON or the plain text to send, or None once it has streamed its answer.
 Endpoint = Callable[[T, "RequestContext"], Awaitable[object]]
 
 CLIENT_LEFT = 499  # nginx's status for it; it is logged and counted, never sent
@@ -49,6 +50,7 @@ def model_route(
     body_type: type[T],
     response: type,
     *,
+    uploads: Sequence[str] = (),
     events: type | None = None,
     media_type: str = events.SERVER_SENT_EVENTS,
     unsupported: Mapping[str, Unsupported] | None = None,
@@ -64,6 +66,7 @@ def model_route(
             name=endpoint.__name__,
             summary=endpoint.__doc__ or "",
             request=body_type,
+            uploads=uploads,
             response=response,
             events=events,
             media_type=media_type,
@@ -203,12 +206,14 @@ class RequestContext:
             await asyncio.sleep(HEADERS_WAIT_SECONDS)
             await self._open_stream(stream_format)
 
-        self._delayed_open = asyncio.create_task(open_after_delay())
+        self._delayed_open = self._delayed_open or asyncio.create_task(open_after_delay())
 
     # Receiving
 
     async def _decode(self, raw_body: bytearray, body_type: type[T]) -> T:
         self._has_large_body = len(raw_body) > LARGE_BYTES
+        if self._spec.uploads:
+            return await self._decode_form(raw_body, body_type)
         copies = 2 * len(raw_body)  # which measuring it makes
         self.memory.reserve(copies)
         size = await self.compute(lambda: decoded_size(raw_body))
@@ -216,6 +221,14 @@ class RequestContext:
         body = await self.compute(lambda: decode_body(raw_body, body_type, self._spec.unsupported))
         raw_body.clear()
         return body
+
+    async def _decode_form(self, raw_body: bytearray, body_type: type[T]) -> T:
+        content_type = self._request.headers.get("content-type", "")
+        with self.memory.released_afterwards():  # its fields then take the place of the body
+            self.memory.reserve(len(raw_body))
+            fields = await self.compute(lambda: form_fields(raw_body, content_type, self._spec.uploads))
+            raw_body.clear()
+        return convert_fields(fields, body_type, self._spec.unsupported, from_texts=True)
 
     @asynccontextmanager
     async def _cancel_on_disconnect(self) -> AsyncIterator[None]:
@@ -272,13 +285,16 @@ class RequestContext:
         self.memory.release(len(data))
 
     async def _send_result(self, status: int, result: Any) -> None:
-        """End the stream, or send the result as JSON. The endpoint has reserved the memory for that."""
+        """End the stream, or send the result as JSON or text. The endpoint has reserved the memory for that."""
         self._stop_keep_alives()
         if self._stream:
             await self._send_body(b"", last=True)
             return
-        body = msgspec.json.encode(result)
-        await self._send_headers(status, {"content-type": "application/json", "content-length": str(len(body))})
+        if isinstance(result, str):
+            body, content_type = result.encode(), "text/plain; charset=utf-8"
+        else:
+            body, content_type = msgspec.json.encode(result), "application/json"
+        await self._send_headers(status, {"content-type": content_type, "content-length": str(len(body))})
         await self._send_body(body, last=True)
 
     async def _send_error(self, error: ApiError) -> None:

@@ -22,6 +22,7 @@ class RouteSpec(Struct, frozen=True, kw_only=True):
     summary: str
     access: Access = Access.API_KEY
     request: type | None = None  # the body of a POST
+    uploads: Sequence[str] = ()  # its fields that are files, which make it a multipart form and not JSON
     response: type
     events: type | None = None  # what `stream` turns the response into
     media_type: str = SERVER_SENT_EVENTS  # of those

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from fitserve.api.http.access import Access
+from fitserve.api.http.form import FORM
 from fitserve.api.http.routes import RouteSpec
 from fitserve.api.params import JsonObject
 from fitserve.api.state import fitserve_version
@@ -86,7 +87,8 @@ def _operation(spec: RouteSpec, schema_of: dict[type, JsonObject]) -> JsonObject
         "responses": {"200": success, "default": {"description": "An error.", "content": content(spec.error)}},
     }
     if spec.request:
-        operation["requestBody"] = {"required": True, "content": content(spec.request)}
+        body = content(spec.request, FORM) if spec.uploads else content(spec.request)
+        operation["requestBody"] = {"required": True, "content": body}
 
     notes = []
     if spec.other_paths:

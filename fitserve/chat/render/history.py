@@ -15,13 +15,13 @@ from fitserve.chat.formats.json_calls import parse_json, to_json
 from fitserve.chat.render.capabilities import ProbedTemplate
 from fitserve.chat.render.tools import tool_instructions
 from fitserve.chat.render.trusted_text import concat, trusted
-from fitserve.protocol.tokens import Picture
+from fitserve.protocol.tokens import Media
 
 # Roles are trusted, since some templates build their control tokens from them.
 SYSTEM, USER, ASSISTANT, TOOL = map(trusted, ("system", "user", "assistant", "tool"))
 ROLES = {"system": SYSTEM, "developer": SYSTEM, "user": USER, "assistant": ASSISTANT, "tool": TOOL, "function": TOOL}
 
-Flatten = Callable[[str | list[str | Picture] | None], str]
+Flatten = Callable[[str | list[str | Media] | None], str]
 
 
 def to_message_dicts(messages: Sequence[Message], flatten: Flatten) -> list[MessageDict]:

@@ -14,7 +14,7 @@ from fitserve.chat.render.history import ASSISTANT, TOOL, USER
 from fitserve.chat.render.sandbox import SANDBOX
 from fitserve.chat.render.tools import simplify_types, tool_for_template
 from fitserve.chat.render.trusted_text import concat, mask_of, split_by_trust, with_mask
-from fitserve.protocol.tokens import Mark, Part, Picture, Place, visible_bytes
+from fitserve.protocol.tokens import Mark, Media, Part, Place, visible_bytes
 
 RESERVED = {"messages", "tools", "custom_tools", "bos_token", "eos_token", "add_generation_prompt", *SANDBOX.globals}
 MARKED_TURNS = 32  # the latest; far more than a conversation keeps checkpoints for
@@ -33,16 +33,16 @@ class RenderedPrompt:
         self._conversation = conversation
         self._variables = _template_variables(conversation)
         self._sentinel = _sentinel("mark")
-        self._pictures = PicturePlaceholders()
+        self._media = MediaPlaceholders()
 
-        messages = history.to_message_dicts(conversation.messages, self._pictures.flatten)
+        messages = history.to_message_dicts(conversation.messages, self._media.flatten)
         self._markup = QuotedMarkup(messages)
         listed_tools = [tool for tool in tools if tool.listed] or tools
         self._input, self._text = self._render_first_accepted(self._markup.hide(), listed_tools)
 
     def parts(self) -> list[Part]:
-        """The prompt as trusted text, untrusted text and pictures."""
-        return self._pictures.split(self._text)
+        """The prompt as trusted text, untrusted text, pictures and clips."""
+        return self._media.split(self._text)
 
     def checkpoint_marks(self) -> list[Mark]:
         """Where a later request is likely to part from this one, in visible bytes of the text.
@@ -62,7 +62,7 @@ class RenderedPrompt:
         marks = []
         length = position = 0
         for sentinel in re.finditer(rf"{self._sentinel}(\d)", marked):
-            text = self._pictures.remove_from(marked[position : sentinel.start()])
+            text = self._media.remove_from(marked[position : sentinel.start()])
             length += visible_bytes(text.encode())
             position = sentinel.end()
             marks.append(Mark(length, Place(int(sentinel[1]))))
@@ -159,45 +159,45 @@ def _sentinel(prefix: str) -> str:
     return prefix + secrets.token_hex(16)
 
 
-class PicturePlaceholders:
-    """Carries pictures through a template, which handles only text, by putting a numbered sentinel in their place."""
+class MediaPlaceholders:
+    """Carries pictures and clips through a template, which handles only text, as numbered sentinels."""
 
     def __init__(self) -> None:
-        self._sentinel = _sentinel("picture")
-        self._pictures: list[Picture] = []
+        self._sentinel = _sentinel("media")
+        self._media: list[Media] = []
 
-    def flatten(self, content: str | list[str | Picture] | None) -> str:
+    def flatten(self, content: str | list[str | Media] | None) -> str:
         """A message's parts as one string."""
         if not isinstance(content, list):
             return content or ""
         pieces = []
         follows_text = False
         for part in content:
-            if isinstance(part, Picture):
-                pieces.append(f"{self._sentinel}{len(self._pictures)}x")
-                self._pictures.append(part)
+            if isinstance(part, Media):
+                pieces.append(f"{self._sentinel}{len(self._media)}x")
+                self._media.append(part)
             else:
                 pieces += ["\n", part] if follows_text else [part]
             follows_text = isinstance(part, str)
         return "".join(pieces)
 
     def remove_from(self, text: str) -> str:
-        return re.sub(rf"{self._sentinel}\d+x", "", text) if self._pictures else text
+        return re.sub(rf"{self._sentinel}\d+x", "", text) if self._media else text
 
     def split(self, prompt: str) -> list[Part]:
-        """Cut the prompt at the placeholders, and put the pictures back."""
-        if not self._pictures:
+        """Cut the prompt at the placeholders, and put the media back."""
+        if not self._media:
             return list(split_by_trust(prompt))
         parts: list[Part] = []
         shown = set()
         position = 0
         for placeholder in re.finditer(rf"{self._sentinel}(\d+)x", prompt):
             number = int(placeholder[1])
-            parts += [*split_by_trust(prompt[position : placeholder.start()]), self._pictures[number]]
+            parts += [*split_by_trust(prompt[position : placeholder.start()]), self._media[number]]
             shown.add(number)
             position = placeholder.end()
-        if len(shown) < len(self._pictures):
-            raise ChatError("The model's chat template leaves out a message with an image. Put it in a user message.")
+        if len(shown) < len(self._media):
+            raise ChatError("The model's chat template leaves out a message with media. Put it in a user message.")
         return [*parts, *split_by_trust(prompt[position:])]
 
 

@@ -130,7 +130,7 @@ async def _planned_endpoint(client: Client, config: Config) -> Endpoint:
             plan, _ = await plan_first_start(session)
     if session.shape.embedding:
         raise click.ClickException(f"{locator.spec.id} writes no text; name a chat model")
-    endpoint = Endpoint(client.url, locator.spec.id, plan.promised_context, session.shape.has_projector)
+    endpoint = Endpoint(client.url, locator.spec.id, plan.promised_context, session.shape.sees_pictures)
     _warn_of_short_context(endpoint, session.shape.trained_context, plan.changes, fitted_for_agent=True)
     return endpoint
 

@@ -12,15 +12,16 @@ from itertools import accumulate, chain
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from fitserve.chat import ChatTemplate, Conversation, ReplyFormat, answer_grammar
+from fitserve.fit.budget import TrafficBounds
 from fitserve.protocol.errors import BadInputError
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
-from fitserve.protocol.tokens import Mark, Part, Picture, Prompt, Text, visible_bytes
+from fitserve.protocol.tokens import SAMPLE_BYTES, Clip, Mark, Media, Part, Picture, Prompt, Text, visible_bytes
 
 T = TypeVar("T")
 
 COUNTED_FROM = 2**20  # characters; a shorter text is simply tokenized, so that a refusal can give its exact length
-PICTURE = "<__media__>"  # as llama-server shows one in a prompt
-PICTURE_ID = -1
+MEDIA = "<__media__>"  # as llama-server shows a picture or a clip in a prompt
+MEDIA_ID = -1
 WINDOW = 2**14
 SAVED_AT_A_CUT = 8  # tokens, generously
 PICTURES_MAY_GROW_BY = 8 * 2**20  # bytes, in being encoded anew
@@ -38,11 +39,11 @@ class Tools:
     """What the calls work with, in the intake process."""
 
     def __init__(self, info: ModelInfo, tokenizer: Tokenizer, check_grammar: Callable[[str], None]) -> None:
-        self._info, self.tokenizer, self.check_grammar = info, tokenizer, check_grammar
+        self.info, self.tokenizer, self.check_grammar = info, tokenizer, check_grammar
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._info)
+        return ChatTemplate(self.info)
 
 
 class TooManyTokensError(Exception):
@@ -62,36 +63,37 @@ class Call(ABC, Generic[T]):
 
 @dataclass
 class Tokenize(Call[Prompt]):
-    """Each picture stands in the prompt as one `PICTURE_ID`, which the marks do not count."""
+    """Each picture or clip stands in the prompt as one `MEDIA_ID`, which the marks do not count."""
 
     parts: Sequence[Part]
     add_special: bool
     most_tokens: int
-    most_pixels: int
+    bounds: TrafficBounds
     marks: Sequence[Mark] = ()  # in visible bytes
 
     def run(self, tools: Tools) -> Prompt:
         texts: list[list[Text]] = [[]]
-        pictures = []
+        media: list[Media] = []
         for part in self.parts:
-            if isinstance(part, Picture):
-                pictures.append(part.data)
+            if isinstance(part, Media):
+                media.append(part)
                 texts.append([])
             else:
                 texts[-1].append(part)
         _check_length(tools.tokenizer, (part.text for run in texts for part in run), self.most_tokens)
         runs = [tools.tokenizer.tokenize(run) for run in texts]
-        if pictures:
+        if media:
             if not runs[-1]:
-                raise BadInputError("a prompt cannot end with a picture; add some text after it")
-            pictures = _shrunk(pictures, self.most_pixels)
+                raise BadInputError("a prompt cannot end with a picture or a clip; add some text after it")
+            media = _with_small_pictures(media, self.bounds.pixels)
+            media = _with_decoded_clips(media, tools.info.shape.sample_rate, self.bounds.audio_seconds)
         plain = list(runs[0])
         for run in runs[1:]:
-            plain += [PICTURE_ID, *run]
+            plain += [MEDIA_ID, *run]
         whole = tools.tokenizer.with_special(plain) if self.add_special else plain
         added = int(whole[:1] != plain[:1])  # a BOS
         marks = _in_tokens(self.marks, tools.tokenizer, chain(*runs), added) if self.marks else []
-        return Prompt(array("i", whole), pictures, marks)
+        return Prompt(array("i", whole), media, marks)
 
 
 class PreparedPrompts(NamedTuple):
@@ -109,7 +111,7 @@ class Render(Call[PreparedPrompts]):
     subject = "the conversation or its tools"
     conversation: Conversation
     most_tokens: int
-    most_pixels: int
+    bounds: TrafficBounds
 
     def run(self, tools: Tools) -> PreparedPrompts:
         # Rendering makes many copies, so first count what every template shows.
@@ -117,7 +119,7 @@ class Render(Call[PreparedPrompts]):
         turn = tools.template.prepare(self.conversation)
         if len(turn.grammar or "") > LONGEST_GRAMMAR:
             raise BadInputError("The tools' schemas refer to each other too much to be enforced. Send smaller ones.")
-        prompt = Tokenize(turn.parts, True, self.most_tokens, self.most_pixels, turn.marks).run(tools)
+        prompt = Tokenize(turn.parts, True, self.most_tokens, self.bounds, turn.marks).run(tools)
         return PreparedPrompts([prompt], turn.grammar, turn.reply, turn.relaxed)
 
 
@@ -128,8 +130,22 @@ class ApplyTemplate(Call[str]):
 
     def run(self, tools: Tools) -> str:
         return "".join(
-            part.text if isinstance(part, Text) else PICTURE for part in tools.template.prepare(self.conversation).parts
+            part.text if isinstance(part, Text) else MEDIA for part in tools.template.prepare(self.conversation).parts
         )
+
+
+@dataclass
+class CutRecording(Call[list[Clip]]):
+    subject = "the audio"
+    recording: Clip
+    bounds: TrafficBounds
+
+    def run(self, tools: Tools) -> list[Clip]:
+        from fitserve.worker.intake.audio import cut_at_pauses
+
+        rate = tools.info.shape.sample_rate
+        (decoded,) = _with_decoded_clips([self.recording], rate, self.bounds.audio_seconds)
+        return [Clip(window, is_decoded=True) for window in cut_at_pauses(decoded.data, rate)]
 
 
 class ProbeTemplate(Call[TemplateFacts | None]):
@@ -198,10 +214,28 @@ def _in_tokens(marks: Sequence[Mark], tokenizer: Tokenizer, ids: Iterable[int], 
     return [Mark(added + bisect_left(lengths, length), mark.place) for length, mark in zip(reached, marks, strict=True)]
 
 
-def _shrunk(pictures: list[bytes], most_pixels: int) -> list[bytes]:
+def _with_small_pictures(media: list[Media], most_pixels: int) -> list[Media]:
     from fitserve.worker.intake.pictures import shrunk  # most servers never need Pillow
 
-    smaller = {data: shrunk(data, most_pixels) for data in dict.fromkeys(pictures)}
-    if sum(len(new) - len(old) for old, new in smaller.items()) > PICTURES_MAY_GROW_BY:
+    pictures = [item for item in dict.fromkeys(media) if isinstance(item, Picture)]
+    smaller: dict[Media, Media] = {picture: Picture(shrunk(picture.data, most_pixels)) for picture in pictures}
+    if sum(len(new.data) - len(old.data) for old, new in smaller.items()) > PICTURES_MAY_GROW_BY:
         raise BadInputError(f"the pictures are too large together; scale each down to {most_pixels:,} pixels")
-    return [smaller[data] for data in pictures]
+    return [smaller.get(item, item) for item in media]
+
+
+def _with_decoded_clips(media: list[Media], rate: int, most_seconds: int) -> list[Media]:
+    samples_left = most_seconds * rate
+    result = []
+    for item in media:
+        if isinstance(item, Clip) and not item.is_decoded:
+            from fitserve.worker.intake import audio  # the forker has imported it, for a model that hears
+
+            try:
+                item = Clip(audio.decoded(item.data, rate, samples_left), is_decoded=True)
+            except audio.TooLongError:
+                limit = f"this server's limit of {most_seconds / 60:g} minutes for a request"
+                raise BadInputError(f"the audio is over {limit}; send it in parts") from None
+            samples_left -= len(item.data) // SAMPLE_BYTES
+        result.append(item)
+    return result

@@ -43,6 +43,8 @@ def start_forker(control: int, info: ModelInfo, tokenizer: "Tokenizer", check_gr
                     check_grammar(ANY_GRAMMAR)  # which builds its tokenizer, once for all forks
             # Imported once for all forks, and neither in the worker nor at its start.
             import_module("fitserve.worker.intake.calls")
+            if info.shape.hears_audio:  # FFmpeg's libraries alone would fill a quick call's memory
+                import_module("fitserve.worker.intake.audio")
             _fork(partial(answer_calls, front, link))
             os.close(link)
 

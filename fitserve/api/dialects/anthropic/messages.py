@@ -46,7 +46,7 @@ from fitserve.chat import (
     Tool,
     ToolCall,
 )
-from fitserve.protocol.tokens import Picture, Token
+from fitserve.protocol.tokens import Media, Token
 
 # Claude Code's differs between sessions, and would keep any of the prompt from being reused.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
@@ -172,7 +172,7 @@ def _is_empty_assistant_turn(message: Message) -> bool:
 
 def _to_messages(message: InputMessage, tools: ToolSet) -> Iterator[Message]:
     """One message for each tool result in it, and then one for the rest."""
-    parts: list[str | Picture] = []
+    parts: list[str | Media] = []
     thoughts: list[str] = []
     calls: list[ToolCall] = []
     results: list[Message] = []
@@ -207,9 +207,9 @@ def _is_anthropics_own(block: InputBlock) -> bool:
     )
 
 
-def _tool_result_parts(result: InputBlock, tools: ToolSet) -> list[str | Picture]:
+def _tool_result_parts(result: InputBlock, tools: ToolSet) -> list[str | Media]:
     """A block that cannot be read becomes a note, since the agent would send it and be refused with every turn."""
-    parts: list[str | Picture] = ["Error:"] if result.is_error else []
+    parts: list[str | Media] = ["Error:"] if result.is_error else []
     for block in _as_blocks(result.content):
         try:
             parts += _to_parts(block, tools)
@@ -218,7 +218,7 @@ def _tool_result_parts(result: InputBlock, tools: ToolSet) -> list[str | Picture
     return parts
 
 
-def _to_parts(block: InputBlock, tools: ToolSet) -> list[str | Picture]:
+def _to_parts(block: InputBlock, tools: ToolSet) -> list[str | Media]:
     match block:
         case InputBlock(type="text", text=str(text)):
             return [text]
@@ -239,8 +239,8 @@ def _to_parts(block: InputBlock, tools: ToolSet) -> list[str | Picture]:
     raise ApiError(f"A `{block.type}` block is unknown or lacks its fields. See /docs.", param="messages")
 
 
-def _document_parts(title: str | None, content: object, tools: ToolSet) -> list[str | Picture]:
-    parts: list[str | Picture] = [title] if title else []
+def _document_parts(title: str | None, content: object, tools: ToolSet) -> list[str | Media]:
+    parts: list[str | Media] = [title] if title else []
     for block in _as_blocks(content):
         parts += _to_parts(block, tools)
     return parts

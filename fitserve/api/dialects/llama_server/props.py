@@ -90,7 +90,7 @@ async def properties(request: HttpRequest) -> Properties:
             total_slots=settings.parallel if settings else 0,
             model_alias=model.id,
             model_path=info.file_name,
-            modalities={"vision": info.shape.has_projector, "audio": False},
+            modalities={"vision": info.shape.sees_pictures, "audio": info.shape.hears_audio},
             chat_template=info.chat_template or "",
             chat_template_caps=TemplateCaps.of(facts),
             tool_format=facts.tool_format if facts else None,

@@ -84,6 +84,7 @@ class Files:
             "tools": True,  # a template that has no format for them gets the generic one
             "insert": any(key in self.keys for key in INFILL_KEYS),
             "vision": projector_keys.get("clip.has_vision_encoder"),
+            "audio": self._located and self._located.hears_audio,
             "thinking": known_tags_in(template) is not None or any(name in template for name in THINKING_VARIABLES),
         }
         return [capability for capability, has_it in can.items() if has_it]

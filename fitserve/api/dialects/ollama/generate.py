@@ -1,5 +1,6 @@
 """/api/chat and /api/generate: from their requests to prompts."""
 
+import re
 import time
 from array import array
 from collections.abc import Awaitable, Callable, Iterator
@@ -32,10 +33,11 @@ from fitserve.api.params import CompletionParams, GenerationParams, check_token_
 from fitserve.api.prompts import infill_prompt, raw_grammar, render_chat, tokenize_input
 from fitserve.chat import Conversation, Message, Tool, ToolCall
 from fitserve.protocol.sampling import INT32_MAX, SAMPLING_FIELDS
-from fitserve.protocol.tokens import Picture
+from fitserve.protocol.tokens import Clip, Media
 from fitserve.supervisor.interface import Model
 from fitserve.worker.intake.calls import PreparedPrompts
 
+AUDIO_FILE = re.compile(rb"RIFF....WAVE|ID3|\xff[\xe0-\xff]|fLaC|OggS", re.DOTALL)  # how each format starts
 RAW_TEMPLATE = "{{.Prompt}}"
 
 
@@ -184,14 +186,15 @@ def _to_call(call: OllamaToolCall, default_id: str) -> ToolCall:
     return ToolCall(call.id or default_id, call.function.name, arguments_text(call.function.arguments))
 
 
-def _content(text: str | None, images: list[str] | None) -> str | list[str | Picture] | None:
-    """The pictures come before the text, as in Ollama."""
+def _content(text: str | None, images: list[str] | None) -> str | list[str | Media] | None:
+    """The pictures come before the text, as in Ollama, whose clients send audio among them."""
     if not images:
         return text
     pictures = [
         picture_from_url(image) if image.startswith("data:") else picture_from_base64(image) for image in images
     ]
-    return [*pictures, text or ""]
+    media = [Clip(picture.data) if AUDIO_FILE.match(picture.data) else picture for picture in pictures]
+    return [*media, text or ""]
 
 
 # The prompts of /api/generate

@@ -12,6 +12,7 @@ from fitserve.api.dialects.common import (
     ToolMode,
     ToolName,
     arguments_text,
+    clip_from_text,
     content_of,
     keep_allowed_tools,
     picture_from_url,
@@ -26,7 +27,7 @@ from fitserve.api.dialects.openai.foreign_parts import (
     ToolUsePart,
     read_part,
 )
-from fitserve.api.dialects.openai.responses_wire import InputTokens
+from fitserve.api.dialects.openai.responses_wire import InputAudio, InputTokens
 from fitserve.api.dialects.unsupported import CHANGES_THE_PROMPT, CONVERSATION, refused_in
 from fitserve.api.errors import ApiError
 from fitserve.api.generation import (
@@ -56,7 +57,7 @@ from fitserve.chat import (
     Tool,
     ToolCall,
 )
-from fitserve.protocol.tokens import Picture, Token
+from fitserve.protocol.tokens import Media, Token
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -72,12 +73,25 @@ class RefusalPart(Struct, tag="refusal"):
     refusal: str
 
 
-class ImageUrl(Struct):
+class DataUrl(Struct):
     url: Annotated[str, Meta(description="A base64 data: URL. The server fetches nothing.")]
 
 
 class ImagePart(Struct, tag="image_url"):
-    image_url: ImageUrl | str
+    image_url: DataUrl | str
+
+
+class AudioPart(Struct, tag="input_audio"):
+    input_audio: InputAudio
+
+
+class AudioUrlPart(Struct, tag="audio_url"):
+    """As vLLM takes audio."""
+
+    audio_url: DataUrl
+
+
+ContentPart = TextPart | ImagePart | AudioPart | AudioUrlPart | RefusalPart
 
 
 class FunctionCall(Struct):
@@ -93,7 +107,7 @@ class ChatToolCall(Struct, kw_only=True):
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart | ImagePart | RefusalPart | ForeignPart] | None = None
+    content: str | list[ContentPart | ForeignPart] | None = None
     reasoning_content: str | None = None
     reasoning: Annotated[str | None, Meta(description="Another name for reasoning_content.")] = None
     refusal: str | None = None
@@ -287,7 +301,7 @@ def to_conversation(body: ChatRequest) -> Conversation:
 
 def _to_messages(message: ChatMessage) -> Iterator[Message]:
     """One message for each tool result among its parts, and then one for the rest."""
-    parts: list[str | Picture] = []
+    parts: list[str | Media] = []
     thoughts: list[str] = []
     calls: list[ToolCall] = []
     has_results = False
@@ -317,7 +331,7 @@ def _to_messages(message: ChatMessage) -> Iterator[Message]:
     )
 
 
-def _to_part(part: TextPart | ImagePart | RefusalPart | ReadablePart) -> str | Picture:
+def _to_part(part: ContentPart | ReadablePart) -> str | Media:
     match part:
         case TextPart():
             return part.text
@@ -325,6 +339,8 @@ def _to_part(part: TextPart | ImagePart | RefusalPart | ReadablePart) -> str | P
             return part.refusal
         case ImagePart(image):
             return picture_from_url(image if isinstance(image, str) else image.url)
+        case AudioPart(InputAudio(text)) | AudioUrlPart(DataUrl(text)):
+            return clip_from_text(text)
     return read_part(part)
 
 

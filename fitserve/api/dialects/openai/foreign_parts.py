@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from fitserve.api.dialects.common import picture_from_base64, picture_from_url, text_of_file
 from fitserve.api.params import JsonObject
-from fitserve.protocol.tokens import Picture
+from fitserve.protocol.tokens import Media
 
 
 class Passage(Struct):
@@ -99,7 +99,7 @@ class ToolResultPart(Struct, tag="tool_result"):
     content: str | list[ResultTextPart | SourceImagePart] = ""
     is_error: bool | None = None
 
-    def as_content(self) -> list[str | Picture]:
+    def as_content(self) -> list[str | Media]:
         parts = [self.content] if isinstance(self.content, str) else [read_part(part) for part in self.content]
         return ["Error:", *parts] if self.is_error else [*parts]
 
@@ -109,7 +109,7 @@ ReadablePart = str | InputTextPart | OutputTextPart | InputImagePart | SourceIma
 ForeignPart = ReadablePart | ThoughtPart | ToolUsePart | ToolResultPart
 
 
-def read_part(part: ReadablePart | ResultTextPart) -> str | Picture:
+def read_part(part: ReadablePart | ResultTextPart) -> str | Media:
     match part:
         case str():
             return part

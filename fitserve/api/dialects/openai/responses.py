@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from fitserve.api.dialects.common import (
     TokenLogprob,
+    clip_from_text,
     describe_found_tools,
     log_server_tools,
     merge_assistant_turns,
@@ -47,7 +48,7 @@ from fitserve.chat import (
     Reasoning,
     ToolCall,
 )
-from fitserve.protocol.tokens import Picture, Token
+from fitserve.protocol.tokens import Media, Token
 
 
 @model_route(
@@ -160,15 +161,15 @@ def _call_message(call_id: str, name: str, arguments: object) -> Message:
     return Message("assistant", tool_calls=[ToolCall(call_id, name, text)])
 
 
-def _to_content(content: str | list[wire.InputPart]) -> str | list[str | Picture]:
+def _to_content(content: str | list[wire.InputPart]) -> str | list[str | Media]:
     return content if isinstance(content, str) else [_to_part(part) for part in content]
 
 
-def _result_content(output: str | list[wire.InputPart]) -> str | list[str | Picture]:
+def _result_content(output: str | list[wire.InputPart]) -> str | list[str | Media]:
     """A part that cannot be read becomes a note, since the agent would send it and be refused with every turn."""
     if isinstance(output, str):
         return output
-    parts: list[str | Picture] = []
+    parts: list[str | Media] = []
     for part in output:
         try:
             parts.append(_to_part(part))
@@ -177,9 +178,13 @@ def _result_content(output: str | list[wire.InputPart]) -> str | list[str | Pict
     return parts
 
 
-def _to_part(part: wire.InputPart) -> str | Picture:
+def _to_part(part: wire.InputPart) -> str | Media:
     if part.type == "input_image":
         return picture_from_url(part.image_url or "")
+    if part.type == "input_audio":
+        if not part.input_audio:
+            raise ApiError("An `input_audio` part has no `input_audio`. Put the base64 in its `data`.", param="input")
+        return clip_from_text(part.input_audio.data)
     if part.type == "input_file":
         return text_of_file(part.filename, part.file_data)
     text = part.refusal if part.type == "refusal" else part.text

@@ -37,13 +37,26 @@ REQUIRED_FIELDS = {
 # The request
 
 
+class InputAudio(Struct):
+    data: Annotated[str, Meta(description="An audio file in base64. Its content tells its format.")]
+
+
 class InputPart(Struct):
     type: Literal[
-        "input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal", "input_image", "input_file"
+        "input_text",
+        "output_text",
+        "reasoning_text",
+        "summary_text",
+        "text",
+        "refusal",
+        "input_image",
+        "input_file",
+        "input_audio",
     ]
     text: str | None = None
     refusal: str | None = None
     image_url: Annotated[str | None, Meta(description="A base64 data: URL. The server fetches nothing.")] = None
+    input_audio: InputAudio | None = None
     filename: str | None = None
     file_data: Annotated[str | None, Meta(description="A text file, in base64.")] = None
 
