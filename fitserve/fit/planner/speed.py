@@ -41,7 +41,7 @@ OTHER_COSTS = {
     "speculation": "repeated text is slower",
     "draft": "answers lose the draft model's tokens",
     "moe_cache": "answers lose the cached experts",
-    "projector_on_gpu": "pictures are slower",
+    "projector_on_gpu": "pictures and audio are slower",
 }
 
 
