@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits
 from fitserve.fit.memory import HOST
-from fitserve.protocol.status import ModelStatus, StateName
+from fitserve.protocol.status import ModelStatus, Pause, RefitReason, StateName
 from fitserve.supervisor.interface import Answer, Models
 
 BUFFERS = ("weights", "cache", "compute")
@@ -50,6 +50,7 @@ class Metrics:
         ]
         for status in self._collector.statuses:
             self.requests.of(status.id).observe_new_loads(status)
+            self.requests.of(status.id).observe_new_pauses(status)
         return generate_latest(self._registry)
 
 
@@ -83,6 +84,7 @@ class RequestMetrics:
         )
         self.queue_time = histogram("queue_seconds", "How long an answer waited for a slot.", WAIT_BUCKETS)
         self.load_time = histogram("load_seconds", "How long each successful load took.", LOAD_BUCKETS)
+        self.refit_pause = histogram("refit_pause_seconds", "How long each refit held the answers up.", LOAD_BUCKETS)
         self._models: dict[str, ModelMetrics] = {}
 
     def of(self, model: str) -> "ModelMetrics":
@@ -106,7 +108,9 @@ class ModelMetrics:
         self._time_to_first_token = metrics.time_to_first_token.labels(model)
         self._queue_time = metrics.queue_time.labels(model)
         self._load_time = metrics.load_time.labels(model)
+        self._refit_pause = metrics.refit_pause.labels(model)
         self._loads_seen = 0
+        self._pauses_seen: tuple[Pause, ...] = ()
 
     def count_prompt(self, answer: Answer, prompt_tokens: int) -> None:
         self.prompt_tokens.inc(prompt_tokens)
@@ -126,6 +130,12 @@ class ModelMetrics:
             for seconds in status.load_seconds[-new_loads:]:
                 self._load_time.observe(seconds)
             self._loads_seen = loads
+
+    def observe_new_pauses(self, status: ModelStatus) -> None:
+        for pause in status.refit_pauses:
+            if pause not in self._pauses_seen:
+                self._refit_pause.observe(pause.seconds)
+        self._pauses_seen = status.refit_pauses
 
 
 # Read from each model's status
@@ -257,7 +267,8 @@ def _speeds(status: ModelStatus) -> Iterator[Sample]:
 SERIES = (
     Series("model_up", "1 when the model is loaded and serving.", _is_up),
     Series("model_state", "1 for the state that the model is in.", _states, ("state",)),
-    _setting("context_tokens", "context", "The context."),
+    _setting("context_tokens", "context", "The context that is allocated."),
+    Series("context_reachable_tokens", "The context to which it grows on demand.", _field("reachable_context")),
     _setting("ubatch_tokens", "ubatch", "The tokens computed at once."),
     _setting("gpu_layers", "gpu_layers", "The layers on GPUs."),
     _setting("cpu_moe_layers", "cpu_moe_layers", "The layers whose experts stay on the host."),
@@ -329,10 +340,13 @@ SERIES = (
     Series(
         "refits_total",
         "Reloads that no failure forced.",
-        _counts("refits", ("comeback", "longer_prompt", "limit")),
+        _counts("refits", get_args(RefitReason)),
         ("reason",),
     ),
     Series("worker_restarts_total", "Workers that were replaced.", _field("worker_restarts")),
     Series("replays_total", "Answers that were continued after a failure or a refit.", _field("replays")),
+    Series(
+        "recomputed_tokens_total", "Prompt tokens that those answers had to read again.", _field("recomputed_tokens")
+    ),
     Series("evictions_total", "Unloads that made room for another model.", _field("evictions")),
 )

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Container
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,6 +42,7 @@ if TYPE_CHECKING:  # imported where first needed, to start sooner
     from fitserve.engine.prefix_cache.archive import Archive
     from fitserve.engine.prefix_cache.disk import Entry
 
+KEPT_DRY_RUNS = 1024
 MOST_ROUNDING = 64 * MiB  # of weights to the driver's pages; more went to another program during the long read
 
 
@@ -86,6 +87,8 @@ class Model:
         if self._projector_file:
             self.shape = self._projector_file.added_to(self.shape)
 
+        self._dry_run_once = lru_cache(KEPT_DRY_RUNS)(self.dry_run)  # answers pause for a plan, and plans share many
+
         # What lasts as long as the weights:
         self._weights: Weights | None = None
         self._weights_memory: Memory = ()
@@ -127,7 +130,7 @@ class Model:
             is_planners_choice = settings.kv_type != (requested.kv_type or "f16")
             if is_planners_choice and self._dry_runner.attention_on_cpu(settings):
                 raise EngineRefusesError(f"a {settings.kv_type} cache would put attention on the CPU")
-            return self.dry_run(settings)
+            return self._dry_run_once(settings)
 
         plan = make_plan(requested, self.shape, budget, ceilings, dry_run)
         return replace(plan, attention_on_cpu=self._dry_runner.attention_on_cpu(plan.settings))
@@ -159,6 +162,7 @@ class Model:
 
     def forget_assumed_gpus(self) -> None:
         """Drop what was dry-run so far, since a real card is about to replace its assumed GPU."""
+        self._dry_run_once.cache_clear()
         self._release_dry_runs()
         if self._projector_file:
             self._projector_file.forget_dry_runs()

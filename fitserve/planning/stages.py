@@ -19,7 +19,7 @@ from fitserve.fit.recovery.fallbacks import named_losses
 from fitserve.fit.settings import CONTEXT_STEP, RequestedSettings
 
 ABOUT_AS_FAST = 1.06  # as a ratio of two steps' times
-SPARE_ROOM = (1.5, 1.15)  # times what is needed now; a step takes the most that is about as fast
+SPARE_ROOM = (1.15, 1.5)  # times what is needed now; a step takes the most that is about as fast
 BISECTIONS = 4  # to find how much of a context can be reached
 
 GROWS = "to answer faster while conversations are short; it grows on demand"
@@ -64,17 +64,20 @@ class Stages:
 
     async def step_to(self, tokens: int) -> Plan:
         """A plan that holds that many, with as much room to spare as costs next to no speed."""
-        tight = await self.holding(tokens)
+        best = tight = await self.holding(tokens)
         for factor in SPARE_ROOM:
             roomy = min(int(tokens * factor), self._longest)
-            if roomy <= tight.settings.context:
-                break
-            with suppress(NoFitError):
+            if roomy <= best.settings.context:
+                continue
+            try:
                 spare = await self.holding(roomy)
-                keeps_kv_type = spare.settings.kv_type == tight.settings.kv_type
-                if keeps_kv_type and is_about_as_fast(spare, tight, self._shape, depth=tokens):
-                    return spare
-        return tight
+            except NoFitError:
+                break
+            keeps_kv_type = spare.settings.kv_type == tight.settings.kv_type
+            if not (keeps_kv_type and is_about_as_fast(spare, tight, self._shape, depth=tokens)):
+                break
+            best = spare
+        return best
 
     async def after(self, first: Plan) -> list[Plan]:
         """For an overview: the next stage, and then some ever longer ones up to the promised context."""
