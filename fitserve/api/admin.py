@@ -1,4 +1,4 @@
-"""The operator's routes: probes, status and metrics, and those that load models and change limits.
+"""The operator's routes: probes, status and metrics, and those that load models, change limits and reload.
 
 The manual calls the last of these steering. `http/access.py` decides who may use them.
 """
@@ -23,6 +23,7 @@ from fitserve.fit.budget import Limits
 from fitserve.fit.device_amounts import DeviceAmounts, device_amounts_text, parse_device_amounts
 from fitserve.fit.sizes import parse_amount
 from fitserve.protocol.errors import UnknownModelError
+from fitserve.protocol.reloaded import Reloaded
 from fitserve.protocol.status import ModelStatus, Phase
 
 T = TypeVar("T")
@@ -73,6 +74,10 @@ class LimitChanges(Struct, forbid_unknown_fields=True):
     max_vram: Annotated[NewSizes | UnsetType, MAX_VRAM] = UNSET
     max_ram: Annotated[NewSize | UnsetType, MAX_RAM] = UNSET
     margin: Annotated[NewSizes | UnsetType, MARGIN] = UNSET
+
+
+class NoFields(Struct, forbid_unknown_fields=True):
+    pass
 
 
 class ModelChoice(Struct):
@@ -172,6 +177,8 @@ class AdminContext:
         raw_body = await read_body(self._request, limits.ADMIN_BODY_BYTES)
         if raw_body is None:
             raise ApiError("The body ended early. Send all of it.")
+        if not raw_body and body_type is NoFields:
+            return body_type()
         decoded_size(raw_body)  # for its check of the nesting
         return decode_body(raw_body, body_type, {})
 
@@ -249,6 +256,17 @@ async def change_limits(body: LimitChanges, ctx: AdminContext) -> MemoryLimits:
         if models.limits != before:
             ctx.server.metrics.note_limits_changed()
     return MemoryLimits.of(models.limits)
+
+
+@admin_route("/reload", NoFields, Reloaded)
+async def reload(_body: NoFields, ctx: AdminContext) -> Reloaded:
+    """Read the configuration and the key file again. Answers once the models have refitted."""
+    server = ctx.server
+    if not server.options.reload:
+        raise ApiError("This server has no configuration to read again.")
+    done = await server.options.reload(server.use_keys)
+    ctx.subject = f"(needs a restart: {', '.join(done.needs_restart)})" if done.needs_restart else ""
+    return done
 
 
 def _limit_text(limit: DeviceAmounts | None) -> str | None:

@@ -56,6 +56,7 @@ ROUTES = (
     admin.forget_failures,
     admin.show_limits,
     admin.change_limits,
+    admin.reload,
     admin.health,
     admin.readiness,
     admin.status,

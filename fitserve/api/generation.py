@@ -152,6 +152,7 @@ class Generation:
         self.sampling = sampling
         self.info = model.info
         self.max_tokens = request.max_tokens or configured_max_tokens(model.info) or request.default_max_tokens
+        self.stops = request.params.stop_strings or list(model.preset.stop or ())
         self.choices: list[Choice] = []
         self._ctx = ctx
         self._model = model
@@ -163,7 +164,7 @@ class Generation:
     async def start(self) -> None:
         """Queue every choice in the model, which accepts all or none."""
         prompts = [prompt for prompt in self.prepared.prompts for _ in range(self.request.n)]
-        stops = self.request.params.stop_strings
+        stops = self.stops
         self._ctx.memory.reserve(BYTES_PER_STOP_CHARACTER * sum(map(len, stops)))
         self._ctx.memory.reserve(min(len(prompts), self._model.most_in_worker) * self._bytes_in_worker())
         control_stops = stops_with_control(stops, self.info.control_tokens)

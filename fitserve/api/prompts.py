@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Collection, Sequence
+from itertools import takewhile
 from typing import Annotated, cast
 
 import msgspec
@@ -13,7 +14,7 @@ from fitserve.api.errors import ApiError
 from fitserve.api.http.request import RequestContext
 from fitserve.api.params import CompletionParams, TokenId, check_token_ids
 from fitserve.chat import Conversation, Message
-from fitserve.protocol.messages import ModelInfo
+from fitserve.protocol.preset import Preset
 from fitserve.protocol.tokens import Clip, Media, Picture, Prompt, Text
 from fitserve.supervisor.interface import Model
 from fitserve.worker.intake.calls import PreparedPrompts
@@ -77,8 +78,8 @@ async def check_conversation(ctx: RequestContext, model: Model, build: Conversat
     sees_pictures = model.info.shape.sees_pictures
 
     def build_and_check() -> Conversation:
-        conversation = _with_template_defaults(build(), model.info)
-        if model.info.prefill_assistant and conversation.may_prefill:
+        conversation = _with_template_defaults(_with_opening(build(), model.preset), model.preset)
+        if model.preset.prefill_assistant and conversation.may_prefill:
             conversation = _with_assistant_prefill(conversation)
         _check_schema_size([conversation.tools, conversation.schema, conversation.gbnf])
         if not sees_pictures and _replace_pictures_in_tool_results(conversation):
@@ -89,9 +90,20 @@ async def check_conversation(ctx: RequestContext, model: Model, build: Conversat
     return await ctx.compute(build_and_check)
 
 
-def _with_template_defaults(conversation: Conversation, info: ModelInfo) -> Conversation:
-    defaults = dict(info.template_kwargs)
-    if info.sampling.get("reasoning_budget") == 0:
+def _with_opening(conversation: Conversation, preset: Preset) -> Conversation:
+    """Begin with the preset's system prompt, unless the conversation has its own, and then its opening turns."""
+    if not (conversation.is_a_chat and conversation.messages):
+        return conversation
+    system = list(takewhile(lambda message: message.role in ("system", "developer"), conversation.messages))
+    turns = conversation.messages[len(system) :]
+    if not system and preset.system:
+        system = [Message("system", preset.system)]
+    return replace(conversation, messages=[*system, *(Message(role, text) for role, text in preset.messages), *turns])
+
+
+def _with_template_defaults(conversation: Conversation, preset: Preset) -> Conversation:
+    defaults = dict(preset.template_kwargs)
+    if preset.sampling.get("reasoning_budget") == 0:
         defaults.setdefault("enable_thinking", False)
     if conversation.reasoning_effort:  # a request that names an effort has said whether to think
         defaults.pop("reasoning_effort", None)

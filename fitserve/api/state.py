@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -11,11 +11,14 @@ from typing import Any, TypeAlias
 
 from litestar import Request
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fitserve.api import limits
 from fitserve.api.errors import ApiError, log
 from fitserve.api.metrics import Metrics
+from fitserve.config.options import Config
 from fitserve.fit.budget import TrafficBounds
+from fitserve.protocol.reloaded import Reloaded
 from fitserve.supervisor.interface import Models
 from fitserve.worker import os_setup
 
@@ -25,13 +28,14 @@ MAX_NOTICES = 100
 
 
 class ApiOptions(Struct, frozen=True, kw_only=True):
-    """The first four are the fields of `Config` with the same names. The others follow from the listening socket."""
+    """The first four are the fields of `Config` with the same names."""
 
     api_keys: tuple[str, ...] = ()
     admin_key: str | None = None
     cors_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     loopback: bool = True
+    reload: Callable[[Callable[[Config], None]], Awaitable[Reloaded]] | None = None  # as `Reloader.reload`
     most_requests: Callable[[], int] | None = None  # to models at once, so that connections are left for probes
 
     def __repr__(self) -> str:
@@ -120,6 +124,12 @@ class ServerState:
         self.executor = ThreadPoolExecutor(1)  # large bodies go one at a time, since each is copied on the way
         self._active_requests = 0
         self._logged_notices: set[str] = set()
+
+    def use_keys(self, config: Config) -> None:
+        """Let in whom this configuration does, from the next request on."""
+        self.options = replace(
+            self.options, api_keys=config.api_keys, admin_key=config.admin_key, allowed_hosts=config.allowed_hosts
+        )
 
     def log_once(self, notice: str) -> None:
         """Log a notice that an agent would otherwise cause with every request."""

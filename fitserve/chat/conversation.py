@@ -55,6 +55,7 @@ class Conversation(Struct, frozen=True):
     template_kwargs: dict[str, Any] = {}
     continues: bool = False  # the last message is the start of the answer
     may_prefill: bool = True  # whether the configuration may turn `continues` on
+    is_a_chat: bool = True  # so a preset's system prompt and opening turns apply
     opens_a_turn: bool = True  # the template's `add_generation_prompt`
 
 

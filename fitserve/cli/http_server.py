@@ -16,6 +16,7 @@ from fitserve.api.state import ApiOptions
 from fitserve.cli.listening import is_loopback
 from fitserve.config.options import Config
 from fitserve.supervisor.interface import Models
+from fitserve.supervisor.reload import Reloader
 from fitserve.worker import os_setup
 
 KEEP_ALIVE_SECONDS = 75  # longer than most proxies', so that they close first
@@ -23,13 +24,15 @@ LAST_WRITES_SECONDS = 2
 CONNECTIONS_FOR_PROBES = 16
 FILES_FOR_THE_SERVER = 64
 FILES_FOR_A_MODEL = 16
+MODELS_OF_A_LIBRARY = 8  # that may be loaded at once, however many it has
 TICKS_A_SECOND = 10
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, models: Models, config: Config, listener: socket.socket) -> None:
+    def __init__(self, models: Models, config: Config, listener: socket.socket, reloader: Reloader) -> None:
         os_setup.map_blocks_over(limits.MIB)
-        allowed_by_files = most_connections(len(models.status()), models.traffic_bounds.connections)
+        loaded_at_once = MODELS_OF_A_LIBRARY if config.discovers_models else 0
+        allowed_by_files = most_connections(len(config.models) + loaded_at_once or 1, models.traffic_bounds.connections)
 
         def connection_limit() -> int:
             return min(allowed_by_files, models.traffic_bounds.connections)  # the second follows the limits on memory
@@ -44,6 +47,7 @@ class HttpServer(uvicorn.Server):
             cors_origins=config.cors_origins,
             allowed_hosts=config.allowed_hosts,
             loopback=is_loopback(listener),
+            reload=reloader.reload,
             most_requests=request_limit,
         )
         settings = uvicorn.Config(

@@ -18,6 +18,7 @@ from fitserve.client.http import Client
 from fitserve.client.records import TEMPORARY_VARIABLE, url_of
 from fitserve.config.load import Flags
 from fitserve.config.options import OPTIONS, SECRETS, Config
+from fitserve.models.names import is_path
 from fitserve.planning.discovery import Discovery
 from fitserve.planning.locator import Locator
 from fitserve.planning.spec import Policy
@@ -59,11 +60,13 @@ def running_model(client: Client, config: Config, *, quiet: bool = False) -> Mod
 def _id_on_server(client: Client, config: Config) -> str | None:
     """Find the server's id for the configured model. The files decide, since many models share a name."""
     wanted = config.models[0]
+    is_plain_name = not (is_path(wanted.model) or wanted.lora or wanted.revision)
+    if is_plain_name and not wanted.id and (named := client.listed_model(wanted.model)):
+        return named.id
     listed = client.listed_models()
-    is_plain_name = not (os.path.lexists(wanted.model) or wanted.lora or wanted.revision)
     for model in listed:
         if is_plain_name and model.id == wanted.model:
-            return model.root
+            return model.id
 
     try:
         located = asyncio.run(Locator(wanted, Policy.of(config), hub_use="never").locate())
@@ -72,7 +75,7 @@ def _id_on_server(client: Client, config: Config) -> str | None:
     same_files = [model for model in listed if model.files_id == located.files_id]
     same_id = [model for model in same_files if model.id == wanted.id]
     matches = same_id or same_files
-    return matches[0].root if matches else None
+    return matches[0].id if matches else None
 
 
 @contextmanager
@@ -143,7 +146,7 @@ def _secrets_as_variables(flags: Flags) -> dict[str, str]:
 
 def fetch_model(config: Config) -> None:
     """Check the model's name, and download it in this process, which has the terminal for a progress bar."""
-    specs = Discovery(Policy.of(config)).initial_models()
+    specs = [spec for spec in Discovery(Policy.of(config)).initial_models() if not spec.discovered]
 
     async def download() -> None:
         await specs[0].locate(None)

@@ -33,6 +33,7 @@ COMMANDS = {
     "unload": Entry("steering", "Free a model's memory until its next request"),
     "stop": Entry("steering", "Unload the named models, or all that are loaded"),
     "limit": Entry("steering", "Show or change a running server's limits on memory"),
+    "reload": Entry("steering", "Have a running server read its configuration again"),
     "plan": Entry("plan", "Show what would be chosen, and why, without loading anything"),
     "compare": Entry("plan", "Show what grew since a saved plan, or in another engine build"),
     "devices": Entry("machine", "Show what the engine and NVML see, and the host's limit"),

@@ -4,6 +4,7 @@ import ssl
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TypeVar
+from urllib.parse import quote
 
 import httpx
 import msgspec
@@ -39,7 +40,7 @@ class ListedModel(Struct):
     """One name in /v1/models."""
 
     id: str
-    root: str  # the model's id, where `id` is an alias
+    root: str  # the model's id, where `id` is an alias or a preset
     files_id: str | None = None
 
 
@@ -129,10 +130,18 @@ class Client:
         return False
 
     def model_status(self, id: str) -> ModelStatus:
-        for model in self.call("/status", ServerStatus).models:
-            if model.id == id:
-                return model
+        """For a preset or an alias, this is its model's status under that id."""
+        statuses = {model.id: model for model in self.call("/status", ServerStatus).models}
+        listed = None if id in statuses else self.listed_model(id)
+        if status := statuses.get(listed.root if listed else id):
+            return msgspec.structs.replace(status, id=id)
         raise NoSuchModelError(f"the server at {self.url} no longer has {id}")
+
+    def listed_model(self, name: str) -> ListedModel | None:
+        """The model that the server takes this name for."""
+        with suppress(NoSuchModelError):
+            return self.call(f"/v1/models/{quote(name, safe='/:')}", ListedModel)
+        return None
 
     def listed_models(self) -> list[ListedModel]:
         return self.call("/v1/models", _ModelList).data
@@ -196,11 +205,11 @@ class Client:
         tls = ssl.create_default_context() if uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
             with httpx.stream(
-                "POST" if body else "GET",
+                "GET" if body is None else "POST",
                 self.url + path,
-                content=msgspec.json.encode(body) if body else None,
+                content=None if body is None else msgspec.json.encode(body),
                 headers=headers,
-                timeout=None if body or waits else TIMEOUT_SECONDS,
+                timeout=None if body is not None or waits else TIMEOUT_SECONDS,
                 verify=tls,
                 trust_env=False,
                 follow_redirects=False,

@@ -31,7 +31,7 @@ class Record(Struct, frozen=True):
     url: str
     hostname: str
     network: str
-    files: tuple[str, ...] = ()  # of its models; they are listed in a file of their own, which grows
+    files: tuple[str, ...] = ()  # of its models; they are listed in a file of their own, since they change
     temporary: bool = False
 
     @property
@@ -48,19 +48,23 @@ def url_of(host: str, port: int) -> str:
 
 
 @contextmanager
-def recorded(state_dir: Path, url: str) -> Iterator[Callable[[Iterable[str]], None]]:
-    """Keep this server on record, and give the function by which it says which files it uses."""
+def recorded(state_dir: Path, url: str) -> Iterator[Callable[[str, Iterable[str]], None]]:
+    """Keep this server on record, and give the function by which it says which files a model uses."""
     folder = state_dir / FOLDER
     draft = folder / uuid.uuid4().hex
-    noted: set[str] = set()
+    noted: dict[str, list[str]] = {}
 
-    def note_files(paths: Iterable[str]) -> None:
-        new = {os.path.realpath(path) for path in paths} - noted
-        if not new:
+    def note_files(model: str, paths: Iterable[str]) -> None:
+        needed = list(paths)
+        if needed == noted.get(model, []):
             return
-        noted.update(new)
-        with suppress(OSError), draft.with_suffix(FILES).open("ab") as listing:
-            listing.write(b"".join(os.fsencode(path) + b"\0" for path in new))
+        noted[model] = needed
+        with suppress(OSError):
+            listing = b"".join(
+                os.fsencode(os.path.realpath(path)) + b"\0" for paths in noted.values() for path in paths
+            )
+            draft.with_suffix(".new").write_bytes(listing)
+            draft.with_suffix(".new").replace(draft.with_suffix(FILES))
 
     with ExitStack() as stack:
         stack.callback(_remove, draft.with_suffix(FILES))

@@ -127,7 +127,7 @@ def load_config(flags: Flags, environ: Mapping[str, str], model_names: Sequence[
 
     models = tuple(_model_config(_merged(top, entry, variables, from_flags)) for entry in entries)
     _check_unique_names(models)
-    serves_unlisted_models = bool(server.get("models_dir") or server.get("installed_models"))
+    serves_unlisted_models = any(map(server.get, ("models_dir", "library", "installed_models")))
     # With nothing else to serve, an id goes to the model that the command falls back on.
     defaults = _without(everything, IDENTITY) if models or serves_unlisted_models else everything
     return Config(

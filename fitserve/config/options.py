@@ -16,9 +16,11 @@ from fitserve.fit.budget import Limits
 from fitserve.fit.device_amounts import parse_device_amounts
 from fitserve.fit.settings import DEFAULT_MIN_CONTEXT, NAMEABLE, ROWS, TYPES, RequestedSettings, Unit
 from fitserve.fit.sizes import parse_amount, parse_bytes
+from fitserve.protocol.preset import Preset
 from fitserve.protocol.sampling import SAMPLING_FIELDS, SamplingField
 
 VARIABLE_PREFIX = "FITSERVE_"
+PRESET_FIELDS = ("system", "stop", "sampling", "template_kwargs", "prefill_assistant")  # they do not bear on a load
 
 
 class Kind(Enum):
@@ -91,6 +93,13 @@ class ModelConfig:
             default="5m if loaded on demand, else never",
         ),
     ] = None
+    system: Annotated[
+        str | None, Option(parsers.prompt, "TEXT", "system prompt for conversations that have none of their own")
+    ] = None
+    stop: Annotated[
+        tuple[str, ...] | None,
+        Option(parsers.stop_strings, "TEXT", "strings that end an answer, for requests that name none", Kind.LIST),
+    ] = None
     chat_template: Annotated[
         str | None,
         Option(
@@ -126,6 +135,10 @@ class ModelConfig:
 
     requested: RequestedSettings = field(default_factory=RequestedSettings)  # from SETTINGS
     sampling: dict[str, float] = field(default_factory=dict)  # from SAMPLING
+
+    @property
+    def preset(self) -> Preset:
+        return Preset(**{name: getattr(self, name) for name in PRESET_FIELDS})
 
     @property
     def wants_head(self) -> bool:
@@ -214,6 +227,7 @@ class Config(_GeneralConfig):
     models_preset: Annotated[
         Path | None, Option(text, "FILE", "also serve the models in this .ini file of llama-server's", Kind.PATH)
     ] = None
+    library: Annotated[bool, switch("also serve all that `fitserve list` shows, and follow `pull` and `rm`")] = False
     installed_models: Annotated[bool, switch("also serve the models that Ollama and LM Studio hold")] = False
     nodes: Annotated[
         tuple[str, ...],
@@ -224,6 +238,14 @@ class Config(_GeneralConfig):
     models: tuple[ModelConfig, ...] = ()
     model_defaults: ModelConfig = field(default_factory=ModelConfig)
     warnings: tuple[str, ...] = ()  # about the configuration itself
+
+    @property
+    def discovers_models(self) -> bool:
+        return bool(self.models_dir or self.library or self.installed_models)
+
+    @property
+    def names_models(self) -> bool:
+        return bool(self.models) or self.discovers_models
 
     def model_config(self, name: str) -> ModelConfig:
         """Return the options of a model that the configuration does not list."""
@@ -382,6 +404,8 @@ FOREIGN_NAMES = {
     "draft": ("draft_model", "model_draft"),
     "idle_unload": ("keep_alive", "ttl"),
     "temperature": ("temp",),
+    "system": ("system_prompt", "system_message"),
+    "stop": ("stopwords", "stop_sequences"),
 }
 
 

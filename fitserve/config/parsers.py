@@ -18,6 +18,7 @@ NO = ("false", "no", "off", "0")
 MULTIPLIERS = {"": 1, "k": 1024, "m": 1024**2}
 SECONDS_PER_UNIT = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
 YEAR = 365 * 86400
+MOST_STOPS, LONGEST_STOP = 64, 1024  # as in a request
 
 # Samples of the tensors that override_tensor must not match.
 _DENSE = ("attn_q", "attn_output", "ffn_up", "ffn_down", "ffn_gate", "ffn_gate_inp", "ffn_up_shexp", "ssm_out")
@@ -239,6 +240,23 @@ def pins(value: object) -> tuple[str, ...]:
     parse_setting = choice(*PINNABLE, also={"none": None, "auto": None})
     names = several(lambda name: parse_setting(name.lstrip("-").replace("-", "_")))(value)
     return tuple(name for name in names if name)
+
+
+def prompt(value: object) -> str:
+    """Accept any text, over several lines too. An empty one turns off a prompt that would be inherited."""
+    if not isinstance(value, str):
+        raise ValueError(f"takes one piece of text in quotes, not {shown(value)}")
+    return _valid_unicode(value).strip()
+
+
+def stop_strings(value: object) -> tuple[str, ...]:
+    """Accept one text or a list, as they are: a comma or a new line can be a stop string."""
+    stops = _items(value)
+    if not all(isinstance(stop, str) for stop in stops):
+        raise ValueError(f"takes text in quotes, or a list of such, not {shown(value)}")
+    if len(stops) > MOST_STOPS or any(len(stop) > LONGEST_STOP for stop in stops):
+        raise ValueError(f"takes at most {MOST_STOPS} strings of {LONGEST_STOP} characters; give fewer or shorter ones")
+    return tuple(dict.fromkeys(_valid_unicode(stop) for stop in stops if stop))
 
 
 def json_object(value: object) -> dict[str, Any]:

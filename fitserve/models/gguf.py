@@ -10,7 +10,7 @@ import re
 import stat
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -30,6 +30,7 @@ MAX_HEADER_BYTES = 2**28
 MAX_ENTRIES = 2**18
 MAX_STRINGS = 2**22
 MAX_KEPT_TEXT = 1024
+FIRST_BYTES = 2**15  # they hold the keys that come before the vocabulary
 MAX_KEPT_TEMPLATE = 2**17
 TEMPLATE_KEY = "tokenizer.chat_template"
 
@@ -119,6 +120,21 @@ def _read(path: Path, size: int, _version: object) -> Header:
         return Header(metadata, tensors, digest, size, reader.parameters, template)
 
 
+def read_first_keys(path: Path) -> Header:
+    """Read only the start of a long header, which is a hundred times quicker. That leaves no tensors and no digest."""
+    with suppress(OSError, ValueError, OverflowError):  # `read_header` says what is wrong
+        size = path.stat().st_size
+        if size > FIRST_BYTES and is_utf8(path):
+            with path.open("rb") as file:
+                reader = _Reader(start := bytearray(file.read(FIRST_BYTES)))
+            _check_magic(path, bytes(start[:32]))
+            try:
+                reader.header()
+            except struct.error:
+                return Header(reader.metadata, frozenset(), b"", size)
+    return read_header(path)
+
+
 def header_length(name: str, start: bytearray, reach: Callable[[int], None], size: int) -> int:
     """The length of a remote file's header. `reach(n)` extends `start` to at least n bytes, if the file has them."""
     reader = _Reader(start, reach)
@@ -164,13 +180,14 @@ class _Reader:
         self.data = data
         self.reach = reach
         self.offset = 8  # after the magic and the version
+        self.metadata: dict[str, Value] = {}
         self.parameters = 0  # of the tensors so far
 
     def header(self) -> tuple[dict[str, Value], frozenset[str], int]:
         """The metadata, the tensors' names, and the offset at which the last tensor ends."""
         tensor_count = self.count("Q", MAX_ENTRIES, "tensors")
         key_count = self.count("Q", MAX_ENTRIES, "keys")
-        metadata = {}
+        metadata = self.metadata
         for _ in range(key_count):
             key = self.text()
             value = self.value(MAX_KEPT_TEMPLATE if key == TEMPLATE_KEY else MAX_KEPT_TEXT)
@@ -294,7 +311,10 @@ def needs_ollama(header: Header, *, in_its_store: bool) -> str | None:
     architecture = header.architecture
     if architecture in OLLAMA_ARCHITECTURES:
         return f"its architecture '{architecture}' is Ollama's own, not llama.cpp's"
-    if in_its_store and any(map(header.has_tensor, ENCODER_TENSORS)):
+    has_encoder = any(map(header.has_tensor, ENCODER_TENSORS))
+    if not header.tensors:  # only its first keys were read
+        has_encoder = f"{architecture}.vision.block_count" in header.metadata
+    if in_its_store and has_encoder:
         return "Ollama packs its image encoder into the model's file, which llama.cpp refuses"
 
     keys = [architecture + key if key.startswith(".") else key for key in OLLAMA_KEYS.get(architecture, ())]

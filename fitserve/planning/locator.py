@@ -1,7 +1,6 @@
 """Find a configured model's files, downloading them if need be, and choose the quantization for `:auto`."""
 
 import asyncio
-import hashlib
 import logging
 import tempfile
 import threading
@@ -25,7 +24,7 @@ from fitserve.models.names import HubName, draft_kind, model_id, shards
 from fitserve.models.resolve import on_hub, quantizations_of, resolve, resolve_draft
 from fitserve.planning.document import QuantizationPlan
 from fitserve.planning.quantizations import Offer, QuantizationTable, plan_quantizations
-from fitserve.planning.spec import Located, ModelSpec, Policy
+from fitserve.planning.spec import Located, ModelSpec, Policy, files_id
 from fitserve.protocol.errors import CannotServeError
 from fitserve.protocol.file_stamps import stamps_of
 from fitserve.protocol.messages import Adapter, ModelFiles, Survey, Surveyed
@@ -244,13 +243,9 @@ def _gather_files(main: LocalModel, named_draft: LocalModel | Path | None, confi
         ]
     )
 
-    weight_stamps = [files.stamps[str(path)] for path in shards(main.path)]
-    adapter_stamps = [(files.stamps[adapter.path], adapter.scale) for adapter in files.adapters]
-    files_id = hashlib.sha256(repr((main.fingerprint, weight_stamps, adapter_stamps)).encode()).hexdigest()[:16]
-
     without_projector = None
     if main.projector and not config.projector:
         without_projector = _gather_files(replace(main, projector=None), named_draft, config)
     task = TASK_BY_POOLING.get(config.pooling, main.task)
     hears_audio = bool(main.projector and sample_rate_of(main.projector))
-    return Located(files, fingerprint, task, files_id, without_projector, unkeyed, hears_audio)
+    return Located(files, fingerprint, task, files_id(main.path, config.lora), without_projector, unkeyed, hears_audio)

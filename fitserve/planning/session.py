@@ -111,6 +111,13 @@ class PlanningSession:
     def failure(self) -> WorkerFailedError | None:
         return self._worker.failure if self._worker else None
 
+    def follow(self, spec: ModelSpec) -> None:
+        """Plan by this spec from now on. Other threads or devices are only for a session with no worker."""
+        if spec.requested.threads != self.spec.requested.threads:
+            self._threads = self.speeds.threads = spec.requested.threads or usable_cores()
+        self._cards.named = spec.requested.devices
+        self.spec = spec
+
     # The model's files
 
     async def locate(self) -> m.ModelFiles:
@@ -206,13 +213,7 @@ class PlanningSession:
                 return False
             shape = replace(shape, head_problem=tried.problem)
 
-        info = replace(
-            opened.info,
-            shape=shape,
-            sampling=opened.info.sampling | spec.sampling,
-            prefill_assistant=spec.prefill_assistant,
-            template_kwargs=spec.template_kwargs,
-        )
+        info = replace(opened.info, shape=shape)
         self.facts = replace(self.facts, info=info, fingerprint=fingerprint)
         self._can_estimate = opened.can_estimate
         return True
@@ -298,9 +299,9 @@ class PlanningSession:
                 return proposal.stretched_to(await stages.holding(context))
         return proposal
 
-    async def claim(self, limits: Limits, learned: LearnedLimits) -> Claim:
+    async def claim(self, limits: Limits, learned: LearnedLimits, requested: RequestedSettings | None = None) -> Claim:
         """What the model needs under these limits to give nothing up, and what it would take if it were alone."""
-        requested = self.spec.requested
+        requested = requested or self.spec.requested
         await self._cards.look_at_newly_allowed(limits)
         hardware = await self.survey()
         self._check_names_in(limits)

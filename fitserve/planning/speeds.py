@@ -73,7 +73,7 @@ class Speeds:
     def __init__(self, policy: Policy, threads: int) -> None:
         self.drafted: Counter[str] = Counter()  # draft tokens, by source
         self.accepted: Counter[str] = Counter()
-        self._book, self._threads = SpeedBook(policy.speeds_folder), threads
+        self._book, self.threads = SpeedBook(policy.speeds_folder), threads
         self._throughputs = {gpu.name: gpu.throughput for gpu in policy.assumed_gpus if gpu.throughput}
         if any(gpu.ram for gpu in policy.assumed_gpus):  # this machine's CPU says nothing of that one's
             self._throughputs[HOST] = NOMINAL_HOST
@@ -192,7 +192,7 @@ class Speeds:
     def _identity(self, name: str, facts: WorkerFacts) -> object:
         """For the host, the engine's build stands for the processor's features."""
         device = facts.hardware.device(name) if facts.hardware and name != HOST else None
-        return facts.engine, self._threads, *((device.description, device.total) if device else ())
+        return facts.engine, self.threads, *((device.description, device.total) if device else ())
 
 
 def _probe_bytes(facts: WorkerFacts) -> int:

@@ -1,13 +1,16 @@
 """Why a request cannot be served. Each message is written for the client."""
 
+from collections.abc import Sequence
+
 
 class ServeError(Exception):
     pass
 
 
 class UnknownModelError(ServeError):
-    def __init__(self, name: str, known: list[str], called: str = "model") -> None:
-        super().__init__(f"The {called} {name[:200]!r} does not exist. This server has: {', '.join(known) or 'none'}.")
+    def __init__(self, name: str, known: Sequence[str] = (), called: str = "model", why: str = "") -> None:
+        has = ", ".join(known) or "none. With --library, `fitserve pull` adds one"
+        super().__init__(f"The {called} {name[:200]!r} {why or f'does not exist. This server has: {has}.'}")
 
 
 class BadInputError(ServeError):

@@ -50,9 +50,6 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     end_ids: list[int] = []
     infill_tokens: dict[str, int] = {}  # those of pre, suf, mid, rep and sep that it has
     adapters: tuple[Adapter, ...] = ()
-    # These are only configured:
-    prefill_assistant: bool = False
-    template_kwargs: dict[str, Any] = {}
 
 
 class Stamp(Struct, frozen=True, array_like=True):

@@ -65,8 +65,17 @@ class Arbiter(Neighbourhood):
     def add(self, spec: ModelSpec, wake: Callable[[], None]) -> None:
         self._snapshots[spec.id] = Snapshot()
         self._wakers[spec.id] = wake
+        self.follow(spec)
+
+    def follow(self, spec: ModelSpec) -> None:
+        """Note what the spec allows to be done to its model. A reload may change that."""
+        self._never_evicted.discard(spec.id)
+        self._may_shrink.discard(spec.id)
         if spec.load == "start":
             self._never_evicted.add(spec.id)
+            self._residents.add(spec.id)
+        if spec.load == "demand":
+            self._residents.discard(spec.id)
         keeps_context = spec.requested.pins("context") or (spec.load == "start" and spec.requested.names("context"))
         if self._grows_context and not keeps_context:
             self._may_shrink.add(spec.id)

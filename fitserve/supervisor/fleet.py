@@ -7,12 +7,13 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import psutil
+from msgspec.structs import replace
 
 from fitserve.fit.budget import Limits, TrafficBounds
 from fitserve.fit.device_amounts import DeviceAmounts
 from fitserve.fit.sharing import Claim
 from fitserve.planning.spec import ModelSpec, Policy
-from fitserve.protocol.errors import CannotServeError, UnavailableError
+from fitserve.protocol.errors import CannotServeError, ServeError, UnavailableError
 from fitserve.protocol.status import ModelStatus, Phase
 from fitserve.protocol.tokens import Task
 from fitserve.supervisor.arbiter import Arbiter
@@ -23,8 +24,8 @@ from fitserve.supervisor.limits import LimitChanger
 from fitserve.supervisor.model.lifecycle import Lifecycle
 from fitserve.supervisor.model.moves import Forget, Load, Size, Unload
 from fitserve.supervisor.record.log import ModelLog
-from fitserve.supervisor.routing import ReadFolder, Router
-from fitserve.supervisor.states import State
+from fitserve.supervisor.routing import ReadEntries, Router
+from fitserve.supervisor.states import LOADED, State
 from fitserve.supervisor.status import statuses
 
 RETRY_A_FAILED_MODEL_AFTER = 30
@@ -35,14 +36,14 @@ class Fleet:
     """The supervisor as a whole. `interface.Models` says what its methods promise."""
 
     def __init__(
-        self, specs: Sequence[ModelSpec], policy: Policy, ledger: Ledger, read_folder: ReadFolder | None = None
+        self, specs: Sequence[ModelSpec], policy: Policy, ledger: Ledger, read_again: ReadEntries | None = None
     ) -> None:
         self.started = asyncio.Event()
         self.all_failed = asyncio.Event()
         self._policy = policy
         self._ledger = ledger
         self._arbiter = Arbiter(policy)
-        self._router = Router(specs, read_folder, policy, self._arbiter, ledger, self._spawn)
+        self._router = Router(specs, read_again, policy, self._arbiter, ledger, self._spawn)
         self._models = self._router.known
         self._limit_changer = LimitChanger(self._arbiter, lambda: self._router.shown, self._spawn)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -53,7 +54,7 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        models = self._models.values()
+        models = self._router.shown
         none_can_serve = all(model.stalled or model.snapshot.error for model in models)
         is_stuck = none_can_serve and any(model.stalled for model in models)
         return self.started.is_set() and not (self._draining or is_stuck or self._have_all_failed())
@@ -71,6 +72,10 @@ class Fleet:
         return list(self._router.offered)
 
     @property
+    def entries(self) -> list[ModelSpec]:
+        return [route.entry for route in self._router.routes.values()]
+
+    @property
     def limits(self) -> Limits:
         return self._arbiter.limits
 
@@ -82,7 +87,9 @@ class Fleet:
         return self._router.aliases
 
     def status(self) -> list[ModelStatus]:
-        return statuses(self._router.shown)
+        models = self._router.shown
+        pairs = zip(models, statuses(models), strict=True)
+        return [replace(status, id=self._router.id_of(model)) for model, status in pairs]
 
     # Starting and stopping
 
@@ -118,10 +125,14 @@ class Fleet:
 
     @asynccontextmanager
     async def lease(self, name: str | None, request_id: str = "", task: Task = "text") -> AsyncIterator[LeasedModel]:
-        model = await self._router.for_request(name, task)
+        route = await self._router.for_request(name, task)
+        model = route.model
         self._require_running()
         snapshot, leases = model.snapshot, model.leases
-        if snapshot.state is State.FAILED and time.monotonic() - snapshot.since < RETRY_A_FAILED_MODEL_AFTER:
+        failed_lately = (
+            snapshot.state is State.FAILED and time.monotonic() - snapshot.since < RETRY_A_FAILED_MODEL_AFTER
+        )
+        if failed_lately and model.spec is model.wanted_spec:
             raise model.unavailable()
         if model.source.awaits_download and self.started.is_set():  # a request never starts a download
             raise _not_downloaded(model.spec.id)
@@ -132,33 +143,38 @@ class Fleet:
         try:
             if refusal := await ticket:
                 raise refusal
-            yield LeasedModel(model, self._policy, self.traffic_bounds, release=lambda: leases.give_back(ticket))
+            yield LeasedModel(route, self._policy, self.traffic_bounds, release=lambda: leases.give_back(ticket))
         finally:
             leases.give_back(ticket)
             self._open_leases -= 1
             self._lease_closed.set()
 
     async def id_for(self, name: str | None) -> str:
-        return (await self._router.for_request(name, "text")).spec.id
+        return (await self._router.for_request(name, "text")).model_id
+
+    async def listed_name(self, name: str) -> str:
+        return (await self._router.named(name)).entry.id
 
     async def look_for_models(self) -> None:
-        await self._router.read_folder()
+        await self._router.look_again()
 
     async def files_ids(self) -> dict[str, str]:
-        found = {name: await model.source.peek() for name, model in list(self._router.offered.items())}
-        return {name: located.files_id for name, located in found.items() if located}
+        found = {name: await model.source.files_id() for name, model in self._router.offered.items()}
+        return {name: files_id for name, files_id in found.items() if files_id}
 
-    async def describe(self, model_id: str) -> Description:
-        model = self._models[model_id]
-        return Description(model.spec, await model.source.peek(), model.idle.seconds_left)
+    async def describe(self, name: str | None, *, read_files: bool = True) -> Description:
+        entry, model, model_id = self._router.leaving(name) or await self._router.for_request(name, "text")
+        located = await model.source.peek() if read_files else None
+        return Description(entry, model_id, located, model.idle.seconds_left)
 
     def keep_loaded(self, model_id: str, seconds: float, *, by_operator: bool) -> bool:
-        return self._models[model_id].idle.wish(seconds, by_operator=by_operator)
+        route = self._router.routes.get(model_id)
+        return route is not None and route.model.idle.wish(seconds, by_operator=by_operator)
 
     # An operator's actions
 
     async def load(self, name: str) -> str:
-        model = await self._router.named(name)
+        _, model, model_id = await self._router.named(name)
         await self._until_started()
         if model.source.awaits_download:
             raise _not_downloaded(model.spec.id)
@@ -168,25 +184,63 @@ class Fleet:
                 raise refusal
         finally:
             model.leases.give_back(ticket)
-        return model.spec.id
+        return model_id
 
     async def unload(self, name: str) -> str:
-        model = await self._router.named(name)
+        _, model, model_id = await self._router.named(name)
         await self._until_started()
         await model.ask(Unload("unloaded at an operator's request"))
-        return model.spec.id
+        return model_id
 
     async def forget(self, name: str | None) -> list[str]:
-        models = [await self._router.named(name)] if name else self._router.shown
+        models = [(await self._router.named(name)).model] if name else self._router.shown
         await self._until_started()
         for model in models:
             await model.ask(Forget())
-        return [model.spec.id for model in models]
+        return list(map(self._router.id_of, models))
 
     async def change_limits(self, changes: Mapping[str, DeviceAmounts | None]) -> None:
         await self._until_started()
         await asyncio.shield(self._limit_changer.change(changes))  # a client that leaves must not leave it half done
         self._require_running()
+
+    async def reconfigure(
+        self,
+        entries: Sequence[ModelSpec],
+        read_again: ReadEntries | None,
+        default_model: str | None,
+        limits: Mapping[str, DeviceAmounts | None],
+    ) -> list[Lifecycle]:
+        """Serve these entries from now on, and return the models to `settle`.
+
+        Raises `BadInputError`, and changes nothing, if a loaded model could not take its new settings or the limits.
+        """
+        await self._until_started()
+        before = {model: model.spec for model in self._router.offered.values()}
+        await self._limit_changer.decide(limits, self._router.new_settings(entries))
+        self._router.reconfigure(entries, read_again, default_model)  # before the refits that were just spawned begin
+
+        def must_load(model: Lifecycle) -> bool:
+            old, new = before.get(model), model.wanted_spec
+            if model.snapshot.state in LOADED:
+                return new is not model.spec  # it unloads for a new worker
+            return new.load == "start" and not (old and old.load == "start" and old.loads_as(new))
+
+        return list(filter(must_load, self._router.offered.values()))
+
+    async def settle(self, to_load: Sequence[Lifecycle]) -> list[str]:
+        """Wait for the refits, downloads and loads that `reconfigure` calls for. Returns what went wrong."""
+        await self._limit_changer.until_applied()
+        await self._arbiter.until(lambda: self._draining or all(model.spec is model.wanted_spec for model in to_load))
+        problems = await self._download(self._undownloaded())
+        for model in to_load:
+            if not model.source.awaits_download:
+                try:
+                    await self.load(self._router.id_of(model))
+                except ServeError as error:
+                    problems.append(str(error))
+        self._require_running()
+        return problems
 
     @asynccontextmanager
     async def without_worker(self, name: str) -> AsyncIterator[None]:
@@ -228,7 +282,7 @@ class Fleet:
             model.leases.refuse_waiting(_not_downloaded(model.spec.id))
         self._arbiter.finish_start()
         self.started.set()
-        await asyncio.gather(self._retry_downloads(), self._watch_for_survivors())
+        await asyncio.gather(self._retry_downloads(), self._watch_for_survivors(), self._router.watch_loaded_models())
 
     async def _load_at_start(self, models: Sequence[Lifecycle]) -> None:
         claims: dict[str, Claim | None] = {}
@@ -243,21 +297,24 @@ class Fleet:
             if model.spec.id in residents:
                 await model.ask(Load(at_start=True))
 
-    async def _download(self, models: Sequence[Lifecycle]) -> None:
+    async def _download(self, models: Sequence[Lifecycle]) -> list[str]:
+        problems = []
         for model in models:
             if model.source.awaits_download:
                 try:
                     await model.source.locate()
                 except CannotServeError as error:
                     ModelLog(model.spec.id).failed(str(error))
+                    problems.append(f"{model.spec.id}: {error}")
+        return problems
 
     def _undownloaded(self) -> list[Lifecycle]:
-        return [model for model in self._models.values() if model.source.awaits_download]
+        return [model for model in self._router.offered.values() if model.source.awaits_download]
 
     async def _retry_downloads(self) -> None:
-        while missing := self._undownloaded():
+        while True:
             await asyncio.sleep(RETRY_A_DOWNLOAD_AFTER)
-            await self._download(missing)
+            await self._download(self._undownloaded())
 
     async def _watch_for_survivors(self) -> None:
         await self._arbiter.until(self._have_all_failed)
@@ -265,14 +322,14 @@ class Fleet:
 
     def _have_all_failed(self) -> bool:
         """Whether the server should exit. A load on demand that fails never ends it, since a later one may succeed."""
-        snapshots = [model.snapshot for model in self._models.values()]
+        snapshots = [model.snapshot for model in self._router.shown]
         if not all(snapshot.error for snapshot in snapshots):
             return False
-        if not any(self._arbiter.is_resident(name) for name in self._models):
+        if not any(self._arbiter.is_resident(model.spec.id) for model in self._router.shown):
             return False
         last_to_fail = max(snapshots, key=lambda snapshot: snapshot.since)
         return not last_to_fail.failed_on_demand
 
 
 def _not_downloaded(model: str) -> UnavailableError:
-    return UnavailableError(f"The model {model} could not be downloaded; the server's log says why.")
+    return UnavailableError(f"The model {model} is still on its way, or could not be downloaded; see the server's log.")

@@ -9,6 +9,7 @@ from fitserve.fit.budget import Limits, TrafficBounds
 from fitserve.fit.device_amounts import DeviceAmounts
 from fitserve.planning.spec import Located, ModelSpec
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
+from fitserve.protocol.preset import Preset
 from fitserve.protocol.sampling import Sampling
 from fitserve.protocol.status import ModelStatus, Phase
 from fitserve.protocol.tokens import Clip, Part, Prompt, Task, Token
@@ -47,11 +48,19 @@ class Model(Protocol):
     """
 
     @property
-    def id(self) -> str: ...
+    def id(self) -> str:
+        """Of the loaded model, as /status and the metrics show it."""
+
+    @property
+    def name(self) -> str:
+        """The id of the entry that the request named. Entries that differ only in their presets share a model."""
+
+    @property
+    def preset(self) -> Preset: ...
 
     @property
     def info(self) -> ModelInfo:
-        """With the configured chat template and sampling defaults laid over the file's."""
+        """With the configured chat template and the preset's sampling defaults laid over the file's."""
 
     @property
     def context(self) -> int: ...
@@ -104,8 +113,9 @@ class Model(Protocol):
 class Description(NamedTuple):
     """What is known of a model without loading it."""
 
-    spec: ModelSpec
-    located: Located | None  # None if its files are broken, or not downloaded yet
+    spec: ModelSpec  # of the entry that was named
+    model_id: str
+    located: Located | None  # None if its files are broken, not downloaded yet, or were not to be read
     idle_seconds_left: float  # until it unloads if no request comes; infinite if it stays
 
 
@@ -125,16 +135,20 @@ class Models(Protocol):
     async def id_for(self, name: str | None) -> str:
         """Of the model that would write text for that name. Raises `UnknownModelError`."""
 
+    async def listed_name(self, name: str) -> str:
+        """The id for which a name is another spelling, or a short form. Raises `UnknownModelError`."""
+
     async def files_ids(self) -> Mapping[str, str]:
         """By id, for the models whose files are known."""
 
-    async def describe(self, model_id: str) -> Description: ...
+    async def describe(self, name: str | None, *, read_files: bool = True) -> Description:
+        """Of the entry that would write text for that name. Raises `UnknownModelError`."""
 
     def keep_loaded(self, model_id: str, seconds: float, *, by_operator: bool) -> bool:
         """Have a model unload after so long without a request, this once. Returns whether it will."""
 
     def aliases(self) -> Mapping[str, str]:
-        """Each further name, with the id that it stands for."""
+        """Each further listed name, an alias or a preset, with the id of its model."""
 
     def status(self) -> list[ModelStatus]: ...
 
@@ -145,7 +159,7 @@ class Models(Protocol):
     def phase(self) -> Phase: ...
 
     async def look_for_models(self) -> None:
-        """Read the folder of models again, if there is one."""
+        """Read the folder of models and the library again."""
 
     async def load(self, name: str) -> str:
         """Returns its id once it serves. Raises `UnknownModelError` or `UnavailableError`."""

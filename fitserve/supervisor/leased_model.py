@@ -26,6 +26,7 @@ from fitserve.supervisor.model.lifecycle import Lifecycle
 from fitserve.supervisor.model.moves import Grow
 from fitserve.supervisor.model.worker import Connection
 from fitserve.supervisor.requests.answer import Answer, Contexts, Request
+from fitserve.supervisor.routing import Route
 from fitserve.worker.intake import calls
 from fitserve.worker.intake.pool import IntakeGoneError
 from fitserve.worker.process import RefusedError, WorkerFailedError
@@ -42,10 +43,13 @@ INTAKE_IS_GONE = Failure(Cause.UNKNOWN, words="the worker can start no more inta
 class LeasedModel:
     """`interface.Model` says what its methods promise."""
 
-    def __init__(self, model: Lifecycle, policy: Policy, bounds: TrafficBounds, release: Callable[[], None]) -> None:
-        assert model.snapshot.worker.info, "a lease is granted on a loaded model"
-        self.id = model.spec.id
-        self.info = model.snapshot.worker.info
+    def __init__(self, route: Route, policy: Policy, bounds: TrafficBounds, release: Callable[[], None]) -> None:
+        model, info = route.model, route.model.snapshot.worker.info
+        assert info, "a lease is granted on a loaded model"
+        self.id = route.model_id
+        self.name = route.entry.id
+        self.preset = route.entry.preset
+        self.info = replace(info, sampling=info.sampling | self.preset.sampling)
         self._model = model
         self._policy = policy
         self._bounds = bounds

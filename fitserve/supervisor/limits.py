@@ -1,4 +1,4 @@
-"""Put new limits on memory into force: ask the models, share out what is allowed, and have each take its share."""
+"""Put new limits or settings into force: ask the models, share out what is allowed, and have each take its share."""
 
 import asyncio
 import math
@@ -10,8 +10,11 @@ from msgspec.structs import replace
 from fitserve.fit.budget import Limits, changes_in_words
 from fitserve.fit.device_amounts import DeviceAmounts
 from fitserve.fit.memory import HOST, footprints
+from fitserve.fit.settings import RequestedSettings
 from fitserve.fit.sharing import Claim
+from fitserve.models.names import shards
 from fitserve.protocol.errors import BadInputError
+from fitserve.protocol.file_stamps import stamps_of
 from fitserve.supervisor.arbiter import Arbiter
 from fitserve.supervisor.model.lifecycle import Lifecycle
 from fitserve.supervisor.model.moves import LimitsChanged, TryLimits, Verdict
@@ -21,6 +24,7 @@ from fitserve.supervisor.states import LOADED, State
 TRIES = 3  # a worker can die while it is asked
 MOST_UNLOADED_ASKED = 3  # each starts a worker
 
+NewSettings = Mapping[Lifecycle, RequestedSettings]
 Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
 
 
@@ -33,27 +37,34 @@ class LimitChanger:
         self._applying: asyncio.Task[None] | None = None
 
     async def change(self, changes: Mapping[str, DeviceAmounts | None]) -> None:
-        """Returns once the models have refitted. Raises `BadInputError` before anything has changed.
+        """Returns once the models have refitted. Raises `BadInputError` before anything has changed."""
+        await self.decide(changes, {})
+        await self.until_applied()
+
+    async def decide(self, changes: Mapping[str, DeviceAmounts | None], settings: NewSettings) -> None:
+        """Accept the limits, and spawn the refits. Before they begin, the caller gives the models these `settings`.
 
         Limits that still wait for a long answer hold up no later ones, which take their place.
         """
         async with self._deciding:
             limits = replace(self._arbiter.limits, **changes)
-            if limits != self._arbiter.limits:
+            if limits != self._arbiter.limits or settings:
                 if limits.max_ram and limits.max_ram != self._arbiter.limits.max_ram:
                     self._arbiter.parked.shrink_to(0)
-                claims = await self._claims_under(limits)
+                claims = await self._claims_under(limits, settings)
                 if self._applying:
                     self._applying.cancel()
                     await asyncio.wait([self._applying])
                 self._arbiter.limits = limits
                 self._applying = self._spawn(self._apply(claims))
+
+    async def until_applied(self) -> None:
         while self._applying and not self._applying.done():
             await asyncio.wait([self._applying])
             async with self._deciding:  # it may have been cancelled for limits that are yet to start
                 pass
 
-    async def _claims_under(self, limits: Limits) -> list[Claim]:
+    async def _claims_under(self, limits: Limits, settings: NewSettings) -> list[Claim]:
         """Every model that is loaded, or loads at start, must be able to meet the limits."""
         models = [model for model in self._models() if _can_be_asked(model)]
         bound = [model for model in models if _holds_memory(model) or self._arbiter.is_resident(model.spec.id)]
@@ -61,7 +72,11 @@ class LimitChanger:
             await self._require_one_to_fit(models, limits)
         claims = []
         for model in bound:
-            claim, refusal = await _verdict(model, limits)
+            if limits == self._arbiter.limits and not _holds_memory(model):
+                continue
+            claim, refusal = await _verdict(model, limits, settings.get(model))
+            if refusal and model in settings:
+                raise BadInputError(f"{model.spec.id} cannot take its new settings: {refusal}. Nothing was changed.")
             if refusal:
                 raise self._refused(model, limits, refusal)
             if claim:
@@ -112,15 +127,18 @@ class LimitChanger:
             self._arbiter.share_taken(model.spec.id)
 
 
-async def _verdict(model: Lifecycle, limits: Limits) -> Verdict:
+async def _verdict(model: Lifecycle, limits: Limits, requested: RequestedSettings | None = None) -> Verdict:
     for _ in range(TRIES):
-        verdict = await model.ask(TryLimits(limits))
+        verdict = await model.ask(TryLimits(limits, requested))
         if verdict and (verdict.claim or verdict.refusal):
             return verdict
     return Verdict()
 
 
 async def _file_bytes(model: Lifecycle) -> float:
+    if path := model.spec.found_at:  # which spares a library the reading of every header
+        stamps = await asyncio.to_thread(stamps_of, map(str, shards(path)))
+        return sum(stamp.size for stamp in stamps.values() if stamp)
     located = await model.source.peek()
     if not located:
         return math.inf

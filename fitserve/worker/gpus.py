@@ -40,7 +40,7 @@ class Cards:
         limits: Callable[[], Limits] = Limits,
     ) -> None:
         """`costs` gathers a context's size on each kind of card. `ours` tells what our other workers hold."""
-        self._start_scout, self._named, self._ours = start_scout, named, ours
+        self._start_scout, self.named, self._ours = start_scout, named, ours
         self._limits = limits  # a card that they bar is never touched
         self._costs = {} if costs is None else costs
         self._started: m.Started | None = None
@@ -133,7 +133,7 @@ class Cards:
         return self._worker
 
     def _allowed_cards(self, limits: Limits) -> list[str]:
-        named = self.among(self._cards if self._named is None else self._named)
+        named = self.among(self._cards if self.named is None else self.named)
         return [name for name in named if not limits.bars(self._cards[name])]
 
     def _worth_trying(self) -> list[str]:

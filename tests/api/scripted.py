@@ -23,6 +23,7 @@ from fitserve.fit.sizes import GiB
 from fitserve.planning.spec import ModelSpec
 from fitserve.protocol.errors import UnknownModelError
 from fitserve.protocol.messages import ModelInfo
+from fitserve.protocol.preset import Preset
 from fitserve.protocol.status import DeviceStatus, ModelStatus
 from fitserve.protocol.tokens import Clip, Media, Prompt, Token
 from fitserve.supervisor.interface import Description
@@ -124,7 +125,12 @@ class ScriptedModel:
 
     def __init__(self, name, models, info):
         self.id, self.info, self._models = name, info, models
+        self.name = name
         self._template = ChatTemplate(info)
+
+    @property
+    def preset(self):
+        return self._models.presets.get(self.id, Preset())
 
     async def render(self, conversation, *, most_tokens=None):
         turn = self._template.prepare(conversation)
@@ -186,6 +192,7 @@ class ScriptedModels:
         self.steps = ["Hello"]
         self.before_lease = None  # an error to raise, or FOREVER
         self.answers = []
+        self.presets = {}
         self.statuses = [model_status(name) for name in self._models]
         self.started, self.lease_asked, self.lease_ended = threading.Event(), threading.Event(), threading.Event()
 
@@ -221,8 +228,12 @@ class ScriptedModels:
     async def files_ids(self):
         return {}
 
-    async def describe(self, model_id):
-        return Description(ModelSpec(id=model_id, locate=None), None, math.inf)
+    async def listed_name(self, name):
+        return self._id_of(name)
+
+    async def describe(self, name, *, read_files=True):
+        model_id = name if name in self.ids else await self.id_for(name)
+        return Description(ModelSpec(id=model_id, locate=None), model_id, None, math.inf)
 
     def keep_loaded(self, model_id, seconds, *, by_operator):
         self.actions.append(("keep", model_id, seconds))

@@ -34,7 +34,7 @@ def test_the_agent_gets_its_words_untouched():
 
 
 def test_a_system_prompt_is_not_read_as_flags():
-    assert parse("chat", "--system", "-c4096 is a flag")["system"] == "-c4096 is a flag"
+    assert parse("chat", "--system", "-c4096 is a flag")["flags"]["system"] == "-c4096 is a flag"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Small GGUF files and safetensors checkpoints, written with their formats' own libraries."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -33,6 +34,22 @@ def write_split(path: Path) -> list[Path]:
 
 def write_projector(path: Path, width: int = 64) -> Path:
     return write_gguf(path, "clip", {"clip.projector_type": "gemma3", "clip.vision.projection_dim": width})
+
+
+def put_in_ollama(store: Path, name: str, weights: Path, blob: str | None = None, **modelfile) -> None:
+    """Link the weights into a store of Ollama's, with a blob for each of `system`, `params` and `messages`."""
+    (store / "blobs").mkdir(parents=True, exist_ok=True)
+    digests = {"model": blob or hashlib.sha256(bytes(weights)).hexdigest()}
+    if not (link := store / f"blobs/sha256-{digests['model']}").exists():
+        link.symlink_to(weights)
+    for kind, content in modelfile.items():
+        data = (content if isinstance(content, str) else json.dumps(content)).encode()
+        digests[kind] = hashlib.sha256(data).hexdigest()
+        (store / f"blobs/sha256-{digests[kind]}").write_bytes(data)
+    layers = [{"mediaType": f"application/vnd.ollama.image.{k}", "digest": f"sha256:{d}"} for k, d in digests.items()]
+    manifest = store / "manifests/registry.ollama.ai/library" / name.replace(":", "/")
+    manifest.parent.mkdir(parents=True, exist_ok=True)
+    manifest.write_text(json.dumps({"layers": layers}))
 
 
 def write_checkpoint(folder: Path, dtype=np.float32, shards: int = 1, **changes) -> tuple[dict, dict]:

@@ -59,6 +59,9 @@ def admin_access(options: ApiOptions, headers: Headers) -> AdminAccess:
 
 class AccessControl:
     def __init__(self, options: ApiOptions) -> None:
+        self._use(options)
+
+    def _use(self, options: ApiOptions) -> None:
         self._options = options
         self._allowed_names = {"localhost", "*.localhost", *map(_host_name, options.allowed_hosts)}
         self._cors = cors_config(options)
@@ -67,6 +70,8 @@ class AccessControl:
 
     async def guard(self, connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
         """The Litestar guard of every route."""
+        if (options := connection.app.state.server.options) is not self._options:  # after a reload
+            self._use(options)
         headers = dict(connection.scope["headers"])
         access = access_of(handler)
         if self._options.loopback:

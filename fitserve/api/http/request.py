@@ -129,6 +129,7 @@ class RequestContext:
         self._headers = {"x-request-id": self.id}
         self._requested_model: str | None = None
         self._leased_model: str | None = None
+        self._leased_name: str | None = None
         self._stream: events.EventStream | None = None
         self._delayed_open: asyncio.Task[None] | None = None
         self._has_large_body = False
@@ -161,7 +162,12 @@ class RequestContext:
 
     @property
     def model_id(self) -> str:
-        """The id of the model that answers. Before the lease it is a guess, since the lease may find a new model."""
+        """The id that an answer gives as its model. That of a preset differs from its loaded model's."""
+        return self._leased_name or self._model_label
+
+    @property
+    def _model_label(self) -> str:
+        """For the log and the metrics. Before the lease it is a guess, since the lease may find a new model."""
         if self._leased_model is None:
             return self.server.model_label(self._requested_model)
         return self._leased_model
@@ -176,7 +182,7 @@ class RequestContext:
         """Wait until the model is loaded, and keep it so for the block."""
         self._requested_model = name
         async with self.server.models.lease(name, self.id, task) as model:
-            self._leased_model = model.id
+            self._leased_model, self._leased_name = model.id, model.name
             try:
                 yield model
             finally:
@@ -308,7 +314,7 @@ class RequestContext:
         finished = FinishedRequest(
             request_id=self.id,
             route=self._spec.path,
-            model=self.model_id,
+            model=self._model_label,
             status=status,
             error=error.code if error else None,
             reason=error.reason if error else None,

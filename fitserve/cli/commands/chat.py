@@ -18,7 +18,7 @@ from fitserve.fit.sizes import MiB, mib
 
 MAX_INPUT_BYTES = 32 * MiB
 SHOWN_FLAGS = (
-    *("chat_template_kwargs", "context", "gpu_layers", "kv_type", "max_vram"),
+    *("system", "chat_template_kwargs", "context", "gpu_layers", "kv_type", "max_vram"),
     *("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed", "max_tokens", "reasoning_budget"),
     *("state_dir", "host", "port", "api_key"),
 )
@@ -33,7 +33,6 @@ class ChatCommand(ModelCommand):
 @click.command(cls=ChatCommand, epilog="The other flags of `fitserve serve` work too.")
 @model_argument
 @click.argument("words", nargs=-1, metavar="[QUESTION]...")
-@click.option("--system", metavar="TEXT", help="the system prompt")
 @click.option(
     "--think",
     type=click.Choice(["true", "false", "low", "medium", "high"]),
@@ -45,7 +44,6 @@ class ChatCommand(ModelCommand):
 def chat_command(
     model: str | None,
     words: tuple[str, ...],
-    system: str | None,
     think: str | None,
     hidethinking: bool,
     answer_format: str | None,
@@ -61,6 +59,8 @@ def chat_command(
     wanted = config.models[0] if config.models else config.model_defaults
     screen = Screen(shows_reasoning=not hidethinking and (question is None or sys.stderr.isatty()))
 
+    system = wanted.system if "system" in flags else None  # a configured one is for the server to apply
+    flags = {name: value for name, value in flags.items() if name != "system"}
     with closing(Connection(flags, model, config, screen)) as connection:
         connection.open()
         conversation = Conversation(connection, screen, system, _request_fields(wanted, think, answer_format))

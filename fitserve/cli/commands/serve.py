@@ -18,7 +18,7 @@ import uvloop
 from fitserve.cli.flags import PastingCommand, complete_model, config_flags, configure
 from fitserve.cli.listening import address_of, first_of, is_loopback, listen, on_stop_signal
 from fitserve.client.records import recorded, url_of
-from fitserve.config.load import Flags
+from fitserve.config.load import Flags, load_config
 from fitserve.config.options import OPTIONS, Config
 from fitserve.config.parsers import ConfigError
 from fitserve.models.errors import ModelError
@@ -27,6 +27,7 @@ from fitserve.planning.locator import in_background
 from fitserve.planning.spec import Policy
 from fitserve.supervisor.fleet import Fleet
 from fitserve.supervisor.ledger import Ledger
+from fitserve.supervisor.reload import Reloader
 
 logger = logging.getLogger("fitserve")
 
@@ -43,6 +44,7 @@ def serve_command(models: tuple[str, ...], flags: Flags) -> int:
     """Serve models, with the best settings that the memory holds.
 
     MODEL is a GGUF path, org/repo[:QUANT], or a name from `fitserve list`. The default is a small chat model.
+    With --library, every name in that list is served on demand.
     """
     try:
         config = configure(flags, *models)
@@ -63,20 +65,21 @@ def serve_command(models: tuple[str, ...], flags: Flags) -> int:
     if not is_loopback(listener) and not config.api_keys:
         logger.warning("anyone who can reach %s can use this server; set --api-key", address_of(listener))
 
-    read_folder = discovery.read_folder if config.models_dir else None
+    read_again = discovery.read if config.discovers_models else None
     with listener, recorded(config.state_dir, url_of(*listener.getsockname()[:2])) as note_files:
-        fleet = Fleet(specs, replace(policy, note_files=note_files), Ledger(config.state_dir), read_folder)
-        return uvloop.run(_serve(fleet, config, listener))
+        fleet = Fleet(specs, replace(policy, note_files=note_files), Ledger(config.state_dir), read_again)
+        reloader = Reloader(fleet, discovery, lambda: load_config(flags, os.environ, models))
+        return uvloop.run(_serve(fleet, config, listener, reloader))
 
 
-async def _serve(fleet: Fleet, config: Config, listener: socket.socket) -> int:
+async def _serve(fleet: Fleet, config: Config, listener: socket.socket, reloader: Reloader) -> int:
     """Serve until a signal comes or every model has failed. A second signal cuts the draining short."""
     signals: asyncio.Queue[None] = asyncio.Queue()
     on_stop_signal(lambda: signals.put_nowait(None))
     fleet.start()
     # The HTTP stack takes about as long to import as a worker takes to start, so the two overlap.
     http_server = await in_background(lambda: import_module("fitserve.cli.http_server"))
-    http = http_server.HttpServer(fleet, config, listener)
+    http = http_server.HttpServer(fleet, config, listener, reloader)
     serving = asyncio.create_task(http.serve([listener.dup()]))
     announcing = asyncio.create_task(_announce_when_ready(fleet, listener))
     try:

@@ -1,4 +1,4 @@
-"""`fitserve ps`, `load`, `unload`, `stop` and `limit`: look at a running server, and steer it."""
+"""`fitserve ps`, `load`, `unload`, `stop`, `limit` and `reload`: look at a running server, and steer it."""
 
 import math
 import sys
@@ -30,10 +30,12 @@ from fitserve.fit.planner.reasons import shown
 from fitserve.fit.settings import ROWS, Settings
 from fitserve.fit.sizes import MiB, mib
 from fitserve.planning.document import DeviceMemory
+from fitserve.protocol.reloaded import Reloaded
 from fitserve.protocol.status import DeviceStatus, ModelStatus
 
 SHOWN_IF_SET = ("cpu_moe_layers", "cpu_ffn_layers", "moe_cache", "mtp")
 STALE_AFTER_SECONDS = 5
+MOST_UNLOADED_SHOWN = 5  # a library's would push the loaded ones off the screen
 HOLDS_ITS_MEMORY = ("ready", "unloading")  # in other states, the status has the settings of a load that is gone
 STATE_COLOURS = {"ready": "green", "failed": "red", "unloaded": "dim"}
 
@@ -61,8 +63,13 @@ def ps_command(as_json: bool, url: str | None, flags: Flags) -> None:
     status = server.read("/status", ServerStatus)
     limits = ", ".join(f"{name} {value}" for name, value in status.limits.items() if value)
     lines: list[Line] = [f"{server.url}: {status.phase}" + (f", with {limits}" if limits else "")]
+    unused = [model for model in status.models if model.state == "unloaded" and not model.requests_waiting]
+    left_out = unused if len(unused) > MOST_UNLOADED_SHOWN else []
     for model in status.models:
-        lines += ["", _model_heading(model), *indented(_model_details(model))]
+        if model not in left_out:
+            lines += ["", _model_heading(model), *indented(_model_details(model))]
+    if left_out:
+        lines += ["", f"{len(left_out)} models are unloaded, and load on demand."]
     if devices := {device.name: device for model in status.models for device in model.devices}:
         lines += ["", *_device_table(list(devices.values()))]
     show(*lines)
@@ -165,6 +172,25 @@ def limit_command(as_json: bool, url: str | None, flags: Flags, **given: tuple[s
         print_json(limits)
     else:
         show(*table(None, [[limit.name, limits.get(limit.name) or f"not set ({limit.default})"] for limit in LIMITS]))
+
+
+@click.command(cls=Command)
+@json_flag
+@server_flags
+def reload_command(as_json: bool, url: str | None, flags: Flags) -> int:
+    """Have a running server read its configuration and its key file again.
+
+    The server reads the files that it was started with. If they have a mistake, nothing changes.
+    """
+    done = _find(url, flags).steer("/reload", Reloaded, {})
+    if as_json:
+        print_json(done)
+    else:
+        lists = {"Added": done.added, "Removed": done.removed, "Changed": done.changed}
+        lists |= {"Needs a restart": done.needs_restart, "Problems": done.problems}
+        lines = [line for title, items in lists.items() for line in section(title, items)]
+        show("Reloaded." if lines else "Reloaded, and nothing has changed.", *lines)
+    return 0 if done.success else 1
 
 
 def _model_heading(model: ModelStatus) -> Text:

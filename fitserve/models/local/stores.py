@@ -4,7 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 from pathlib import Path
 from typing import Annotated
@@ -13,8 +13,9 @@ import msgspec
 
 from fitserve.models import names
 from fitserve.models.errors import ModelError
-from fitserve.models.gguf import needs_ollama
-from fitserve.models.local.model import USE_THE_HUB, is_whole_model, list_folder, read_shards
+from fitserve.models.gguf import needs_ollama, read_first_keys
+from fitserve.models.local.model import NOT_A_MODEL, USE_THE_HUB, is_whole_model, list_folder, read_shards
+from fitserve.models.local.modelfile import Modelfile, read_modelfile
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,8 @@ class Found:
     problem: str | None = None  # why it cannot be served, and what to do
     projector: Path | None = None  # where the store says which
     template: Path | None = None  # Ollama's, in Go's template language
+    manifest: Path | None = None
+    modelfile: Modelfile = field(default_factory=Modelfile)
 
     def read_template(self) -> str | None:
         try:
@@ -52,17 +55,17 @@ class _Manifest(msgspec.Struct):
 
 
 def installed() -> list[Found]:
-    return [_inspect(found) for found in _listed()]
+    return [_inspect(found) for found in listed()]
 
 
 def find(name: str) -> Found | None:
     """The model of this name, in any case. Ollama's `:latest` may be left out."""
     wanted = {name.lower(), f"{name.lower()}:latest"}
-    return next((_inspect(found) for found in _listed() if found.name.lower() in wanted), None)
+    return next((_inspect(found) for found in listed() if found.name.lower() in wanted), None)
 
 
 def installed_names() -> list[str]:
-    return [found.name for found in _listed()]
+    return [found.name for found in listed()]
 
 
 def in_folder(folder: Path) -> list[Path]:
@@ -80,10 +83,22 @@ def in_folder(folder: Path) -> list[Path]:
     return list(filter(names.is_utf8, models))
 
 
-def _listed() -> list[Found]:
+def listed() -> list[Found]:
     """What the stores list, without opening any model's file."""
     in_ollama = [found for root in names.ollama_folders() for found in _ollama_models(root)]
     return [*in_ollama, *_lm_studio_models()]
+
+
+def problem_at_a_glance(path: Path, source: str) -> str | None:
+    """Why a model cannot be served, as far as the start of its file tells."""
+    try:
+        header = read_first_keys(path)
+    except ModelError as error:
+        return str(error)
+    if header.role != "model":
+        return f"it is {NOT_A_MODEL[header.role]}"
+    reason = needs_ollama(header, in_its_store=source == OLLAMA)
+    return reason and f"{reason}; {USE_THE_HUB}"
 
 
 def _inspect(found: Found) -> Found:
@@ -111,20 +126,22 @@ def _ollama_models(root: Path) -> Iterator[Found]:
 
 def _ollama_model(name: str, manifest: Path, root: Path) -> Found:
     def unusable(problem: str) -> Found:
-        return Found(name, manifest, 0, OLLAMA, problem)
+        return Found(name, manifest, 0, OLLAMA, problem, manifest=manifest)
 
     try:
         layers = msgspec.json.decode(manifest.read_bytes(), type=_Manifest).layers or []
         blobs = {layer.media_type.rpartition(".")[2]: _blob(root, layer.digest) for layer in layers}
+        modelfile = read_modelfile(blobs)
     except OSError as error:
-        return unusable(f"cannot read {manifest}: {error.strerror}; check its permissions")
+        return unusable(f"cannot read {error.filename}: {error.strerror}; check that, or run `ollama pull {name}`")
     except (msgspec.DecodeError, UnicodeError):
-        return unusable(f"its manifest is damaged; run `ollama pull {name}`")
+        return unusable(f"its manifest or Modelfile is damaged; run `ollama pull {name}`")
     if "adapter" in blobs:
         return unusable(f"it needs a LoRA adapter, which fitserve takes only from --lora; {USE_THE_HUB}")
     if "model" not in blobs:
         return unusable(f"it has no GGUF weights on this machine (a cloud or safetensors model); {USE_THE_HUB}")
-    return Found(name, blobs["model"], 0, OLLAMA, projector=blobs.get("projector"), template=blobs.get("template"))
+    projector, template = blobs.get("projector"), blobs.get("template")
+    return Found(name, blobs["model"], 0, OLLAMA, None, projector, template, manifest, modelfile)
 
 
 def _blob(root: Path, digest: str) -> Path:

@@ -1,6 +1,7 @@
 """One model's own task. It takes one event at a time, moves by the table, and does the work of the new state."""
 
 import logging
+import math
 import time
 from contextlib import suppress
 from typing import TypeVar
@@ -9,6 +10,7 @@ from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Cause, Failure
 from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.plan import NoFitError
+from fitserve.fit.settings import RequestedSettings
 from fitserve.fit.sharing import Claim
 from fitserve.planning.source import Source
 from fitserve.planning.spec import ModelSpec, Policy
@@ -31,7 +33,7 @@ from fitserve.supervisor.record.snapshot import Snapshot
 from fitserve.supervisor.requests.in_flight import InFlight
 from fitserve.supervisor.requests.leases import Leases
 from fitserve.supervisor.requests.lengths import RecentLengths
-from fitserve.supervisor.states import SERVING, State
+from fitserve.supervisor.states import LOADED, SERVING, State
 from fitserve.worker.intake.pool import Lanes
 from fitserve.worker.process import WorkerFailedError
 
@@ -44,7 +46,7 @@ CRASHES_ARE_UNRELATED_AFTER = 60  # seconds
 
 class Lifecycle:
     def __init__(self, spec: ModelSpec, policy: Policy, arbiter: Arbiter, ledger: Ledger, lanes: Lanes) -> None:
-        self.spec = spec
+        self.spec = self.wanted_spec = spec  # they differ while the model waits to unload for a new worker
         self.source = Source(spec, policy.note_files)
         self.template = TemplateProbe(spec.id)
         self._arbiter = arbiter
@@ -83,7 +85,7 @@ class Lifecycle:
 
     @property
     def unload_is_due(self) -> bool:
-        return bool(self._unloads or self._arbiter.evicted_for(self.spec.id))
+        return bool(self._unloads or self._arbiter.evicted_for(self.spec.id)) or self.wanted_spec is not self.spec
 
     @property
     def admits(self) -> bool:
@@ -92,6 +94,21 @@ class Lifecycle:
 
     async def ask(self, event: Posted[T]) -> T | None:
         return await self._inbox.ask(event)
+
+    def follow(self, spec: ModelSpec) -> None:
+        """Go by this spec from now on, or from the next unload if it needs a new worker, which then is due.
+
+        New settings hold from the next plan, which `LimitsChanged` brings about.
+        """
+        self.wanted_spec = spec
+        deserves_a_new_try = self.snapshot.state is State.FAILED and not spec.loads_as(self.spec)
+        if spec.opens_as(self.spec) and not deserves_a_new_try:
+            self._take_wanted_spec()
+        self._inbox.wake()
+
+    def needs_refit_for(self, spec: ModelSpec) -> bool:
+        holds_memory = self.snapshot.state in LOADED or self.snapshot.state is State.LOADING
+        return holds_memory and spec.opens_as(self.spec) and spec.requested != self.spec.requested
 
     async def connection(self) -> Connection:
         """To a sound worker, once any recovery or refit is over."""
@@ -115,10 +132,24 @@ class Lifecycle:
         finally:
             await self._handle(moves.Stop())
 
+    def _take_wanted_spec(self) -> None:
+        spec = self.wanted_spec
+        has_other_files = not spec.has_files_of(self.spec)
+        if has_other_files:
+            self._arbiter.parked.take_back(self.host_memory)
+            self.host_memory.drop()
+        self.spec = spec
+        self.source.follow(spec, has_other_files=has_other_files)
+        self._worker.follow(spec)
+        self._arbiter.follow(spec)
+
     # Choosing the next event
 
     async def _next_event(self) -> Event:
         while True:
+            if self.wanted_spec is not self.spec and self.snapshot.state in (State.UNLOADED, State.FAILED):
+                self._take_wanted_spec()
+                self._journal.update(since=-math.inf)  # a failure of the old spec holds back no request
             if self.admits:  # first, so that no eviction comes between a load and those who waited for it
                 self.leases.grant_waiting()
             self._note_use()
@@ -344,16 +375,18 @@ class Lifecycle:
             await self._worker.close()
         return verdict
 
-    async def _try_limits_serving(self, limits: Limits) -> Verdict:
+    async def _try_limits_serving(self, limits: Limits, requested: RequestedSettings | None) -> Verdict:
         if paths := await self._worker.changed_files():
             return Verdict(refusal=f"{paths[0]} has changed or is gone, so it cannot be refitted; unload it first")
         async with self._arbiter.load_lock:
             await self._worker.look_at_unused_cards()
-            return await self._verdict(limits, self._journal.last_load.learned)
+            return await self._verdict(limits, self._journal.last_load.learned, requested)
 
-    async def _verdict(self, limits: Limits, learned: LearnedLimits) -> Verdict:
+    async def _verdict(
+        self, limits: Limits, learned: LearnedLimits, requested: RequestedSettings | None = None
+    ) -> Verdict:
         try:
-            return Verdict(claim=await self._worker.claim(limits, learned))
+            return Verdict(claim=await self._worker.claim(limits, learned, requested))
         except NoFitError as error:
             refusal = str(error)
         try:
@@ -374,15 +407,15 @@ class Lifecycle:
                 refit = await self._refitter.review()
             case moves.Forget():
                 refit = await self._refitter.without_lessons()
-            case moves.TryLimits(limits):
-                event.reply(await self._try_limits_serving(limits))
+            case moves.TryLimits(limits, requested):
+                event.reply(await self._try_limits_serving(limits, requested))
             case moves.LimitsChanged():
                 try:
                     refit = await self._refitter.for_new_limits()
                 except ContextTooShortError as error:
                     event.reply(error.context)
                 except NoFitError as error:
-                    return moves.Unload(f"unloaded, since under the new limits {error}")
+                    return moves.Unload(f"unloaded, since under the new limits or settings {error}")
         return moves.PlanFound(refit) if refit else moves.NoBetterPlan()
 
     async def _recover(self, crash: WorkerFailedError) -> None:
@@ -429,6 +462,8 @@ class Lifecycle:
         await self._pause()
         if self._unloads:
             self._journal.unloading(self._unloads[0].why)
+        elif self.wanted_spec is not self.spec:
+            self._journal.unloading("unloaded, since it has new files or options")
         else:
             self._journal.evicted(f"unloaded to make room for {self._arbiter.evicted_for(self.spec.id)}")
         await self._release()

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from fitserve.fit.budget import Limits
 from fitserve.fit.causes import Failure
+from fitserve.fit.settings import RequestedSettings
 from fitserve.fit.sharing import Claim
 from fitserve.supervisor.model.load import LoadProgress
 from fitserve.supervisor.model.refit import Refit
@@ -69,11 +70,12 @@ class TryLimits(Posted[Verdict]):
     """Find out what the model would need and want under these limits. It changes nothing."""
 
     limits: Limits
+    requested: RequestedSettings | None = None  # in place of the loaded model's own
 
 
 @dataclass(frozen=True, eq=False)
 class LimitsChanged(Posted[int]):
-    """If running answers would not fit the context that the limits leave, the reply is that context."""
+    """The limits or the requested settings are new. If answers would not fit the context, the reply is that context."""
 
 
 @dataclass(frozen=True, eq=False)

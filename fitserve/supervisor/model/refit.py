@@ -80,6 +80,7 @@ class Refitter:
         self._comebacks = Backoff()
         self._first_reference: Settings | None = None  # this server's first, under `_first_limits`
         self._first_limits: Limits | None = None
+        self._loaded_for = worker.spec.requested
         self.note_load()
 
     def note_load(self) -> None:
@@ -87,7 +88,8 @@ class Refitter:
         self._fruitless: _FruitlessReview | None = None
         self._loaded_beside = self._loaded_neighbours()
         snapshot = self._journal.snapshot
-        if snapshot.load and snapshot.load.limits != self._first_limits:
+        requested, self._loaded_for = self._loaded_for, self._worker.spec.requested
+        if snapshot.load and (snapshot.load.limits != self._first_limits or requested != self._loaded_for):
             self._first_reference = snapshot.reference
             self._first_limits = snapshot.load.limits
 
@@ -111,14 +113,16 @@ class Refitter:
 
         usages = [usage for usage in last.plan.memory if usage.device in plan.settings.devices]
         still_fits = all(usage.total <= plan.budget.of(usage.device) for usage in usages)
-        if still_fits and not differences(last.plan.settings, plan.settings, ["prompt_cache"]):
+        has_new_settings = self._worker.spec.requested != self._loaded_for
+        is_as_requested = not has_new_settings or plan.settings == last.plan.settings
+        if still_fits and is_as_requested and not differences(last.plan.settings, plan.settings, ["prompt_cache"]):
             assert progress.scope, "the ledger has been read"
             self._journal.keep_load(proposal, progress.scope, progress.fallbacks)
             self.note_load()
             return None
         progress = replace(progress, is_first_plan=False, proposal=proposal, to_learn_from=None)
         why = f"refitting for new limits ({changes_in_words(last.limits, proposal.limits)})"
-        return Refit(progress, goal, "limit", why)
+        return Refit(progress, goal, "limit", "refitting for new settings" if has_new_settings else why)
 
     async def without_lessons(self) -> Refit | None:
         """The lessons go once better settings have loaded, or at once if there are none."""

@@ -110,10 +110,10 @@ class ModelLog:
             self._say(logging.INFO, "generic_tools", text)
 
     def offered(self) -> None:
-        self._say(logging.INFO, "offered", "found in the folder of models; it loads on demand")
+        self._say(logging.INFO, "offered", "offered from now on")
 
     def withdrawn(self) -> None:
-        self._say(logging.INFO, "withdrawn", "no longer offered: its file has left the folder of models")
+        self._say(logging.INFO, "withdrawn", "no longer offered")
 
     def on_demand(self) -> None:
         self._say(logging.INFO, "on_demand", "does not fit beside the others, so it loads on demand")

@@ -297,7 +297,7 @@ class NativeFormatter(Formatter):
         generation = self._generation
         max_tokens = 0 if self._prefill_only else generation.max_tokens
         return generation_settings(generation.sampling, generation.info, max_tokens) | {
-            "stop": self._body.stop_strings,
+            "stop": generation.stops,
             "stream": bool(self._body.stream),
             "grammar": self._body.grammar or "",
         }

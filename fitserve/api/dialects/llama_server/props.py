@@ -88,7 +88,7 @@ async def properties(request: HttpRequest) -> Properties:
         return Properties(
             default_generation_settings=GenerationDefaults(model.context, defaults),
             total_slots=settings.parallel if settings else 0,
-            model_alias=model.id,
+            model_alias=model.name,
             model_path=info.file_name,
             modalities={"vision": info.shape.sees_pictures, "audio": info.shape.hears_audio},
             chat_template=info.chat_template or "",

@@ -10,8 +10,10 @@ from msgspec import Struct
 
 from fitserve.chat.formats.reasoning import known_tags_in
 from fitserve.models.errors import ModelError
-from fitserve.models.gguf import Header, read_header
+from fitserve.models.gguf import Header, read_first_keys, read_header
 from fitserve.models.names import shards
+from fitserve.planning.spec import files_id
+from fitserve.protocol.file_stamps import stamps_of
 from fitserve.supervisor.interface import Description
 
 # The values of `general.file_type`.
@@ -36,7 +38,7 @@ class OllamaDetails(Struct):
 
 
 class Files:
-    """A model whose files are broken or not yet downloaded has empty values."""
+    """A model whose files are broken or not yet downloaded has empty values. One whose files were not read has few."""
 
     def __init__(self, description: Description) -> None:
         """It blocks."""
@@ -47,11 +49,17 @@ class Files:
             with suppress(ModelError):
                 headers = [read_header(path) for path in shards(Path(located.files.model))]
                 self._projector = read_header(Path(located.files.projector)) if located.files.projector else None
-        stamps = [stamp for stamp in located.files.stamps.values() if stamp] if located else []
+        stamps = list(filter(None, located.files.stamps.values())) if located else []
+        identity = located.files_id if located else description.spec.id
+        if not located and (path := description.spec.found_at):
+            with suppress(ModelError):
+                headers = [read_first_keys(path)]
+            stamps = list(filter(None, stamps_of(map(str, shards(path))).values()))
+            identity = files_id(path, description.spec.lora)
 
         self.size = sum(stamp.size for stamp in stamps)
         self.modified_at = datetime.fromtimestamp(max((stamp.modified for stamp in stamps), default=0) / 1e9, UTC)
-        self.digest = hashlib.sha256((located.files_id if located else description.spec.id).encode()).hexdigest()
+        self.digest = hashlib.sha256(identity.encode()).hexdigest()
         self.architecture = headers[0].architecture if headers else ""
         self.chat_template = description.spec.chat_template or (headers[0].chat_template if headers else "")
         self.parameters = sum(header.parameters for header in headers)
@@ -69,6 +77,8 @@ class Files:
     @property
     def details(self) -> OllamaDetails:
         size = f"{self.parameters / 1e9:.1f}B" if self.parameters >= 1e9 else f"{self.parameters / 1e6:.2f}M"
+        if not self.parameters:
+            size = str(self.keys.get("general.size_label", ""))
         file_type = self.keys.get("general.file_type")
         quantization = FILE_TYPES.get(file_type, "unknown") if isinstance(file_type, int) else "unknown"
         return OllamaDetails(self.architecture, [self.architecture], size, quantization)

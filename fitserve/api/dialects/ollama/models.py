@@ -1,5 +1,8 @@
 """/api/tags, /api/show, /api/ps and /api/version, none of which loads a model, and the routes that are refused."""
 
+import json
+import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
@@ -18,10 +21,12 @@ from fitserve.api.state import HttpRequest, fitserve_version, server_of
 from fitserve.fit.memory import HOST, ModelShape
 from fitserve.fit.planner.defaults import longest_context
 from fitserve.models.gguf import Value
+from fitserve.protocol.errors import UnknownModelError
 
 # Clients decide by this what they may send. It is the first Ollama that has all of our routes and fields.
 API_VERSION = "0.14.0"
 FOR_EVER = timedelta(days=36500)
+HEADER_SECONDS = 0.2  # that one listing spends on whole headers, which are kept for the next
 OPTION_NAMES = {"max_tokens": "num_predict"}
 
 REFUSED_ROUTES = {
@@ -79,6 +84,7 @@ class OllamaModelInfo(Struct):
     modified_at: datetime
     parameters: str
     template: Annotated[str, Meta(description="In Jinja.")]
+    system: str
     license: str = ""
     modelfile: str = ""
 
@@ -93,11 +99,14 @@ async def ollama_version() -> OllamaVersion:
 async def ollama_tags(request: HttpRequest) -> OllamaModels:
     """List the models and their aliases, as Ollama does."""
     server = server_of(request)
+    cards = await model_cards(server)
+    deadline = time.monotonic() + HEADER_SECONDS
     models = []
-    for card in await model_cards(server):
-        files = await Files.of(await server.models.describe(card.root))
-        name = _with_tag(card.id)
-        models.append(OllamaModel(name, name, files.modified_at, files.size, files.digest, files.details))
+    for card in cards:
+        with suppress(UnknownModelError):  # it was removed meanwhile
+            files = await Files.of(await server.models.describe(card.id, read_files=time.monotonic() < deadline))
+            name = _with_tag(card.id)
+            models.append(OllamaModel(name, name, files.modified_at, files.size, files.digest, files.details))
     return OllamaModels(models)
 
 
@@ -136,9 +145,9 @@ async def ollama_show(body: OllamaShowRequest, ctx: RequestContext) -> OllamaMod
     """Describe a model's file, capabilities and context, without loading it."""
     models = ctx.server.models
     name = body.model or body.name
-    description = await models.describe(await models.id_for(name))
+    description = await models.describe(name)
     spec, files = description.spec, await Files.of(description)
-    status = next(status for status in models.status() if status.id == spec.id)
+    status = next(status for status in models.status() if status.id == description.model_id)
 
     keys = {"general.architecture": files.architecture, **files.keys}
     keys["general.basename"] = spec.id  # Copilot shows this, and two quantizations would look alike
@@ -147,14 +156,17 @@ async def ollama_show(body: OllamaShowRequest, ctx: RequestContext) -> OllamaMod
     if context := promised_context(status) or longest:
         keys[f"{files.architecture}.context_length"] = context
 
-    parameters = {"num_ctx": context} if context else {}
-    parameters |= {OPTION_NAMES.get(name, name): value for name, value in spec.sampling.items()}
+    preset = spec.preset
+    parameters: list[tuple[str, object]] = [("num_ctx", context)] if context else []
+    parameters += [(OPTION_NAMES.get(name, name), value) for name, value in preset.sampling.items()]
+    parameters += [("stop", json.dumps(stop, ensure_ascii=False)) for stop in preset.stop or ()]
     return OllamaModelInfo(
         capabilities=files.capabilities,
         details=files.details,
         model_info=keys,
         modified_at=files.modified_at,
-        parameters="\n".join(f"{name:<30} {value}" for name, value in parameters.items()),
+        parameters="\n".join(f"{name:<30} {value}" for name, value in parameters),
+        system=preset.system or "",
         template=files.chat_template,
     )
 

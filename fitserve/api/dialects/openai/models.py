@@ -31,7 +31,7 @@ class LoadStatus(Struct, omit_defaults=True):
 
 class ModelCard(Struct, tag_field="object", tag="model"):
     id: str
-    root: Annotated[str, Meta(description="For an alias, the id that it stands for.")]
+    root: Annotated[str, Meta(description="For an alias or a preset, the id of its model.")]
     created: int
     owned_by: str
     state: StateName
@@ -48,19 +48,20 @@ class ModelList(Struct, tag_field="object", tag="list"):
 
 @get_route("/v1/models", ModelList, also=["/models"])
 async def list_models(request: HttpRequest) -> ModelList:
-    """List the models and their aliases."""
+    """List the models, their presets and their aliases."""
     return ModelList(await model_cards(server_of(request)))
 
 
 @get_route("/v1/models/{model:path}", ModelCard)
 async def retrieve_model(request: HttpRequest) -> ModelCard:
-    """Describe one model."""
+    """Describe the model that a name leads to."""
+    server = server_of(request)
     name = request.path_params["model"].removeprefix("/")
-    cards = await model_cards(server_of(request))
-    for card in cards:
-        if card.id == name:
-            return card
-    raise UnknownModelError(name, [card.id for card in cards])
+    cards = {card.id: card for card in await model_cards(server)}
+    listed_name = name if name in cards else await server.models.listed_name(name)
+    if listed_name not in cards:
+        raise UnknownModelError(name, list(cards))
+    return cards[listed_name]
 
 
 async def model_cards(server: ServerState) -> list[ModelCard]:

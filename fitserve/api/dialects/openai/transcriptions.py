@@ -138,7 +138,7 @@ def _to_conversation(body: TranscriptionRequest, info: ModelInfo, window: Clip) 
         messages = [Message("system", LFM_INSTRUCTION + hints), Message("user", [window])]
     else:
         messages = [Message("user", [INSTRUCTION + hints, window])]
-    return Conversation(messages, template_kwargs={"enable_thinking": False} | body.template_kwargs)
+    return Conversation(messages, is_a_chat=False, template_kwargs={"enable_thinking": False} | body.template_kwargs)
 
 
 class TranscriptFormatter(Formatter):
