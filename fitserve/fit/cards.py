@@ -155,9 +155,11 @@ _FILLER = re.compile(
     r"\((?:r|tm)\)|\b(?:nvidia|geforce|tesla|amd|radeon|instinct|apple|mac ?book(?: pro| air)?|i?mac(?: studio| mini)?"
     r"|with|generation|blackwell|sxm\d?|hbm\de?|gpu|v?ram)\b"
 )
+_OTHER_NAMES = {"ryzenaimax395": "strixhalo", "8060s": "strixhalo", "gb10": "dgxspark"}
 _SERIES = re.compile(r"^(?:rtx|rx)")
 _SIZE = re.compile(r"\b(\d{1,3}) ?gi?b?\b")
-_COUNT = re.compile(r"\s*(\d{1,2})\s*[x\N{MULTIPLICATION SIGN}]\s*(\S.*)", re.IGNORECASE)
+_COUNT_FIRST = re.compile(r"\s*(?P<count>\d{1,2}) ?[xX\N{MULTIPLICATION SIGN}] ?(?P<card>\S.*)")
+_COUNT_LAST = re.compile(r"(?P<card>.+) [xX\N{MULTIPLICATION SIGN}] ?(?P<count>\d{1,2})\s*")
 _ONLY_A_SIZE = re.compile(r"[\d.\s]*(?:%|b|[kmgt](?:ib?|b)?)?\s*", re.IGNORECASE)
 _LONGEST_NAME = 80
 
@@ -166,8 +168,8 @@ def assumed_cards(text: str) -> tuple[AssumedCard, ...]:
     """Read a list of sizes or names, as in `2x RTX 3090,8GB@272GB/s`. Raises `ValueError`."""
     descriptions: list[str] = []
     for part in text.split(","):
-        repeated = _COUNT.fullmatch(part)
-        descriptions += [repeated[2]] * int(repeated[1]) if repeated else [part]
+        repeated = _COUNT_FIRST.fullmatch(part) or _COUNT_LAST.fullmatch(part)
+        descriptions += [repeated["card"]] * int(repeated["count"]) if repeated else [part]
     if not 0 < len(descriptions) <= MAX_ASSUMED_GPUS:
         raise ValueError(f"name 1 to {MAX_ASSUMED_GPUS} GPUs")
     cards = tuple(_assumed(f"GPU{index}", description) for index, description in enumerate(descriptions))
@@ -182,6 +184,7 @@ def find_card(text: str) -> tuple[Card, int]:
     words = text[:_LONGEST_NAME].lower().replace("-", " ").replace("_", " ")
     size = _SIZE.search(words)
     key = _key(_SIZE.sub(" ", words))
+    key = _OTHER_NAMES.get(key, key)
     rows = [card for card in CARDS if _key(card.name) == key]
     if not rows and key.endswith("pcie"):
         rows = [card for card in CARDS if _key(card.name) == key.removesuffix("pcie")]

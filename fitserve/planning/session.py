@@ -104,6 +104,10 @@ class PlanningSession:
         return self.facts.hardware
 
     @property
+    def policy(self) -> Policy:
+        return self._policy
+
+    @property
     def limits(self) -> Limits:
         return self._neighbourhood.limits
 

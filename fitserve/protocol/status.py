@@ -93,6 +93,9 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     ]
     trained_context: Annotated[int | None, Meta(description="In tokens; null until its file has been read.")]
     degraded: Annotated[bool, Meta(description="It runs below a named setting, under a fallback, or from disk.")]
+    outlook: Annotated[
+        tuple[str, ...], Meta(description="While it is degraded: what happens next, and what the user can do.")
+    ] = ()
     pages_from_disk: Annotated[bool, Meta(description="The weights do not fit in RAM, and are read from disk.")]
     warnings: Annotated[tuple[str, ...], Meta(description="Slow paths, such as a GPU that is not used.")]
     requested: Annotated[

@@ -117,6 +117,7 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         engine=snapshot.worker.engine,
         embedding=embeds,
         degraded=snapshot.degraded,
+        outlook=snapshot.load.outlook if snapshot.load and snapshot.degraded else (),
         pages_from_disk=bool(plan and plan.pages_from_disk),
         warnings=(*snapshot.warnings, *_limit_waits(answers.coming_context)),
         requested=snapshot.reference,

@@ -46,7 +46,7 @@ def squeezed(text):
 
 def test_a_ready_model_shows_its_settings_memory_and_losses(ps, models):
     models.limits = Limits(max_vram=Amount(bytes=8 * GiB))
-    lines = squeezed(ps(degraded=True, requests_running=2, warnings=("attention is slow",)))
+    lines = squeezed(ps(degraded=True, requests_running=2, warnings=("attention is slow",), outlook=("It waits.",)))
     assert lines[:3] == [f"{models.url}: serving, with max_vram 8GiB", "", "llama: ready, degraded, 2 running"]
     assert lines[3].startswith("context 4,096, ubatch 512, gpu_layers 33, kv_type q8_0")
     assert lines[5].startswith("GPU0 8,192 MiB 4,096 MiB 1,024 MiB 1,024 MiB [###")
@@ -56,6 +56,8 @@ def test_a_ready_model_shows_its_settings_memory_and_losses(ps, models):
         "context 65,536 -> 4,096: to keep the whole model on the GPU",
         "Warnings",
         "attention is slow",
+        "Next",
+        "It waits.",
         "",
         "device total fitserve other programs free",
         "GPU0 16,384 MiB 6,656 MiB 1,024 MiB 8,704 MiB",

@@ -26,6 +26,7 @@ from fitserve.fit.sizes import GiB, MiB
         ("AMD Radeon™ RX 7900 XTX", "RX 7900 XTX", 24),
         ("Apple M2 Ultra", "M2 Ultra", 64),
         ("MacBook Pro M4 Pro 48GB", "M4 Pro", 48),
+        ("AMD Ryzen AI Max+ 395 64GB", "Strix Halo", 64),
         ("Mac mini M4", "M4", 16),
     ],
 )
@@ -50,6 +51,7 @@ def test_several_cards():
     assert [gpu.name for gpu in gpus] == ["GPU0", "GPU1", "GPU2", "GPU3"]
     assert [gpu.size for gpu in gpus] == [24 * GiB, 24 * GiB, 8704 * MiB, 6 * GiB]
     assert [gpu.bandwidth for gpu in gpus] == [936e9, 936e9, 272e9, None]
+    assert assumed_cards("RTX 3090 x2") == gpus[:2]
 
 
 def test_a_mac_gives_its_gpu_only_part_of_its_memory():

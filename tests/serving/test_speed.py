@@ -63,10 +63,13 @@ def test_answers_correct_the_prediction_and_the_next_plan_measures_nothing(tmp_p
     assert json.loads(planned.stdout)["speed"] == pytest.approx(corrected, rel=0.3)  # and not a hundredth
 
 
-def test_a_fallback_says_what_it_costs(tmp_path):
+def test_a_fallback_says_what_it_costs_and_what_comes_next(tmp_path):
     rig.set_hidden(tmp_path, 1950)
     with real(tmp_path, "-c=2048", "-ub=32", mib="2048") as server:
         assert re.search(r"fallback .* gpu_layers 31 -> \d+.* \[(still|[\d,.]+ ->) [\d,.]+ tokens a", server.log())
+        next_step, remedy = server.status()["models"][0]["outlook"]
+        assert "looks for better settings" in next_step and "of SIM0" in remedy
+        wait_until(lambda: f"{next_step} {remedy}" in server.log())
 
 
 def test_an_assumed_gpu_has_a_speed_only_with_a_bandwidth(tmp_path):

@@ -234,7 +234,7 @@ def _loaded_details(model: ModelStatus, settings: Settings) -> list[Line]:
     warnings = list(model.warnings)
     if model.pages_from_disk:
         warnings.append("the weights do not fit in RAM and are read from disk")
-    return [*lines, *section("Given up", changes), *section("Warnings", warnings)]
+    return [*lines, *section("Given up", changes), *section("Warnings", warnings), *section("Next", model.outlook)]
 
 
 def _memory_in_use(model: ModelStatus) -> list[DeviceMemory]:

@@ -15,6 +15,7 @@ from fitserve.fit.plan import Plan, Proposal, slow_paths
 from fitserve.fit.planner.reasons import differences, transition
 from fitserve.fit.planner.speed import Speedometer
 from fitserve.fit.recovery.fallbacks import in_force, named_losses, reference_settings
+from fitserve.fit.recovery.outlook import outlook
 from fitserve.fit.settings import Settings
 from fitserve.hardware.host import under_pressure
 from fitserve.planning.session import PlanningSession
@@ -108,6 +109,7 @@ class Journal:
         seconds = time.monotonic() - self._attempt_began
         attempt = replace(self.snapshot.attempts[-1], outcome="loaded", actual=actual, seconds=seconds)
         load = self._last_load_of(proposal, scope, actual, fallbacks)
+        old_outlook = self.snapshot.load.outlook if self.snapshot.load else ()
         totals = self.snapshot.totals
         totals = replace(
             totals,
@@ -117,6 +119,8 @@ class Journal:
         self._session.speeds.start_measuring(self._session.facts)
         self.update(load=load, attempts=(*self.snapshot.attempts[:-1], attempt), totals=totals)
         self.log.loaded(attempt)
+        if load.outlook and (attempt.fallbacks or load.outlook != old_outlook):
+            self.log.outlook(load.outlook)
         self._noted_host_use, self._noted_pressure = 0, False
         await self._ledger.in_order(lambda: self._ledger.serving(self._row, attempt, load.learned, load.fallbacks))
 
@@ -173,7 +177,7 @@ class Journal:
         reference = self.snapshot.reference
         if not load.usual_context:
             reference = reference_settings(load.plan, self._session.spec.requested)
-        self.update(load=load, reference=reference)
+        self.update(load=self._with_outlook(load), reference=reference)
         await self._ledger.in_order(lambda: self._ledger.serving(self._row, attempt, load.learned, ()))
 
     def unloading(self, why: str) -> None:
@@ -215,7 +219,7 @@ class Journal:
     ) -> LastLoad:
         plan = proposal.plan
         fallbacks = in_force(fallbacks, self.snapshot.reference or plan.settings, plan.settings)
-        return LastLoad(
+        load = LastLoad(
             plan=plan,
             scope=scope,
             actual=actual,
@@ -227,6 +231,15 @@ class Journal:
             usual_context=proposal.usual_context,
             speed=None if plan.pages_from_disk else self._speedometer.of(plan.settings),
         )
+        return self._with_outlook(load)
+
+    def _with_outlook(self, load: LastLoad) -> LastLoad:
+        if not load.degraded:
+            return replace(load, outlook=())
+        session = self._session
+        period = session.policy.comeback_seconds if session.policy.comeback else None
+        told = outlook(load.plan, session.spec.requested, session.shape, load.learned, load.fallbacks, period)
+        return replace(load, outlook=told)
 
     def _falls_short(self, plan: Plan) -> bool:
         return plan.pages_from_disk or bool(named_losses(plan, self._session.spec.requested, 0))

@@ -83,6 +83,9 @@ class ModelLog:
         if attempt.pages_from_disk:
             self._warn("paging", "the weights do not fit in RAM and are read from disk, which is slow")
 
+    def outlook(self, sentences: Iterable[str]) -> None:
+        self._say(logging.INFO, "outlook", " ".join(sentences))
+
     def slow_paths(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
             self._warn("slow_path", warning)

@@ -28,6 +28,7 @@ class LastLoad(Struct, frozen=True, kw_only=True):
     learned: LearnedLimits
     fallbacks: tuple[Fallback, ...]  # those that failures caused and nothing has undone
     degraded: bool
+    outlook: tuple[str, ...] = ()  # if it is degraded: what happens next, and what would help
     limits: Limits  # under which it was planned
     warnings: tuple[str, ...] = ()  # about what makes it slow
     usual_context: int | None = None  # set while the context is longer than that for some request's sake
