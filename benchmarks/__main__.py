@@ -6,6 +6,7 @@ from benchmarks.agents import agents
 from benchmarks.block_drafts import block_drafts
 from benchmarks.fitting import fitting
 from benchmarks.growth import growth
+from benchmarks.library import library
 from benchmarks.load import fairness, scale, startup
 from benchmarks.predictions import predictions
 from benchmarks.real_gpu import real_gpu
@@ -22,6 +23,7 @@ IN_ORDER = (
     agents,
     fairness,
     startup,
+    library,
     scale,
     traffic,
     fitting,
