@@ -97,7 +97,7 @@ def test_the_fewest_and_fastest_cards_hold_the_plan_and_the_idle_ones_are_no_los
 
 def test_a_slow_card_gets_only_what_the_fast_one_cannot_hold():
     budget = machine(24, 7, gbps=(300, 900))
-    plan = DENSE.plan(budget, context=32768)
+    plan = DENSE.plan(budget, context=32768, kv_type="f16")
     one_layer = DENSE.layer + 32768 * DENSE.cache_per_token
     assert 0 <= 7 * GiB - usage_on(plan.memory, "GPU1").total < one_layer
     assert (plan.settings.gpu_layers, plan.changes) == (33, ())
@@ -113,16 +113,22 @@ def test_spare_context_is_worth_a_second_card_only_if_that_is_about_as_fast():
         DENSE.plan(machine(12, 12)),
         DENSE.plan(machine(12, 12, gbps=(1008, 936))),
         DENSE.plan(slow, prefer="context"),
-        DENSE.plan(slow, min_context=100_000),
+        DENSE.plan(slow, min_context=131072),
     ):
         assert len(other.settings.devices) == 2 and other.settings.context >= 100_000
 
 
-def test_for_speed_a_modest_context_is_enough_to_leave_the_slower_card():
-    budget = machine(6, 12, gbps=(900, 300))
-    usual, fast = DENSE.plan(budget), DENSE.plan(budget, prefer="speed")
-    assert (uses_a_slower_card(usual), usual.settings.context >= 32768) == (True, True)
-    assert (uses_a_slower_card(fast), fast.settings.context >= 8192) == (False, True)
+@pytest.mark.parametrize("size", [5, 6, 7, 8, 12, 24])
+def test_a_model_that_the_fast_card_holds_is_not_slowed_by_a_second(size):
+    both = DENSE.plan(machine(size, 8, gbps=(900, 300)))
+    assert both.settings == DENSE.plan(machine(size)).settings
+    assert not uses_a_slower_card(both)
+
+
+def test_a_slower_card_comes_in_before_a_named_setting_goes_or_when_the_context_must_grow():
+    for named in ({"context": 65536}, {"min_context": 65536}, {"context": 32768, "kv_type": "f16"}):
+        plan = DENSE.plan(machine(6, 12, gbps=(900, 300)), **named)
+        assert uses_a_slower_card(plan) and not named_losses(plan, RequestedSettings(**named), 0)
 
 
 @pytest.mark.parametrize("named", [{"devices": ("GPU0", "GPU1")}, {"tensor_split": (2, 1)}, {"pin": ("devices",)}])
@@ -137,7 +143,7 @@ def test_a_card_that_failed_is_not_among_the_fewest():
 
 def test_a_faster_card_is_worth_a_reload_and_one_more_card_is_not():
     def plan(*sizes, gbps=(900, 300)):
-        return DENSE.plan(machine(*sizes, gbps=gbps), context=32768)
+        return DENSE.plan(machine(*sizes, gbps=gbps), context=32768, kv_type="f16")
 
     assert is_step_up(plan(0, 24), plan(24, 24))
     assert is_step_up(plan(6, 24), plan(24, 24))

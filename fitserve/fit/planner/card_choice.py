@@ -6,13 +6,17 @@ Cards are ranked by their rated bandwidth, which is the same at every start. Unl
 from collections.abc import Collection, Iterator
 from itertools import combinations
 
+from msgspec.structs import replace
+
 from fitserve.fit.budget import Budget
 from fitserve.fit.memory import HOST
 from fitserve.fit.plan import Plan
 from fitserve.fit.settings import REPORTED, RequestedSettings, Settings, is_lower
 
 ABOUT_AS_FAST = 1.02
-NOTABLE_GAIN = 1.1  # in speed, which is worth a reload, or an automatic context's spare length
+NOTABLE_GAIN = 1.1  # in speed, which is worth a reload, or lower automatic settings
+
+KEEPS_TO_FASTER_CARDS = "to keep to the faster cards; --prefer context uses all"
 
 
 def are_left_to_us(requested: RequestedSettings) -> bool:
@@ -59,7 +63,10 @@ def smaller_sets(plan: Plan, without: Collection[str]) -> Iterator[tuple[str, ..
     rating = ratings(cards, budget)
     # Among cards that are alike the first is taken, so that a few bytes more or less do not move the model.
     orders = sorted(cards, key=lambda card: -rating[card]), sorted(cards, key=lambda card: -budget.of(card))
-    least = sum(usage.weights + usage.cache for usage in plan.memory if usage.device != HOST)
+    on_cards = [usage for usage in plan.memory if usage.device != HOST]
+    least = sum(usage.weights for usage in on_cards)
+    if not uses_a_slower_card(plan):  # then no smaller cache is worth it
+        least += sum(usage.cache for usage in on_cards)
     for count in range(1, len(plan.settings.devices)):
         chosen = (tuple(card for card in cards if card in order[:count]) for order in orders)
         for subset in dict.fromkeys(chosen):
@@ -70,6 +77,22 @@ def smaller_sets(plan: Plan, without: Collection[str]) -> Iterator[tuple[str, ..
 def is_as_good(plan: Plan, than: Plan) -> bool:
     """Whether a plan on other cards is about as fast, and gives up nothing more."""
     ours, theirs = plan.settings, than.settings
-    compared = (setting for setting in REPORTED if setting not in ("devices", "pipeline"))
+    compared = (setting for setting in REPORTED if setting != "devices")
     gives_up_more = any(is_lower(name, getattr(ours, name), getattr(theirs, name)) for name in compared)
     return not gives_up_more and gain(ours, theirs, plan.budget) < ABOUT_AS_FAST
+
+
+def traded_for_speed(plan: Plan, than: Plan, requested: RequestedSettings) -> Plan | None:
+    """The plan with its reasons, if its cards are notably faster and it gives up only automatic settings for that."""
+    further = [
+        change
+        for change in plan.changes
+        if is_lower(change.setting, change.effective, getattr(than.settings, change.setting))
+    ]
+    loses_named = any(requested.names(change.setting) for change in further)
+    if loses_named or gain(than.settings, plan.settings, plan.budget) < NOTABLE_GAIN:
+        return None
+    changes = [
+        replace(change, reason=KEEPS_TO_FASTER_CARDS) if change in further else change for change in plan.changes
+    ]
+    return replace(plan, changes=tuple(changes))

@@ -117,8 +117,8 @@ def _plan_with_strategy(strategy: Strategy, requested: RequestedSettings, estima
         for subset in card_choice.smaller_sets(plan, without=estimator.ceilings.dropped_devices):
             with suppress(NoFitError):
                 other = search_on(subset).keep_in_place()
-                if other and card_choice.is_as_good(other, than=plan):
-                    return replace(other, wanted=plan.wanted)
+                if other and (better := _on_fewer_cards(other, plan, strategy, requested, shape)):
+                    return replace(better, wanted=plan.wanted)
         return plan
 
     # The network is slow, so other machines come in only if they must.
@@ -132,3 +132,15 @@ def _plan_with_strategy(strategy: Strategy, requested: RequestedSettings, estima
     if plan is None:
         raise NoFitError(shortage(search.lowest, requested, budget))
     return on_fewest_cards(plan) if local_devices == all_devices else plan
+
+
+def _on_fewer_cards(
+    fewer: Plan, plan: Plan, strategy: Strategy, requested: RequestedSettings, shape: ModelShape
+) -> Plan | None:
+    """Take the plan on fewer cards if it is as good, or faster. As for the host, settings go before a slow card."""
+    if card_choice.is_as_good(fewer, than=plan):
+        return fewer
+    is_faster = _nominal_speed(fewer, shape) > _nominal_speed(plan, shape)  # not if it has lost a head
+    if strategy is Strategy.CONTEXT or not is_faster:
+        return None
+    return card_choice.traded_for_speed(fewer, than=plan, requested=requested)

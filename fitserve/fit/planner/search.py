@@ -240,7 +240,7 @@ class Search:
             shorter = self._moved_to_faster_cards(self._with(settings, "context", enough))
             if card_choice.gain(best, shorter, self._budget) >= card_choice.NOTABLE_GAIN:
                 best = self._raise(shorter, Step("context", settings.context), self._room)
-                self._late_reasons["context"] = Reason("to keep to the faster cards; --prefer context uses all")
+                self._late_reasons["context"] = Reason(card_choice.KEEPS_TO_FASTER_CARDS)
         return best
 
     def _moved_to_faster_cards(self, settings: Settings) -> Settings:
