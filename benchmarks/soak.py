@@ -16,7 +16,7 @@ import httpx
 import psutil
 
 from benchmarks.servers import heading, row
-from benchmarks.soak_faults import FAULTS, GPU_MIB, MODELS, PATIENCE, Faults
+from benchmarks.soak_faults import COUNTER, FAULTS, GPU_MIB, MODELS, PATIENCE, Faults
 from tests import rig
 from tests.rig import hostile
 from tests.rig.server import Server, serve, wait_until
@@ -115,7 +115,7 @@ def ask(http: httpx.Client, model: str, prompt: str, tokens: int, leaves_after: 
 
 
 def run_soak(folder: Path, faults: int, seed: int) -> Result:
-    files = [hostile.with_recursing_tokenizer(folder / f"{name}.gguf") for name in MODELS]
+    files = [hostile.with_recursing_tokenizer(folder / f"{name}.gguf") for name in MODELS] + [rig.model(COUNTER)]
     flags = [f"-np={CLIENTS}", f"--hang-seconds={HANG_SECONDS}", "--comeback-seconds=0.1", "--threads=1", "-ub=64"]
     flags += ["--rope-scaling=yarn", "--rope-scale=4"]  # so that there is a longer context to grow into
     flags += ["--load=demand", "--max-ram=3GiB", f"--chat-template-file={hostile.quadratic_template()}"]

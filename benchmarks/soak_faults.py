@@ -23,6 +23,7 @@ from tests.rig.server import Server, wait_until
 
 GPU_MIB = 400  # holds one of the two models
 MODELS = ("a", "b")
+COUNTER = "tiny-counting"  # a third, which says n + 1 after n and reads thousands of tokens in a moment
 PATIENCE = 240
 MIB = 2**20
 
@@ -96,6 +97,21 @@ class Faults:
                     self._signal(signal.SIGSEGV)
             link.result().close()
         self.until_on_first_settings()
+
+    def growth_in_mid_answer(self) -> None:
+        """On the third model, under a limit that leaves it a short context. Shorter answers run beside the long one."""
+        with self._lull(), ThreadPoolExecutor(4) as pool:
+            self._steer("/models/unload", model=self.model)
+            self._steer("/limits", max_vram="12MiB")
+            self._steer("/models/load", model=COUNTER)
+            before = self._status(COUNTER)
+            lengths = [before["effective"]["context"] - self._rng.randrange(1, 100), 40, 50, 60]
+            list(pool.map(self._count_on, lengths))
+            after = self._status(COUNTER)
+            assert after["effective"]["context"] > before["effective"]["context"], "the context did not grow"
+            assert after["recomputed_tokens"] == before["recomputed_tokens"], "a prompt was read again"
+            self._steer("/models/unload", model=COUNTER)
+            self._steer("/limits", max_vram=None)
 
     def deep_schema(self) -> None:
         self._post("/v1/completions", prompt="Hi", response_format=hostile.schema_format(hostile.chain_of_references()))
@@ -183,6 +199,12 @@ class Faults:
             if response.status_code not in (200, 400):
                 raise AssertionError(f"{path} answered {response.status_code}: {response.text[:200]}")
 
+    def _count_on(self, length: int) -> None:
+        prompt = [*self._rng.choices(range(20, 256), k=length - 1), 20]
+        body = {"model": COUNTER, "prompt": prompt, "n_predict": 200, "temperature": 0, "return_tokens": True}
+        answer = self._server.http.post("/completion", json=body, timeout=PATIENCE).json()
+        assert answer.get("tokens") == list(range(21, 221)), f"it lost count: {answer}"
+
     def _steer(self, path: str, **body: object) -> None:
         response = self._server.http.post(path, json=body, timeout=PATIENCE)
         assert response.status_code == 200, f"{path} answered {response.status_code}: {response.text[:200]}"
@@ -194,8 +216,8 @@ class Faults:
     def _statuses(self) -> list[dict]:
         return self._server.status()["models"]
 
-    def _status(self) -> dict:
-        return next(model for model in self._statuses() if model["id"] == self.model)
+    def _status(self, name: str | None = None) -> dict:
+        return next(model for model in self._statuses() if model["id"] == (name or self.model))
 
     def _wait(self, holds, pause: float = 0.05) -> None:
         wait_until(lambda: time.sleep(pause) or holds(), PATIENCE)

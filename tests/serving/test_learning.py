@@ -130,7 +130,7 @@ def test_a_prompt_longer_than_an_automatic_context_is_refitted_for(tmp_path):
         assert complete(server, [5] * length, 1).usage.prompt_tokens == length
         assert server.metric("refits_total", reason="longer_prompt") == 1
         assert effective(server, "gpu_layers") == 33
-        assert "refitting for a prompt" in server.log()
+        assert "growing the context" in server.log()
 
 
 @pytest.mark.slow
