@@ -77,7 +77,7 @@ class ModelConfig:
     ] = None
     projector: Annotated[
         str | None,
-        Option(or_auto(text), "MODEL", "projector for images, or none", Kind.MODEL, default="one beside the model"),
+        Option(or_auto(text), "MODEL", "for images or audio, or none", Kind.MODEL, default="one beside the model"),
     ] = None
     draft: Annotated[str | None, Option(text, "MODEL", "smaller model, head, EAGLE3 or block draft", Kind.MODEL)] = None
     load: Annotated[
