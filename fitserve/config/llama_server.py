@@ -140,6 +140,7 @@ FLAGS = (
     valued("--mirostat-lr", "mirostat_eta"),
     valued("--mirostat-ent", "mirostat_tau"),
     valued("-s", "seed"),
+    valued("-r --reverse-prompt", "stop"),
     valued("-n --predict --n-predict N_PREDICT", "max_tokens"),
     # The server
     valued("HOST", "host"),
@@ -225,7 +226,7 @@ FLAGS = (
     ),
     refused("--adaptive-target", "use another sampler, such as --mirostat", unless="-1"),
     refused("--grammar --grammar-file -j --json-schema -jf --json-schema-file", IN_THE_REQUEST),
-    refused("-l --logit-bias -r --reverse-prompt --dry-sequence-breaker", IN_THE_REQUEST),
+    refused("-l --logit-bias --dry-sequence-breaker", IN_THE_REQUEST),
     refused("--reasoning-budget-message THINK_BUDGET_MESSAGE", IN_THE_REQUEST),
     refused_switch("--ignore-eos --no-cache-prompt", IN_THE_REQUEST),
     refused_switch("--spm-infill -sp --special --skip-chat-parsing", "the model's own way applies; leave it out"),

@@ -164,7 +164,7 @@ class Fleet:
 
     async def describe(self, name: str | None, *, read_files: bool = True) -> Description:
         entry, model, model_id = self._router.leaving(name) or await self._router.for_request(name, "text")
-        located = await model.source.peek() if read_files else None
+        located = await model.source.peek() if read_files or not entry.found_at else None
         return Description(entry, model_id, located, model.idle.seconds_left)
 
     def keep_loaded(self, model_id: str, seconds: float, *, by_operator: bool) -> bool:

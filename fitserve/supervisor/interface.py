@@ -142,7 +142,10 @@ class Models(Protocol):
         """By id, for the models whose files are known."""
 
     async def describe(self, name: str | None, *, read_files: bool = True) -> Description:
-        """Of the entry that would write text for that name. Raises `UnknownModelError`."""
+        """Of the entry that would write text for that name. Raises `UnknownModelError`.
+
+        Without `read_files`, those of a model in the library are not read.
+        """
 
     def keep_loaded(self, model_id: str, seconds: float, *, by_operator: bool) -> bool:
         """Have a model unload after so long without a request, this once. Returns whether it will."""

@@ -39,6 +39,7 @@ from tests.config.conftest import configured
         ),
         ("--rpc a:1,b:2 -dev RPC1,CUDA0 -cram 512", "--rpc a:1,b:2 --devices b:2/0,CUDA0 --prompt-cache 512MiB"),
         ("--spec-type ngram-mod,draft-mtp -fitt 256,1024", "--mtp --margin 1GiB"),
+        ("-r User: -r a,b", "--stop User: --stop a,b"),
         ("--draft 16 -mmdev none", "--speculation 16 --no-projector-on-gpu"),
         ("llama-server -m m.gguf", "m.gguf"),
         ("--id=-c4096 --api-key=--temp", "--id=-c4096 --api-key=--temp"),

@@ -65,7 +65,7 @@ class OllamaLoadedModel(Struct):
     digest: str
     details: OllamaDetails
     expires_at: Annotated[datetime, Meta(description="When it unloads if no request comes.")]
-    context_length: Annotated[int, Meta(description="What is allocated now.")]
+    context_length: Annotated[int, Meta(description="The context that is promised.")]
 
 
 class OllamaLoadedModels(Struct):
