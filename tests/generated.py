@@ -35,6 +35,7 @@ REMEDY_WORDS = {
     "cap_buffer": "halve that buffer",
     "double_margin": "double the margin",
     "guess_less": "halve `speculation`, or quarter it on a repeat",
+    "drop_draft_model": "do without the draft model",
     "drop_head": "do without the head",
     "projector_to_host": "move it to the host",
     "stay_within_card": "plan for what is free now, and double the margin if no other program explains it",

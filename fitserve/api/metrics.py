@@ -12,13 +12,13 @@ from prometheus_client.registry import Collector
 
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits
-from fitserve.fit.memory import HOST
+from fitserve.fit.memory import HEAD_KINDS, HOST
 from fitserve.protocol.status import ModelStatus, Pause, RefitReason, StateName
 from fitserve.supervisor.interface import Answer, Models
 
 BUFFERS = ("weights", "cache", "compute")
 INFO_SETTINGS = ("kv_type", "flash_attn", "swa_full", "parallel", "load_mode", "devices")
-DRAFT_SOURCES = ("ngram", "mtp", "draft")
+DRAFT_SOURCES = ("ngram", *HEAD_KINDS, "draft")
 SERVING_STATES = ("ready", "unloading")  # in which a worker holds the model and answers
 
 WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -274,7 +274,7 @@ SERIES = (
     _setting("cpu_moe_layers", "cpu_moe_layers", "The layers whose experts stay on the host."),
     _setting("cpu_ffn_layers", "cpu_ffn_layers", "The layers whose dense feed-forward weights stay on the host."),
     _setting("speculation_tokens", "speculation", "The most draft tokens in one step."),
-    _setting("mtp_enabled", "mtp", "1 when the multi-token prediction head is loaded."),
+    _setting("mtp_enabled", "mtp", "1 when the MTP head, EAGLE3 or block draft is loaded."),
     Series("settings_info", "The other settings in force, as labels.", _settings_info, ("engine", *INFO_SETTINGS)),
     Series(
         "load_attempts_total",

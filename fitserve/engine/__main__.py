@@ -13,6 +13,7 @@ from fitserve.engine.channel import Channel
 from fitserve.protocol.errors import BadInputError
 from fitserve.protocol.messages import Notice
 from fitserve.worker import os_setup
+from fitserve.worker.drafting_flag import drafting_flag
 from fitserve.worker.visible_gpus import CardView
 
 MAPPED_BLOCK_BYTES = 4 * 2**20  # more than the arrays that sampling makes for each token
@@ -61,6 +62,8 @@ def _serve(channel: Channel) -> None:
         engine_log.shown_from = INFO
     if cards := _option("--cards"):
         engine_log.view = CardView(tuple(cards.split(",")))
+    if descriptors := _option("--drafting-flag"):
+        drafting_flag.descriptors = tuple(map(int, descriptors.split(",")))
     engine_log.install()
     Worker(channel).run()
 

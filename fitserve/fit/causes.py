@@ -16,6 +16,7 @@ from fitserve.fit.learned_limits import (
     double_margin,
     draft_fewer_tokens,
     drop_device,
+    drop_draft_model,
     drop_head,
     drop_lost_device,
     drop_risky_options,
@@ -46,6 +47,7 @@ class Blame(Flag):
     DEVICE = auto()
     HOST = auto()
     REQUEST = auto()  # one that was in the worker, which is then suspected before the settings are
+    DRAFTER = auto()  # a head or a draft model that was computing, which is then blamed before anything else
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,8 +177,15 @@ class Cause(StrEnum):
         "head",
         Row(
             remedies=((drop_head,),),
-            advice="The multi-token prediction head does not work with this model or engine. Pass --no-mtp "
-            "(llama.cpp: drop --spec-type draft-mtp), or get the head that belongs to the model.",
+            advice="The MTP head, EAGLE3 or block draft does not work with this model or engine. Pass --no-mtp "
+            "(llama.cpp: drop --spec-type), or get the head that belongs to the model.",
+        ),
+    )
+    DRAFT = (
+        "draft",
+        Row(
+            remedies=((drop_draft_model,),),
+            advice="The draft model crashed the engine. Leave --draft out (llama.cpp: -md), or name another.",
         ),
     )
     SPILL = (
@@ -202,6 +211,7 @@ class Cause(StrEnum):
     GRAPH_SPLIT = (
         "graph_split",
         Row(
+            blames=Blame.DEVICE | Blame.HOST | Blame.DRAFTER,
             remedies=((all_layers_or_none,),),
             advice="The scheduler could not split the graph between devices. This is not a lack of memory. "
             f"Set {LAYERS} to all layers or to none, or update the engine.",
@@ -210,6 +220,7 @@ class Cause(StrEnum):
     GRAPH_REALLOC = (
         "graph_realloc",
         Row(
+            blames=Blame.DEVICE | Blame.HOST | Blame.DRAFTER,
             remedies=((cap_ubatch,), (one_slot,)),
             advice="A later graph outgrew the workspace that was reserved for it. "
             f"Lower {UBATCH}; if that is not enough, set {SLOTS} to 1.",
@@ -259,7 +270,7 @@ class Cause(StrEnum):
     UNKNOWN = (
         "unknown",
         Row(
-            blames=Blame.DEVICE | Blame.HOST | Blame.REQUEST,
+            blames=Blame.DEVICE | Blame.HOST | Blame.REQUEST | Blame.DRAFTER,
             remedies=((once_smaller,),),
             advice="Something failed in a way that no rule names. Run it again with --verbose (llama.cpp: -v, "
             "Ollama: OLLAMA_DEBUG=1, LocalAI: DEBUG=true) and read the lines before the failure.",
@@ -268,7 +279,7 @@ class Cause(StrEnum):
     NOT_MEMORY = (
         "not_memory",
         Row(
-            blames=Blame.REQUEST,
+            blames=Blame.REQUEST | Blame.DRAFTER,
             advice="This is not a lack of memory, and smaller settings will not help. Check that the file is whole, "
             "that the engine is new enough for the model and its settings, and that it was built for this GPU and "
             "driver.",

@@ -28,6 +28,7 @@ class Ceilings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     no_risky_options: bool = False  # a quantized cache, no_host, remote devices
     projector_on_host: bool = False
     no_head: bool = False
+    no_draft_model: bool = False
     no_pinned_experts: bool = False
     dropped_devices: tuple[str, ...] = ()
 
@@ -221,6 +222,11 @@ def unpin_experts(case: Case) -> bool:
         return False
     case.set_ceilings(no_pinned_experts=True)
     return True
+
+
+def drop_draft_model(case: Case) -> bool:
+    case.set_ceilings(no_draft_model=True)
+    return case.settings.draft and not case.requested.pins("draft")
 
 
 def one_slot(case: Case) -> bool:

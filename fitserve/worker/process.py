@@ -15,9 +15,10 @@ import msgspec
 from msgspec.structs import replace
 
 from fitserve.diagnosis.incidents import diagnose_worker
-from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.causes import Blame, Cause, Failure
 from fitserve.fit.memory import HOST
 from fitserve.protocol import messages as m
+from fitserve.worker.drafting_flag import DraftingFlag
 from fitserve.worker.visible_gpus import EVERY_CARD, CardView, in_usual_names, with_usual_names
 from fitserve.worker.watchdog import Health, Watchdog
 
@@ -53,12 +54,18 @@ class WorkerFailedError(Exception):
 
 class Worker:
     def __init__(
-        self, process: asyncio.subprocess.Process, hang_seconds: float, view: CardView, on_failure: Callable[[], None]
+        self,
+        process: asyncio.subprocess.Process,
+        hang_seconds: float,
+        view: CardView,
+        on_failure: Callable[[], None],
+        drafting: DraftingFlag,
     ) -> None:
         self.pid, self.view = process.pid, view
         self.on_step: Callable[[m.Step], None] = lambda _: None
         self.failure: WorkerFailedError | None = None  # once set, it is of no more use
         self._process, self._on_failure = process, on_failure
+        self._drafting = drafting
         self._watchdog, self._health = Watchdog(process.pid, hang_seconds), Health.WELL
         self._ids = count(1)
         self._calls: dict[int, tuple[type[m.Call], asyncio.Future[m.Reply]]] = {}
@@ -79,20 +86,27 @@ class Worker:
         command: Sequence[str] = ENGINE_COMMAND,
         descriptors: Sequence[int] = (),
         on_failure: Callable[[], None] = lambda: None,
+        serves: bool = False,
     ) -> "Worker":
         flags = ["--verbose"] if verbose else []
         if view.cards:
             flags.append(f"--cards={','.join(view.cards)}")
         pipe = asyncio.subprocess.PIPE
         env = {**os.environ, **view.environment(os.environ)}
+        drafting = DraftingFlag()
         try:
+            if serves:
+                drafting.open()
+                descriptors = [*descriptors, *drafting.descriptors]
+                flags.append(f"--drafting-flag={','.join(map(str, drafting.descriptors))}")
             process = await asyncio.create_subprocess_exec(
                 *command, *flags, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=descriptors, env=env
             )
         except OSError as error:
+            drafting.close()
             failure = Failure(Cause.UNKNOWN, words=f"a worker could not be started: {error}")
             raise WorkerFailedError(failure, outside=True) from error
-        return cls(process, hang_seconds, view, on_failure)
+        return cls(process, hang_seconds, view, on_failure, drafting)
 
     @property
     def stalled(self) -> bool:
@@ -125,6 +139,10 @@ class Worker:
         if self.failure is None:
             has_clients_call = any(kind in m.CLIENTS_CALLS for kind, _ in self._calls.values())
             held_requests = self._has_requests or has_clients_call
+            drafter = self._drafting.take()
+            self._drafting.close()
+            if drafter and not outside and failure.can_blame(Blame.DRAFTER):
+                failure = Failure(drafter, words=f"while the {drafter} computed, {failure.words}")
             self.failure = WorkerFailedError(failure, outside=outside, held_requests=held_requests)
             for _, future in self._calls.values():
                 if not future.done():

@@ -40,7 +40,7 @@ def test_a_workers_log_needs_none_of_the_rules_for_servers():
 
 
 def test_every_cause_that_a_log_can_show_is_covered():
-    assert set(LOGS) == set(Cause) - {Cause.ESTIMATE, Cause.GUESSES, Cause.HEAD, Cause.SPILL}
+    assert set(LOGS) == set(Cause) - {Cause.ESTIMATE, Cause.GUESSES, Cause.HEAD, Cause.DRAFT, Cause.SPILL}
 
 
 def test_rules_start_with_text_to_search_for():

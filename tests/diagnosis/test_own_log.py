@@ -117,7 +117,8 @@ def read(caplog):
 
 
 def test_every_cause_of_a_workers_failure_is_tried():
-    only_in_other_tests = {Cause.ESTIMATE, Cause.HEAD, Cause.CONTEXT_EXCEEDED, Cause.BATCH_EXCEEDED, Cause.NONE}
+    only_in_other_tests = {Cause.ESTIMATE, Cause.CONTEXT_EXCEEDED, Cause.BATCH_EXCEEDED, Cause.NONE}
+    only_in_other_tests |= {Cause.HEAD, Cause.DRAFT}
     assert {failure.cause for failure in FAILURES} == set(Cause) - only_in_other_tests
 
 
@@ -180,7 +181,11 @@ def test_json_gives_the_size_to_the_byte_and_text_to_the_mebibyte(caplog):
 
 @pytest.mark.parametrize(
     ("cause", "reason", "wanted"),
-    [(Cause.ESTIMATE, "to fit in RAM", "Nothing failed"), (Cause.HEAD, "the head cannot be used: odd", "--no-mtp")],
+    [
+        (Cause.ESTIMATE, "to fit in RAM", "Nothing failed"),
+        (Cause.HEAD, "the head cannot be used: odd", "--no-mtp"),
+        (Cause.DRAFT, "an earlier attempt failed", "--draft"),
+    ],
 )
 def test_what_a_plan_gives_up_is_told_with_its_cause(cause, reason, wanted, read):
     plan = SimpleNamespace(changes=[Change("context", 92928, 60416, reason)], settings=AFTER)

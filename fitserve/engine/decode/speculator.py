@@ -21,9 +21,11 @@ from fitserve.engine.speculative.draft_length import (
 from fitserve.engine.speculative.draft_model import DraftRequest, ModelDrafter
 from fitserve.engine.speculative.head import Head
 from fitserve.engine.speculative.ngram import NgramDrafter
+from fitserve.fit.causes import Cause
 from fitserve.fit.planner.speed import USUAL_HEAD_ODDS
 from fitserve.protocol.messages import Tally
 from fitserve.protocol.tokens import Token
+from fitserve.worker.drafting_flag import drafting_flag
 
 NO_TOKEN = -1
 
@@ -61,7 +63,11 @@ class Speculator:
 
     def follow(self, span: Span, sequence: Sequence, *, index: int, row: int, kept: int) -> None:
         """Show the head the first `kept` tokens of a span, at `index` in the sequence and `row` in the last batch."""
-        if self.head:
+        if not self.head:
+            return
+        if not span.outputs:  # the model may still be computing, and its failure must not be laid on the head
+            self._context.synchronize()
+        with drafting_flag.raised(Cause.HEAD):
             self.head.follow(span, sequence.tokens, index=index, row=row, kept=kept)
 
     def draft(self, decoding: list[tuple[Sequence, Slot]], room: int) -> list[list[int]]:
@@ -160,7 +166,8 @@ class Speculator:
         longest = max((self._choices[sequence] for sequence in requests), key=lambda choice: choice.length)
         started = time.perf_counter()
         drafter = self._models[longest.source]
-        drafts = drafter.draft(list(requests.values()), longest.length)
+        with drafting_flag.raised(Cause.HEAD if drafter is self.head else Cause.DRAFT):
+            drafts = drafter.draft(list(requests.values()), longest.length)
         self._drafting_seconds = time.perf_counter() - started
         if drafts is None:
             for sequence in requests:

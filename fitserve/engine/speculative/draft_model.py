@@ -80,6 +80,7 @@ class ModelDrafter:
         for request in requests:
             self._forget_other_scope(request)
         drafts = [self._draft_one(request.slot, request.tokens, length) for request in requests]
+        self._context.synchronize()  # a GPU's failure must show now, or the model would be blamed for it
         has_caught_up = any(len(self._cached[request.slot]) >= len(request.tokens) for request in requests)
         return drafts if has_caught_up else None
 

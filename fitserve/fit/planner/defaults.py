@@ -259,6 +259,8 @@ class _Rules:
             reason = self.reasons.get("speculation", Reason("speculation is off"))
             self._force("draft", False, reason.words)
             self._force("mtp", False, reason.words)
+        if self._ceilings.no_draft_model:
+            self._force("draft", False, EARLIER_FAILURE)
         if not shape.has_head:
             self._force("mtp", False, "the model has no head, and none lies beside it; name one with --draft")
         elif shape.head_problem:

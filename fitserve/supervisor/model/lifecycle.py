@@ -430,7 +430,8 @@ class Lifecycle:
 
         goal = LoadGoal(required_contexts=self.answers.required_contexts)
         had_remedy = await self._loader.recover(crash, goal, crashes_in_a_row=self._crashes_in_a_row)
-        if crash.held_requests and not had_remedy and not crash.outside:
+        is_drafters_fault = crash.failure.cause in (Cause.HEAD, Cause.DRAFT)  # a pinned one has no remedy
+        if crash.held_requests and not (had_remedy or crash.outside or is_drafters_fault):
             self._crashes_in_a_row -= 1  # what a request may have done does not count toward giving up
             stamps = self.snapshot.worker.stamps
             self.answers.suspect([answer for answer in interrupted if answer.request.stamps == stamps])

@@ -153,7 +153,9 @@ class ModelWorker(PlanningSession):
         with self._intake.workers_end as workers_end:
             intake = workers_end.fileno()
             descriptors = [number for number in (intake, self._open_host_memory()) if number is not None]
-            worker = await self._policy.start_worker(view, descriptors=descriptors, on_failure=self._on_failure)
+            worker = await self._policy.start_worker(
+                view, descriptors=descriptors, on_failure=self._on_failure, serves=True
+            )
         return worker, intake
 
     def _open_host_memory(self) -> int | None:
@@ -173,7 +175,7 @@ class ModelWorker(PlanningSession):
 
 
 async def _load_in_steps(worker: Worker, load: m.Load) -> Memory:
-    """Load the model, its MTP head and speculative decoding in separate calls, so that an abort shows which failed."""
+    """Load the model, its head and speculative decoding in separate calls, so that an abort shows which failed."""
     settings = load.settings
     measured = await worker.call(load, m.Measured)
     if settings.mtp:

@@ -31,6 +31,7 @@ const MISHAPS = {
   estimate: "The settings need more memory than is free",
   guesses: "Ran out of memory while verifying draft tokens",
   head: "The prediction head does not work",
+  draft: "The draft model crashed",
   spill: "The card spilled into system memory",
   buffer_limit: "One buffer was over the backend's limit",
   runtime_oom: "Ran out of memory while computing",
