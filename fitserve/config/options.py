@@ -202,7 +202,7 @@ class Config(_GeneralConfig):
     max_queue: Annotated[int, Option(count(0), "N", "requests that may wait; more are refused")] = 256
     comeback: Annotated[bool, switch("go back to better settings when memory is free again")] = True
     comeback_seconds: Annotated[float, Option(seconds(), "TIME", "time between checks for that")] = 30
-    grow_context: Annotated[bool, switch("refit with a larger automatic context when a prompt needs it")] = True
+    grow_context: Annotated[bool, switch("grow the context when a prompt or an answer needs it")] = True
     disk_cache_bytes: Annotated[
         int,
         Option(
@@ -349,7 +349,7 @@ SETTINGS = (
         "min_context", count(1), "N", "the context is never lowered below this", default=f"{DEFAULT_MIN_CONTEXT}"
     ),
     _automatic(
-        "soft_min_context", count(1), "N", "as min_context, but only while some settings hold it", default="none"
+        "soft_min_context", count(1), "N", "context to promise, which is allocated on demand", default="none"
     ),
     _automatic("prefer", choice("speed", "context"), "GOAL", "speed or context: what automatic settings favour"),
     Option(parsers.pins, "NAME,...", "settings that must never be lowered", Kind.LIST, name="pin", default="none"),
