@@ -97,7 +97,14 @@ def test_after_cached_tokens_that_it_never_saw_it_soon_drafts_well_again(drafted
     driver.scheduler.speculator.take_tally()
     restored = driver.ask(first.tokens.tolist(), 80, **GREEDY)
     assert restored.cached > 150 and share_accepted(driver, kind) > 0.2
-    driver.check(restored)
+
+    running = driver.add(restored.tokens.tolist(), 80, **GREEDY)
+    driver.step_until(lambda: len(running.rows) > 10)
+    driver.refit(speculation=32, mtp=True, context=2048)
+    carried_on = driver.replay(running)
+    driver.run()
+    assert sum(driver.decoded[:2]) < 10 and share_accepted(driver, kind) > 0.2
+    driver.check(restored, carried_on)
 
 
 @each_kind
