@@ -109,9 +109,13 @@ async def health() -> Probe:
 
 @get_route("/readyz", Probe, access=Access.PUBLIC)
 async def readiness(request: HttpRequest) -> Probe:
-    """200 when requests will be served, and otherwise 503."""
-    if not server_of(request).models.ready:
+    """200 when requests will be served, and otherwise 503. With `?models=all`, every model must be able to serve."""
+    models = server_of(request).models
+    if not models.ready:
         message = "The server is loading, stopping, or cannot load its model. /status says which."
+        raise ApiError(message, status=503, code="not_ready")
+    if request.query_params.get("models") == "all" and models.unserved():
+        message = "A model has failed, or could not be downloaded. The server's log says which, and why."
         raise ApiError(message, status=503, code="not_ready")
     return Probe("ready")
 

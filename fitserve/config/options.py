@@ -348,9 +348,7 @@ SETTINGS = (
     _automatic(
         "min_context", count(1), "N", "the context is never lowered below this", default=f"{DEFAULT_MIN_CONTEXT}"
     ),
-    _automatic(
-        "soft_min_context", count(1), "N", "context to promise, which is allocated on demand", default="none"
-    ),
+    _automatic("soft_min_context", count(1), "N", "context to promise, which is allocated on demand", default="none"),
     _automatic("prefer", choice("speed", "context"), "GOAL", "speed or context: what automatic settings favour"),
     Option(parsers.pins, "NAME,...", "settings that must never be lowered", Kind.LIST, name="pin", default="none"),
     Option(boolean, "", "pin every setting that is named", Kind.SWITCH, name="strict", default="false"),

@@ -132,6 +132,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     replays: Annotated[int, Meta(description="How often a request was carried on after a crash or refit.")]
     recomputed_tokens: Annotated[int, Meta(description="Prompt tokens that those requests had to read again.")]
     evictions: Annotated[int, Meta(description="How often it was unloaded for another model.")]
-    drafted_tokens: Annotated[dict[str, int], Meta(description="Draft tokens by source: ngram, draft, or the kind of head.")]
+    drafted_tokens: Annotated[
+        dict[str, int], Meta(description="Draft tokens by source: ngram, draft, or the kind of head.")
+    ]
     accepted_tokens: Annotated[dict[str, int], Meta(description="Draft tokens that were accepted, by source.")]
     happenings: Annotated[tuple[Happening, ...], Meta(description="The latest 50, oldest first.")]

@@ -55,9 +55,13 @@ class Fleet:
     @property
     def ready(self) -> bool:
         models = self._router.shown
-        none_can_serve = all(model.stalled or model.snapshot.error for model in models)
-        is_stuck = none_can_serve and any(model.stalled for model in models)
+        stuck = [model for model in models if model.stalled or model.source.awaits_download]
+        is_stuck = bool(stuck) and all(model in stuck or model.snapshot.error for model in models)
         return self.started.is_set() and not (self._draining or is_stuck or self._have_all_failed())
+
+    def unserved(self) -> list[str]:
+        offered = self._router.offered.items()
+        return [id for id, model in offered if model.source.awaits_download or model.snapshot.state is State.FAILED]
 
     @property
     def phase(self) -> Phase:
@@ -314,7 +318,12 @@ class Fleet:
     async def _retry_downloads(self) -> None:
         while True:
             await asyncio.sleep(RETRY_A_DOWNLOAD_AFTER)
-            await self._download(self._undownloaded())
+            missing = self._undownloaded()
+            await self._download(missing)
+            for model in missing:
+                if model.snapshot.state is State.FAILED:  # it keeps a pod unready, so no request comes to load it
+                    with suppress(ServeError):
+                        await self.load(self._router.id_of(model))
 
     async def _watch_for_survivors(self) -> None:
         await self._arbiter.until(self._have_all_failed)

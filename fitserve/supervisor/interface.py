@@ -124,6 +124,9 @@ class Models(Protocol):
     def ready(self) -> bool:
         """Whether requests will be served. It holds through a refit, and turns false when the server drains."""
 
+    def unserved(self) -> list[str]:
+        """The ids of the models that have failed, or are not downloaded."""
+
     def lease(self, name: str | None, request_id: str = "", task: Task = "text") -> AbstractAsyncContextManager[Model]:
         """Route by id or alias, wait until the model is loaded, and keep it from eviction while it is needed.
 

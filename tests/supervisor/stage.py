@@ -81,7 +81,7 @@ class Stage:
         await self.fleet.stop()
         await until(lambda: not stubs(self.folder))
 
-    def _spec(self, name, load="auto", idle_unload=None, **requested):
+    def _spec(self, name, load="auto", idle_unload=None, downloads=False, **requested):
         path = self.folder / name
         if not path.exists():
             path.write_text("1")
@@ -97,6 +97,7 @@ class Stage:
             requested=RequestedSettings(**{"prompt_cache": 0} | requested),
             load=load,
             idle_unload=idle_unload,
+            downloads=downloads,
         )
 
     def set(self, knob, mib):

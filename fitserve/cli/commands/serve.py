@@ -104,9 +104,10 @@ async def _serve(fleet: Fleet, config: Config, listener: socket.socket, reloader
 
 async def _announce_when_ready(fleet: Fleet, listener: socket.socket) -> None:
     await fleet.started.wait()
-    if fleet.ready:
-        logger.info("ready at http://%s", address_of(listener), extra={"fields": {"event": "ready"}})
-        _notify_systemd("READY=1")
+    while not fleet.ready:  # a download that failed is tried again
+        await asyncio.sleep(1)
+    logger.info("ready at http://%s", address_of(listener), extra={"fields": {"event": "ready"}})
+    _notify_systemd("READY=1")
 
 
 def _notify_systemd(state: str) -> None:
