@@ -19,7 +19,8 @@ RUN apt-get update && scripts/image-packages build "$VARIANT"
 ARG CMAKE_ARGS
 COPY pyproject.toml ./
 COPY scripts/image-install scripts/install-engine scripts/
-RUN scripts/image-install engine /opt/fitserve
+# The cache keeps the engine's wheel when only the rest of pyproject.toml changes.
+RUN --mount=type=cache,target=/root/.cache/fitserve scripts/image-install engine /opt/fitserve
 COPY README.md ./
 COPY fitserve fitserve
 RUN scripts/image-install fitserve /opt/fitserve

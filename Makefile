@@ -14,7 +14,7 @@ ON_TWO_CORES = --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-test engine docs lint test test-slow test-heavy test-cuda test-vulkan test-gpu
+.PHONY: serve install install-test engine docs lint test test-slow test-heavy test-cuda test-vulkan test-image test-gpu
 
 serve: install
 	$(BIN)/fitserve serve $(ARGS)
@@ -49,6 +49,11 @@ test-cuda: install-test
 # Apart from test-heavy, for the time that its build takes. It needs Debian's mesa-vulkan-drivers.
 test-vulkan: install-test
 	$(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/vulkan $(PYTEST_ARGS)
+
+# Builds the CPU image and serves from it. It needs root, and the first run compiles the engine.
+test-image: install-test
+	scripts/build-image $(BUILD_ARGS)
+	$(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/image $(PYTEST_ARGS)
 
 # It fills the first NVIDIA card, which must be idle and have 16 GiB or more.
 test-gpu: install-test

@@ -3,9 +3,9 @@ name: CI
 on:
   push:
     branches: [main]
-    tags: ["v*"]
   pull_request:
   workflow_dispatch:
+  workflow_call:
 
 permissions:
   contents: read
@@ -45,8 +45,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # CUDA is by far the longest compile, so it waits for a tag or a run by hand.
-        variant: ${{ fromJSON((github.ref_type == 'tag' || github.event_name == 'workflow_dispatch') && '["cpu", "vulkan", "cuda"]' || '["cpu", "vulkan"]') }}
+        # CUDA is by far the longest compile, so it waits for a release or a run by hand.
+        variant: ${{ fromJSON(github.event_name == 'workflow_dispatch' && '["cpu", "vulkan", "cuda"]' || '["cpu", "vulkan"]') }}
     env:
       VARIANT: ${{ matrix.variant }}
     steps:

@@ -3,6 +3,8 @@ image:
   repository: fitserve
   # Empty means VERSION-cpu, or VERSION-cuda or VERSION-vulkan for pods with a GPU.
   tag: ""
+  # sha256:..., which is used instead of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -14,6 +16,8 @@ model:
   claim: ""
   # A GGUF file in that claim, served instead of `hub`.
   path: ""
+  # true if pods on several machines can mount that claim at once. A lone pod is then upgraded without a gap.
+  shared: false
 
 # Keys of the configuration file, such as `context: 32k`. A change rolls the pods.
 config:
@@ -26,6 +30,8 @@ gpu:
   # The image's variant: cuda or vulkan.
   variant: cuda
   runtimeClassName: ""
+  # Whether the cluster has GPUs for one more pod during an upgrade. false stops a lone pod before its successor starts.
+  spare: true
 
 # Existing Secrets, and the entry to read in each.
 apiKey:
@@ -42,6 +48,8 @@ hubToken:
 # The ledger and the downloads. Without a claim they outlive a container's restart, but not the pod.
 persistence:
   enabled: false
+  # Several replicas, or autoscaling, make a StatefulSet with a claim for each. true does so for one replica too.
+  perReplica: false
   existingClaim: ""
   size: 50Gi
   storageClass: ""
@@ -55,10 +63,12 @@ resources:
     memory: 4Gi
 
 replicas: 1
-# Empty means Recreate for one replica that holds a GPU, a claim or nodes, and otherwise a rolling update.
+# A Deployment's. Empty means a rolling update, unless a lone pod holds something that its successor needs.
 strategy: {}
 # How long the download and the first load may take.
 startupSeconds: 3600
+# A new pod stays unready while one of its models has failed or is not downloaded, so it replaces no pod that works.
+startupNeedsEveryModel: true
 # How long running answers get when a pod stops. The grace period follows from it.
 drainSeconds: 30
 
@@ -67,7 +77,7 @@ listen:
   host: 0.0.0.0
   port: 8080
 
-# Without apiKey, the chart refuses an Ingress, a LoadBalancer or a NodePort. true says that you mean it.
+# Without apiKey, the chart refuses whatever opens the server beyond the cluster. true says that you mean it.
 exposeWithoutKey: false
 
 service:
@@ -77,11 +87,42 @@ service:
   annotations: {}
 
 fullnameOverride: ""
-env: []
+# For every object and pod.
+commonLabels: {}
+
+# These three are for every pod.
+priorityClassName: ""
+# The defaults meet the restricted profile, and null removes one. A Vulkan pod needs its device's group in supplementalGroups.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+serviceAccount:
+  create: false
+  # Empty means the release's name if it is created, and otherwise the namespace's default.
+  name: ""
+  annotations: {}
+  # true gives the server's pods its token, which fitserve itself never uses.
+  automount: false
+
+# These are for the server's pods.
+podLabels: {}
 podAnnotations: {}
+env: []
+envFrom: []
+extraVolumes: []
+extraVolumeMounts: []
+# They can mount the volume `data`. One without a securityContext gets the server's.
+initContainers: []
 nodeSelector: {}
 tolerations: []
 affinity: {}
+# One without a labelSelector selects the server's pods.
+topologySpreadConstraints: []
 
 # It never routes to /limits, /models/load, /models/unload or /models/forget.
 ingress:
@@ -93,9 +134,34 @@ ingress:
   metrics: false
   annotations: {}
 
+# The same paths, for Gateway API 1.2 or later.
+httpRoute:
+  enabled: false
+  # As in [{name: my-gateway, namespace: gateways}].
+  parentRefs: []
+  hostnames: []
+  metrics: false
+  # For a whole answer. 0s is none, and "" leaves it to the gateway, which may cut answers after 15 s.
+  timeout: 0s
+  annotations: {}
+
+# An InferencePool and its endpoint picker, which prefers pods that are not degraded. httpRoute sends it every POST.
+inferencePool:
+  enabled: false
+  picker:
+    image: ghcr.io/llm-d/llm-d-router-endpoint-picker:v0.10.0
+    # More flags, such as --secure-serving=false for a gateway that calls it without TLS.
+    args: []
+    resources:
+      requests:
+        cpu: 500m
+        memory: 512Mi
+      limits:
+        memory: 2Gi
+
 networkPolicy:
   enabled: false
-  # Who may reach the server. Add your ingress controller and Prometheus.
+  # Who may reach the server. Add your ingress controller or gateway, and Prometheus.
   from:
     - podSelector: {}
 
@@ -103,12 +169,20 @@ podDisruptionBudget:
   enabled: false
   maxUnavailable: 1
 
-# Needs an adapter that serves fitserve_requests_waiting as a pods metric.
+# Needs KEDA, or prometheus-adapter with the rule in files/prometheus-adapter.yaml.
 autoscaling:
   enabled: false
   minReplicas: 1
   maxReplicas: 4
+  # Over all of a pod's models.
   waitingPerPod: 2
+  keda:
+    enabled: false
+    # Of a Prometheus that scrapes the serviceMonitor.
+    prometheusUrl: ""
+    # More of the trigger's metadata, such as authModes, or a query in place of the chart's.
+    metadata: {}
+    authenticationRef: {}
 
 serviceMonitor:
   enabled: false

@@ -12,7 +12,23 @@
 {{- define "fitserve.exposure" -}}
 {{- if .Values.ingress.enabled -}}
 an Ingress
+{{- else if .Values.httpRoute.enabled -}}
+an HTTPRoute
+{{- else if .Values.inferencePool.enabled -}}
+an InferencePool
 {{- else if has .Values.service.type (list "LoadBalancer" "NodePort") -}}
 a {{ .Values.service.type }} Service
 {{- end -}}
+{{- end -}}
+
+{{/* The paths that are routed from outside, by an Ingress's pathType. Takes (list $ VALUES) of the Ingress or route. */}}
+{{- define "fitserve.publicPaths" -}}
+{{- range $type, $paths := (first .).Files.Get "files/ingress-paths.yaml" | fromYaml }}
+{{ $type }}:
+  {{- range $paths }}
+  {{- if or (last $).metrics (not (hasPrefix "/metrics" .)) }}
+  - {{ . }}
+  {{- end }}
+  {{- end }}
+{{- end }}
 {{- end -}}

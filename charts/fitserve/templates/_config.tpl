@@ -20,9 +20,13 @@
 {{- $_ := set $config "rpc" (include "fitserve.nodeEndpoints" . | splitList ",") -}}
 {{- end -}}
 {{- /* Without a key, the server takes a web page's requests only under a name that it knows as its own. */ -}}
-{{- if and .Values.ingress.enabled (not (include "fitserve.hasKey" .)) -}}
+{{- $names := .Values.httpRoute.enabled | ternary .Values.httpRoute.hostnames list -}}
+{{- if .Values.ingress.enabled -}}
+{{- $names = append $names .Values.ingress.host -}}
+{{- end -}}
+{{- if and $names (not (include "fitserve.hasKey" .)) -}}
 {{- $hosts := $config.allowed_hosts | default list | toStrings -}}
-{{- $_ := set $config "allowed_hosts" (append $hosts .Values.ingress.host | uniq) -}}
+{{- $_ := set $config "allowed_hosts" (concat $hosts $names | uniq) -}}
 {{- end -}}
 {{- include "fitserve.tomlKeys" $config | trim }}
 {{- range .Values.config.models }}

@@ -1,16 +1,12 @@
-{{/* What every pod has, for the restricted Pod Security profile. */}}
+{{/* What every pod has. */}}
 {{- define "fitserve.pod" -}}
 # A Service named fitserve would otherwise set FITSERVE_PORT=tcp://...
 enableServiceLinks: false
-automountServiceAccountToken: false
 securityContext:
-  runAsNonRoot: true
-  runAsUser: 10001
-  runAsGroup: 10001
-  fsGroup: 10001
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile:
-    type: RuntimeDefault
+  {{- toYaml .Values.podSecurityContext | nindent 2 }}
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
 {{- with .Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
@@ -19,19 +15,35 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
-{{/* What every container has. Takes (list $ WITH_GPU). */}}
-{{- define "fitserve.container" -}}
-{{- $root := first . -}}
-{{- $variant := last . | ternary $root.Values.gpu.variant "cpu" -}}
-{{- $tag := $root.Values.image.tag | default (printf "%s-%s" $root.Chart.AppVersion $variant) -}}
-image: {{ printf "%s:%s" $root.Values.image.repository $tag | quote }}
-imagePullPolicy: {{ $root.Values.image.pullPolicy }}
-terminationMessagePolicy: FallbackToLogsOnError
+{{/* The service account of a pod that runs fitserve's image. Takes (list $ WITH_TOKEN). */}}
+{{- define "fitserve.account" -}}
+{{- $account := (first .).Values.serviceAccount -}}
+automountServiceAccountToken: {{ last . }}
+{{- if or $account.create $account.name }}
+serviceAccountName: {{ $account.name | default (include "fitserve.name" (first .)) | quote }}
+{{- end }}
+{{- end -}}
+
+{{/* What the restricted Pod Security profile asks of a container. */}}
+{{- define "fitserve.restricted" -}}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities:
     drop: [ALL]
+{{- end -}}
+
+{{/* What every container of fitserve's image has. Takes (list $ WITH_GPU). */}}
+{{- define "fitserve.container" -}}
+{{- $root := first . -}}
+{{- $image := $root.Values.image -}}
+{{- $variant := last . | ternary $root.Values.gpu.variant "cpu" -}}
+{{- $tag := $image.tag | default (printf "%s-%s" $root.Chart.AppVersion $variant) -}}
+{{- $version := empty $image.digest | ternary (printf ":%s" $tag) (printf "@%s" $image.digest) -}}
+image: {{ print $image.repository $version | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{ include "fitserve.restricted" . }}
 {{- end -}}
 
 {{/* Both take (list $ VALUES GPU_COUNT), where VALUES is the server's or the nodes'. */}}

@@ -1,4 +1,5 @@
-{{- if and .Values.persistence.enabled (not .Values.persistence.existingClaim) }}
+{{- $isOnePods := eq (include "fitserve.kind" .) "Deployment" }}
+{{- if and .Values.persistence.enabled $isOnePods (not .Values.persistence.existingClaim) }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -6,12 +7,9 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "fitserve.labels" (list . "server") | nindent 4 }}
+  annotations:
+    # Helm would otherwise delete the downloads when a second replica is added.
+    helm.sh/resource-policy: keep
 spec:
-  accessModes: [ReadWriteOnce]
-  {{- with .Values.persistence.storageClass }}
-  storageClassName: {{ quote . }}
-  {{- end }}
-  resources:
-    requests:
-      storage: {{ .Values.persistence.size }}
+  {{- include "fitserve.claimSpec" . | nindent 2 }}
 {{- end }}

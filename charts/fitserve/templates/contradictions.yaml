@@ -1,5 +1,5 @@
 {{- /* Values that are each valid, but not together. */ -}}
-{{- $several := or .Values.autoscaling.enabled (gt (int .Values.replicas) 1) -}}
+{{- $several := include "fitserve.several" . -}}
 {{- if and $several .Values.nodes.count -}}
 {{- fail "a node serves one client at a time: with nodes, keep replicas at 1 and autoscaling off" -}}
 {{- end -}}
@@ -9,8 +9,18 @@
 {{- if and .Values.nodes.count .Values.config.rpc -}}
 {{- fail "set nodes.count for nodes in this release, or config.rpc for others, but not both" -}}
 {{- end -}}
-{{- if and $several .Values.persistence.enabled -}}
-{{- fail "the persistence claim is one pod's: for several replicas, turn it off and share the model through model.claim" -}}
+{{- $hasClaimEach := eq (include "fitserve.kind" .) "StatefulSet" -}}
+{{- if and $hasClaimEach .Values.persistence.existingClaim -}}
+{{- fail "persistence.existingClaim is one pod's: leave it out, and each replica gets a claim of its own" -}}
+{{- end -}}
+{{- if and $hasClaimEach .Values.strategy -}}
+{{- fail "replicas with a claim each are replaced one at a time: leave strategy out" -}}
+{{- end -}}
+{{- if and .Values.image.digest .Values.nodes.count (ne .Values.gpu.enabled (gt (int .Values.nodes.gpus) 0)) -}}
+{{- fail "image.digest names one image, but the server and the nodes need different variants: use tags, or give both a GPU or neither" -}}
+{{- end -}}
+{{- if and .Values.autoscaling.keda.enabled (not .Values.autoscaling.enabled) -}}
+{{- fail "autoscaling.keda is used only with autoscaling.enabled=true" -}}
 {{- end -}}
 {{- if and .Values.persistence.existingClaim (not .Values.persistence.enabled) -}}
 {{- fail "persistence.existingClaim is used only with persistence.enabled=true" -}}

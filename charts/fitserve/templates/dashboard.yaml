@@ -5,10 +5,7 @@ metadata:
   name: {{ include "fitserve.name" . }}-dashboard
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- include "fitserve.labels" (list . "server") | nindent 4 }}
-    {{- with .Values.dashboard.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+    {{- include "fitserve.labels" (list . "server" .Values.dashboard.labels) | nindent 4 }}
 data:
   fitserve.json: |
     {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}

@@ -1,7 +1,5 @@
 {{- if .Values.ingress.enabled }}
 {{- /* An Ingress cannot exclude a path, so this lists all but those that steer. */}}
-{{- $paths := .Files.Get "files/ingress-paths.yaml" | fromYaml }}
-{{- $leftOut := empty .Values.ingress.metrics | ternary "/metrics" "" }}
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
@@ -23,8 +21,8 @@ spec:
     - host: {{ quote .Values.ingress.host }}
       http:
         paths:
-          {{- range $type, $ofType := $paths }}
-          {{- range without $ofType $leftOut }}
+          {{- range $type, $paths := include "fitserve.publicPaths" (list . .Values.ingress) | fromYaml }}
+          {{- range $paths }}
           - path: {{ . }}
             pathType: {{ $type }}
             backend:

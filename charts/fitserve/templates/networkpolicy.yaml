@@ -18,6 +18,11 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "fitserve.selector" (list . "test") | nindent 14 }}
+        {{- if .Values.inferencePool.enabled }}
+        - podSelector:
+            matchLabels:
+              {{- include "fitserve.selector" (list . "picker") | nindent 14 }}
+        {{- end }}
         {{- with .Values.networkPolicy.from }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

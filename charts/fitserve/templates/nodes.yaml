@@ -20,6 +20,7 @@ spec:
         {{- include "fitserve.labels" (list . "node") | nindent 8 }}
     spec:
       {{- include "fitserve.pod" . | nindent 6 }}
+      {{- include "fitserve.account" (list . false) | nindent 6 }}
       {{- include "fitserve.placement" (list . .Values.nodes $gpus) | nindent 6 }}
       containers:
         - name: node

@@ -5,10 +5,7 @@ metadata:
   name: {{ include "fitserve.name" . }}
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- include "fitserve.labels" (list . "server") | nindent 4 }}
-    {{- with .Values.serviceMonitor.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+    {{- include "fitserve.labels" (list . "server" .Values.serviceMonitor.labels) | nindent 4 }}
 spec:
   selector:
     matchLabels:

@@ -29,6 +29,29 @@ WITH_EVERY_EXTRA = {
     "prometheusRule": ON,
     "dashboard": ON,
 }
+WITH_THE_USUAL_VALUES = {
+    "image": {"digest": f"sha256:{'a' * 64}"},
+    "commonLabels": {"team": "search", "release": "common"},
+    "podLabels": {"tier": "gold"},
+    "priorityClassName": "serving",
+    "serviceAccount": {"create": True, "annotations": {"iam.example/role": "models"}},
+    "podSecurityContext": {"supplementalGroups": [109], "fsGroup": None},
+    "envFrom": [{"secretRef": {"name": "more"}}],
+    "extraVolumes": [{"name": "templates", "configMap": {"name": "templates"}}],
+    "extraVolumeMounts": [{"name": "templates", "mountPath": "/templates"}],
+    "initContainers": [{"name": "fetch", "image": "fetcher", "volumeMounts": [{"name": "data", "mountPath": "/to"}]}],
+    "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}],
+}
+KEDA = ON | {"prometheusUrl": "http://prometheus.monitoring:9090"}
+ROUTE = ON | {"parentRefs": [{"name": "public", "namespace": "gateways"}], "hostnames": ["llm.example"]}
+BEHIND_A_GATEWAY = {
+    "apiKey": {"secret": "keys"},
+    "persistence": ON,
+    "autoscaling": ON | {"keda": KEDA | {"authenticationRef": {"name": "reader"}}},
+    "httpRoute": ROUTE,
+    "inferencePool": ON,
+    "networkPolicy": ON,
+}
 
 
 def helm(*arguments: object, values: dict) -> subprocess.CompletedProcess:
@@ -36,9 +59,9 @@ def helm(*arguments: object, values: dict) -> subprocess.CompletedProcess:
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
 
 
-def render(values: dict) -> dict[str, dict]:
+def render(values: dict, chart: Path = CHART) -> dict[str, dict]:
     """A release named fitserve, by "Kind/name"."""
-    result = helm("template", "fitserve", CHART, "--namespace=serving", values=values)
+    result = helm("template", "fitserve", chart, "--namespace=serving", values=values)
     assert result.returncode == 0, result.stderr
     return {f"{item['kind']}/{item['metadata']['name']}": item for item in yaml.safe_load_all(result.stdout) if item}
 

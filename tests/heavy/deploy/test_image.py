@@ -11,7 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 
+from fitserve.api.state import fitserve_version
 from tests.heavy.deploy.chart import CHART, ROOT, pod_of, render
 from tests.heavy.deploy.daemons import get, running
 from tests.rig import model
@@ -51,7 +53,7 @@ def build(root, context):
         (context / name).parent.mkdir(exist_ok=True)
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, context / name)
     environment = os.environ | {"PATH": os.defpath, "ENGINE_WHEEL": str(cached_wheel())}
-    for step in re.findall(r"^RUN (scripts/image-install .+)$", DOCKERFILE, re.MULTILINE):
+    for step in re.findall(r"^RUN .*(scripts/image-install .+)$", DOCKERFILE, re.MULTILINE):
         subprocess.run(step.replace("/opt/", f"{root}/opt/").split(), cwd=context, env=environment, check=True)
     shutil.rmtree(context)
 
@@ -152,5 +154,15 @@ def test_the_chart_expects_this_image():
     assert instruction("VOLUME")[0] in [mount["mountPath"] for mount in container["volumeMounts"]]
 
 
-def test_the_workflow_is_valid():
+def test_the_workflows_are_valid():
     assert run("actionlint", *(ROOT / ".github/workflows").iterdir()) == ""
+
+
+def test_a_released_chart_names_the_released_images(tmp_path):
+    workflow = yaml.safe_load((ROOT / ".github/workflows/release.yml").read_text())
+    run(ROOT / "scripts/package-chart", "registry.example/org/fitserve", tmp_path)
+    (package,) = tmp_path.iterdir()
+    for variant in workflow["jobs"]["images"]["strategy"]["matrix"]["variant"]:
+        gpu = {} if variant == "cpu" else {"enabled": True, "variant": variant}
+        (container,) = pod_of(render({"gpu": gpu}, package)["Deployment/fitserve"])["spec"]["containers"]
+        assert container["image"] == f"registry.example/org/fitserve:{fitserve_version()}-{variant}"

@@ -133,3 +133,16 @@ def test_the_server_waits_for_a_node_and_uses_it(tmp_path):
         assert waiter.run().stdout == "every node listens\n"
         with release.container().started():
             assert release.status()["effective"]["devices"] == [f"{endpoint}/0"]
+
+
+def test_a_new_pod_waits_for_every_model(tmp_path):
+    models = [{"model": "/models/tiny-sliding.gguf"}, {"model": "org/absent", "load": "demand"}]
+    strict, lenient = (
+        Release(tmp_path, "tiny-sliding", {"models": models}, startupNeedsEveryModel=needs) for needs in (True, False)
+    )
+    server = strict.container()
+    server.environment["HF_HUB_OFFLINE"] = "1"
+    with server.started(lambda: server.passes("readinessProbe")):
+        assert not server.passes("startupProbe")
+    probes = lenient.container().spec
+    assert probes["startupProbe"]["httpGet"] == probes["readinessProbe"]["httpGet"]

@@ -2,19 +2,21 @@
 
 import contextlib
 import json
+import re
 import subprocess
 from urllib.parse import urlencode
 
 import pytest
 import yaml
 
-from tests.heavy.deploy.chart import CHART
+from tests.heavy.deploy.chart import CHART, KEDA, ON, render
 from tests.heavy.deploy.daemons import get, running
 from tests.rig import gpu_environment, model, set_hidden
 from tests.rig.files import run
 from tests.rig.server import free_port, serve, wait_until
 
 ALERTS = CHART / "files/alerts.yaml"
+(ADAPTER_RULE,) = yaml.safe_load((CHART / "files/prometheus-adapter.yaml").read_text())["rules"]["custom"]
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 VARIABLES = {"$job": "fitserve", "$instance": ".*", "$model": "llama3-8b", "$__rate_interval": "5m"}
 PROMPT = {"model": "llama3-8b", "prompt": "Once upon a time", "max_tokens": 8}
@@ -46,10 +48,11 @@ def query(server, folder):
     for rule in rules["groups"][0]["rules"]:
         rule.pop("for", None)  # the waits are left to promtool, which has its own clock
     (folder / "rules.yaml").write_text(yaml.safe_dump(rules))
+    target = {"targets": [f"127.0.0.1:{server.port}"], "labels": {"namespace": "serving", "pod": "fitserve-0"}}
     config = {
         "global": {"scrape_interval": "250ms", "evaluation_interval": "250ms"},
         "rule_files": ["rules.yaml"],
-        "scrape_configs": [{"job_name": "fitserve", "static_configs": [{"targets": [f"127.0.0.1:{server.port}"]}]}],
+        "scrape_configs": [{"job_name": "fitserve", "static_configs": [target]}],
     }
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
     port = free_port()
@@ -116,12 +119,35 @@ def test_every_dashboard_query_returns_data(server, query):
     assert expressions == []
 
 
-def test_a_queue_fires(server, query):
+def scaling_queries():
+    """KEDA's, and the one that prometheus-adapter makes of its rule when the autoscaler asks about two pods."""
+    (trigger,) = render({"autoscaling": ON | {"keda": KEDA}})["ScaledObject/fitserve"]["spec"]["triggers"]
+    (metric,) = render({"autoscaling": ON})["HorizontalPodAutoscaler/fitserve"]["spec"]["metrics"]
+    blanks = {
+        "Series": metric["pods"]["metric"]["name"],
+        "LabelMatchers": 'namespace="serving",pod=~"fitserve-0|fitserve-1"',
+        "GroupBy": "pod",
+    }
+    return trigger["metadata"]["query"], re.sub(
+        r"<<\.(\w+)>>", lambda blank: blanks[blank[1]], ADAPTER_RULE["metricsQuery"]
+    )
+
+
+def test_a_queue_fires_and_the_autoscalers_see_it_once_for_the_pod(server, query):
+    keda, adapter = scaling_queries()
+
+    def values(expression):
+        return [(sample["metric"], sample["value"][1]) for sample in query(expression)]
+
+    assert len(query(ADAPTER_RULE["seriesQuery"])) == 2  # one for each model
+    wait_until(lambda: values(keda) == [({}, "0")])
     assert not firing(query, "QueueBackingUp")
     endless = PROMPT | {"max_tokens": 20000, "ignore_eos": True, "n": 8, "stream": True}
     with server.http.stream("POST", "/v1/completions", json=endless) as response:
         assert response.status_code == 200
         wait_until(lambda: firing(query, "QueueBackingUp"))
+        wait_until(lambda: values(keda) == [({}, "7")])
+        assert values(adapter) == [({"pod": "fitserve-0"}, "7")]
 
 
 def test_repeated_fallbacks_fire(server, query, folder):

@@ -10,6 +10,7 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation
 spec:
   {{- include "fitserve.pod" . | nindent 2 }}
+  {{- include "fitserve.account" (list . false) | nindent 2 }}
   restartPolicy: Never
   containers:
     - name: ask

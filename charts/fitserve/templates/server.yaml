@@ -1,9 +1,10 @@
 {{- $gpus := .Values.gpu.enabled | ternary (int .Values.gpu.count) 0 -}}
-{{- $alone := and (not .Values.autoscaling.enabled) (le (int .Values.replicas) 1) -}}
-{{- $unroutingSeconds := 5 -}}
+{{- $isDeployment := eq (include "fitserve.kind" .) "Deployment" -}}
+{{- /* How long a proxy may take to learn that a pod has come or gone. */ -}}
+{{- $routingSeconds := 5 -}}
 {{- $exitSeconds := 10 -}}
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ include "fitserve.kind" . }}
 metadata:
   name: {{ include "fitserve.name" . }}
   namespace: {{ .Release.Namespace }}
@@ -13,27 +14,31 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ int .Values.replicas }}
   {{- end }}
+  minReadySeconds: {{ $routingSeconds }}
+  {{- if $isDeployment }}
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
   strategy:
-    {{- if .Values.strategy }}
-    {{- toYaml .Values.strategy | nindent 4 }}
-    {{- else if and $alone (or $gpus .Values.nodes.count .Values.persistence.enabled .Values.model.claim) }}
-    # The new pod needs what the old one holds.
-    type: Recreate
-    {{- else }}
-    type: RollingUpdate
-    # There may be no spare GPU for one more pod.
-    rollingUpdate:
-      maxSurge: {{ if $gpus }}0{{ else }}1{{ end }}
-      maxUnavailable: {{ if $gpus }}1{{ else }}0{{ end }}
-    {{- end }}
+    {{- include "fitserve.strategy" . | nindent 4 }}
+  {{- else }}
+  serviceName: {{ include "fitserve.name" . }}
+  # So that one replica's download does not hold up the next. An upgrade still replaces one at a time.
+  podManagementPolicy: Parallel
+  volumeClaimTemplates:
+    - metadata:
+        name: data
+        # These can never change, so they hold no version and none of commonLabels.
+        labels:
+          {{- include "fitserve.selector" (list . "server") | nindent 10 }}
+      spec:
+        {{- include "fitserve.claimSpec" . | nindent 8 }}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "fitserve.selector" (list . "server") | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "fitserve.labels" (list . "server") | nindent 8 }}
+        {{- include "fitserve.labels" (list . "server" .Values.podLabels) | nindent 8 }}
       annotations:
         checksum/config: {{ include "fitserve.toml" . | sha256sum | quote }}
         {{- with .Values.podAnnotations }}
@@ -41,10 +46,23 @@ spec:
         {{- end }}
     spec:
       {{- include "fitserve.pod" . | nindent 6 }}
+      {{- include "fitserve.account" (list . .Values.serviceAccount.automount) | nindent 6 }}
       {{- include "fitserve.placement" (list . .Values $gpus) | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add $unroutingSeconds .Values.drainSeconds $exitSeconds }}
-      {{- if .Values.nodes.count }}
+      {{- with .Values.topologySpreadConstraints }}
+      {{- $servers := dict "matchLabels" (include "fitserve.selector" (list $ "server") | fromYaml) }}
+      topologySpreadConstraints:
+        {{- range . }}
+        - {{ set (deepCopy .) "labelSelector" (.labelSelector | default $servers) | toJson }}
+        {{- end }}
+      {{- end }}
+      terminationGracePeriodSeconds: {{ add $routingSeconds .Values.drainSeconds $exitSeconds }}
+      {{- if or .Values.initContainers .Values.nodes.count }}
       initContainers:
+        {{- range .Values.initContainers }}
+        {{- /* One without a securityContext would keep the whole pod out of a restricted namespace. */}}
+        - {{ hasKey . "securityContext" | ternary . (merge (include "fitserve.restricted" $ | fromYaml) .) | toJson }}
+        {{- end }}
+        {{- if .Values.nodes.count }}
         - name: wait-for-nodes
           {{- include "fitserve.container" (list . .Values.gpu.enabled) | nindent 10 }}
           {{- include "fitserve.scriptResources" . | nindent 10 }}
@@ -54,6 +72,7 @@ spec:
             - |
               {{- .Files.Get "files/wait_for_nodes.py" | trim | nindent 14 }}
           args: [{{ include "fitserve.nodeEndpoints" . | quote }}, {{ int .Values.nodes.waitSeconds | quote }}]
+        {{- end }}
       {{- end }}
       containers:
         - name: fitserve
@@ -84,11 +103,15 @@ spec:
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+          {{- with .Values.envFrom }}
+          envFrom:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - name: http
               containerPort: {{ int .Values.listen.port }}
           startupProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: {{ .Values.startupNeedsEveryModel | ternary "/readyz?models=all" "/readyz" | quote }}, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: {{ div (add .Values.startupSeconds 4) 5 }}
@@ -107,7 +130,7 @@ spec:
             # SIGTERM refuses new requests at once, and the Service needs a moment to stop sending them.
             preStop:
               exec:
-                command: [sleep, {{ quote $unroutingSeconds }}]
+                command: [sleep, {{ quote $routingSeconds }}]
           volumeMounts:
             - {name: config, mountPath: /etc/fitserve, readOnly: true}
             - {name: data, mountPath: /var/lib/fitserve}
@@ -115,10 +138,14 @@ spec:
             {{- if .Values.model.claim }}
             - {name: models, mountPath: /models, readOnly: true}
             {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         - name: config
           configMap:
             name: {{ include "fitserve.name" . }}
+        {{- if $isDeployment }}
         - name: data
           {{- if .Values.persistence.enabled }}
           persistentVolumeClaim:
@@ -126,6 +153,7 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
+        {{- end }}
         - name: tmp
           emptyDir: {}
         {{- with .Values.model.claim }}
@@ -133,4 +161,7 @@ spec:
           persistentVolumeClaim:
             claimName: {{ quote . }}
             readOnly: true
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}
