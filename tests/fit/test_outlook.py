@@ -42,3 +42,9 @@ def told(budget, learned=None, cause=None, period=30, **named):
 def test_the_outlook_follows_what_holds_the_model_back(budget, facts, happens, helps):
     next_step, remedy = told(budget, **facts)
     assert happens in next_step and helps in remedy
+
+
+def test_a_context_that_can_grow_says_so_first():
+    plan = replace(DENSE.plan(machine(6), context=65536), reachable=65536)
+    happens, _ = outlook(plan, RequestedSettings(context=65536), DENSE.shape, LearnedLimits(), [], 30)
+    assert happens.startswith(f"Past {plan.settings.context:,} tokens the context grows on demand, up to 65,536")

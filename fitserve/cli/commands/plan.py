@@ -180,6 +180,8 @@ def compare_command(
         raise click.ClickException("name what to compare: --against PLAN.json, or another build with --engine DIR")
 
     model_config = named_model(config)
+    if len(config.models) > 1:
+        logger.warning("comparing the first of %d models; name another to compare that", len(config.models))
     if not saved:
         with dry_locator(model_config, _policy(replace(config, engine=None), assume_gpu)) as installed:
             saved = asyncio.run(_plan_document(installed))

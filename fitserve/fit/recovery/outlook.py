@@ -22,7 +22,21 @@ def outlook(
     comeback_seconds: float | None,
 ) -> tuple[str, str]:
     """What happens next, and what would help. `fallbacks` are those that failures caused and nothing has undone."""
+    happens, helps = _for_the_settings(plan, requested, shape, learned, fallbacks, comeback_seconds)
+    if plan.promised_context > plan.settings.context:
+        growth = f"Past {plan.settings.context:,} tokens the context grows on demand, up to {plan.promised_context:,}"
+        happens = f"{growth}, and answers get slower. {happens}"
+    return happens, helps
 
+
+def _for_the_settings(
+    plan: Plan,
+    requested: RequestedSettings,
+    shape: ModelShape,
+    learned: LearnedLimits,
+    fallbacks: Sequence[Fallback],
+    comeback_seconds: float | None,
+) -> tuple[str, str]:
     def comes_back(when: str) -> str:
         if comeback_seconds is None:
             return "It keeps these settings until it is loaded again, since --no-comeback is set."
