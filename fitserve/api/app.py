@@ -6,12 +6,14 @@ from litestar.datastructures import State
 from fitserve.api import admin
 from fitserve.api.dialects import cohere
 from fitserve.api.dialects.anthropic import messages
+from fitserve.api.dialects.anthropic.wire import MessagesError
 from fitserve.api.dialects.llama_server import completion, embedding, props, rerank, tokenize
 from fitserve.api.dialects.ollama import embed as ollama_embed
 from fitserve.api.dialects.ollama import generate as ollama_generate
 from fitserve.api.dialects.ollama import models as ollama_models
+from fitserve.api.dialects.ollama.wire import OllamaError
 from fitserve.api.dialects.openai import chat, completions, embeddings, models, responses, transcriptions
-from fitserve.api.errors import ApiError, ErrorBody, as_api_error
+from fitserve.api.errors import ApiError, ErrorBody, ErrorShape, as_api_error
 from fitserve.api.http.access import AccessControl, cors_config
 from fitserve.api.http.request import FinishedRequest, new_request_id
 from fitserve.api.http.routes import RouteSpec, spec_of
@@ -62,6 +64,7 @@ ROUTES = (
     admin.status,
     admin.metrics,
 )
+ERROR_SHAPES_BY_PREFIX: dict[str, type[ErrorShape]] = {"/api/": OllamaError, "/v1/messages/": MessagesError}
 
 
 def create_app(served_models: Models, options: ApiOptions) -> Litestar:
@@ -86,9 +89,15 @@ def _error_response(request: HttpRequest, cause: Exception) -> Response[object]:
     spec: RouteSpec | None = declared.get("spec")
     if error.status in (401, 403):
         _record_refusal(request, request_id, spec.path if spec else request.scope["path_template"], error)
-    error_shape = declared.get("error", ErrorBody)
+    error_shape = declared.get("error") or _error_shape_at(request.scope["path"])
     headers = {"x-request-id": request_id, **error.headers}
     return Response(error_shape.of(error), status_code=error.status, headers=headers)
+
+
+def _error_shape_at(path: str) -> type[ErrorShape]:
+    """The shape that the clients of this path can read, where no route matches it or its method."""
+    shapes = (shape for prefix, shape in ERROR_SHAPES_BY_PREFIX.items() if f"{path}/".startswith(prefix))
+    return next(shapes, ErrorBody)
 
 
 def _record_refusal(request: HttpRequest, request_id: str, route: str, error: ApiError) -> None:

@@ -191,6 +191,14 @@ def test_a_refusal_is_one_text_that_names_the_fix(stage, path, fields, status, w
     assert (refusal.status_code, words in refusal.json()["error"]) == (status, True)
 
 
+@pytest.mark.parametrize(("path", "status"), [("/api/nothing", 404), ("/api", 404), (CHAT, 405)])
+def test_an_unknown_path_or_method_gets_the_error_shape_of_its_dialect(stage, path, status):
+    refusal = stage.http.get(path)
+    assert (refusal.status_code, "/docs." in refusal.json()["error"]) == (status, True)
+    assert stage.http.get(path.replace("/api", "/v1/messages")).json()["type"] == "error"
+    assert stage.http.get(path.replace("/api", "/apiary")).json()["error"]["code"] == "invalid_request"
+
+
 @both_routes
 def test_a_stream_is_json_lines_through_silence_and_failure(stage, path, monkeypatch):
     stage.models.steps = ["a", UnavailableError("Gone.")]
