@@ -49,7 +49,7 @@ class RunningServer:
         except KeyRefusedError:
             sources = f"--{role.lower()}-key or FITSERVE_{role.upper()}_KEY"
             if self._guessed:
-                problem = f"needs its {role} key, and none is sent to an address that is only a guess"
+                problem = f"needs its {role} key, and none is sent to an address that you did not name"
                 fix = f"if the server is yours, add --url {self.url}" + ("" if key else f" and {sources}")
             elif key:
                 problem = f"does not accept that {role} key"
@@ -85,8 +85,8 @@ def find_server(named_url: str | None, config: Config) -> RunningServer:
     return server
 
 
-def url_for_chat(flags: Flags, config: Config) -> str:
-    """Take the server that is named, or else the one lasting server on record, or else the usual port's."""
+def url_for_prompts(flags: Flags, config: Config) -> str:
+    """Find the server for `chat` and `launch`: the named one, the one lasting one on record, or the usual port's."""
     lasting = [record.url for record in running_servers(config.state_dir) if record.is_local and not record.temporary]
     named = url_in_flags(None, flags, config) or _url_in_config(config)
     return named or (lasting[0] if len(lasting) == 1 else url_of(config.host, config.port))

@@ -73,7 +73,7 @@ def test_keys_reach_its_own_server_outside_its_flags_and_the_agent_cannot_steer(
 
 def test_a_running_server_is_used_with_its_key_and_a_short_context_is_explained(env, tmp_path):
     with serve(rig.model("llama3-8b"), "--api-key=secret", "--max-vram=5500MiB", folder=tmp_path, env=env) as server:
-        env |= {"FITSERVE_PORT": str(server.port)}
+        del env["FITSERVE_PORT"]  # it is found by its record in the state folder
         assert "--api-key" in fitserve("launch", "claude", env=env, status=1).stderr
         result = fitserve_process("launch", "claude", "--api-key=secret", env=env, status=7)
         assert json.loads(result.stdout)["ANTHROPIC_BASE_URL"] == server.url

@@ -17,7 +17,9 @@ from fitserve.cli.local_server import client_for, flags_as_words, own_server, ru
 from fitserve.client.agents.base import Endpoint
 from fitserve.client.agents.command import AGENTS, AgentCommand
 from fitserve.client.errors import ClientError
+from fitserve.client.finding import url_for_prompts
 from fitserve.client.http import Client
+from fitserve.client.records import url_of
 from fitserve.config.load import Flags
 from fitserve.config.options import OPTIONS, Config
 from fitserve.fit.attempt import Change
@@ -65,8 +67,8 @@ def _complete_agent(_ctx: click.Context, _param: click.Parameter, incomplete: st
 def launch_command(agent: str, model: str | None, print_only: bool, flags: Flags, agent_arguments: list[str]) -> int:
     """Run a coding agent on a model: claude, codex, opencode or pi. The words after -- go to the agent.
 
-    It uses the server on --host and --port if that has MODEL, and otherwise starts one. MODEL is a GGUF path,
-    org/repo[:QUANT], or a name from `fitserve list`. The default is the running server's.
+    It uses the running server if that has MODEL, and otherwise starts one. MODEL is a GGUF path, org/repo[:QUANT], or
+    a name from `fitserve list`. The default is the running server's.
     """
     agent = agent.lower()
     if agent not in AGENTS:
@@ -75,11 +77,11 @@ def launch_command(agent: str, model: str | None, print_only: bool, flags: Flags
         raise click.ClickException(f"{agent} is not installed; install it with: npm install -g {AGENTS[agent].package}")
 
     config = configure(flags, model)
-    client = client_for(config)
+    client = client_for(config, url_for_prompts(flags, config))
     if status := running_model(client, config):
         endpoint = _served_endpoint(client, status, fitted_for_agent=False)
     elif print_only:
-        endpoint = asyncio.run(_planned_endpoint(client, config))
+        endpoint = asyncio.run(_planned_endpoint(config))
         serve_words = [ROOM_FOR_AN_AGENT, *flags_as_words(flags), *([model] if model else [])]
         logger.info("these settings need a server: fitserve serve %s", shlex.join(serve_words))
     else:
@@ -121,7 +123,7 @@ def _served_endpoint(client: Client, model: ModelStatus, *, fitted_for_agent: bo
     return endpoint
 
 
-async def _planned_endpoint(client: Client, config: Config) -> Endpoint:
+async def _planned_endpoint(config: Config) -> Endpoint:
     """Describe the model as a server would load it for an agent."""
     model = config.models[0] if config.models else config.model_config(DEFAULT_MODEL)
     requested = structs.replace(model.requested, soft_min_context=model.requested.soft_min_context or ROOMY_CONTEXT)
@@ -130,7 +132,8 @@ async def _planned_endpoint(client: Client, config: Config) -> Endpoint:
             plan, _ = await plan_first_start(session)
     if session.shape.embedding:
         raise click.ClickException(f"{locator.spec.id} writes no text; name a chat model")
-    endpoint = Endpoint(client.url, locator.spec.id, plan.promised_context, session.shape.sees_pictures)
+    url = url_of(config.host, config.port)
+    endpoint = Endpoint(url, locator.spec.id, plan.promised_context, session.shape.sees_pictures)
     _warn_of_short_context(endpoint, session.shape.trained_context, plan.changes, fitted_for_agent=True)
     return endpoint
 
