@@ -34,7 +34,7 @@ REMEDY_WORDS = {
     "shrink_scratch": "halve ubatch",
     "cap_buffer": "halve that buffer",
     "double_margin": "double the margin",
-    "guess_less": "halve `speculation`, or quarter it on a repeat",
+    "draft_fewer_tokens": "halve `speculation`, or quarter it on a repeat",
     "drop_draft_model": "do without the draft model",
     "drop_head": "do without the head",
     "projector_to_host": "move it to the host",

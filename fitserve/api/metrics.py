@@ -267,8 +267,10 @@ def _speeds(status: ModelStatus) -> Iterator[Sample]:
 SERIES = (
     Series("model_up", "1 when the model is loaded and serving.", _is_up),
     Series("model_state", "1 for the state that the model is in.", _states, ("state",)),
-    _setting("context_tokens", "context", "The context that is allocated."),
-    Series("context_reachable_tokens", "The context to which it grows on demand.", _field("reachable_context")),
+    _setting("context_tokens", "context", "The allocated context."),
+    Series(
+        "context_reachable_tokens", "The reachable context, to which it grows on demand.", _field("reachable_context")
+    ),
     _setting("ubatch_tokens", "ubatch", "The tokens computed at once."),
     _setting("gpu_layers", "gpu_layers", "The layers on GPUs."),
     _setting("cpu_moe_layers", "cpu_moe_layers", "The layers whose experts stay on the host."),
@@ -282,7 +284,12 @@ SERIES = (
         _counts("load_attempts", ("loaded", "failed")),
         ("outcome",),
     ),
-    Series("fallbacks_total", "One for each setting that a cause changed.", _fallbacks, ("cause", "setting")),
+    Series(
+        "fallbacks_total",
+        "Fallbacks, counted once for each setting that they lowered.",
+        _fallbacks,
+        ("cause", "setting"),
+    ),
     Series(
         "degraded",
         "1 when a named setting was lowered, a failure lowered any, or the weights page from disk.",
@@ -292,7 +299,7 @@ SERIES = (
     Series("memory_bytes", "What the loaded model takes.", _memory, ("device", "buffer", "stage")),
     Series(
         "overhead_bytes",
-        "What it takes of a GPU besides: the driver's context, and the backend's scratch pool after the proof.",
+        "GPU memory besides the model's: the driver's context, and the backend's scratch pool after the load.",
         _overhead,
         ("device", "kind"),
     ),
@@ -318,10 +325,10 @@ SERIES = (
     ),
     Series("requests_running", "Answers that have a slot.", _field("requests_running")),
     Series("requests_waiting", "Requests that wait for a slot or a load.", _field("requests_waiting")),
-    Series("kv_cache_usage_ratio", "The share of the cache that running answers hold.", _field("kv_cache_usage")),
+    Series("kv_cache_usage_ratio", "The share of the KV cache that running answers hold.", _field("kv_cache_usage")),
     Series(
         "generation_tokens_per_second",
-        "Of one answer alone: `predicted` for an empty context, and `measured` lately at any depth.",
+        "Decode speed of one answer alone: `predicted` at an empty context, `measured` from recent answers.",
         _speeds,
         ("stage",),
     ),
@@ -346,7 +353,7 @@ SERIES = (
     Series("worker_restarts_total", "Workers that were replaced.", _field("worker_restarts")),
     Series("replays_total", "Answers that were continued after a failure or a refit.", _field("replays")),
     Series(
-        "recomputed_tokens_total", "Prompt tokens that those answers had to read again.", _field("recomputed_tokens")
+        "recomputed_tokens_total", "Prompt tokens that replayed answers prefilled again.", _field("recomputed_tokens")
     ),
     Series("evictions_total", "Unloads that made room for another model.", _field("evictions")),
 )

@@ -190,7 +190,7 @@ class CompletionParams(GenerationParams, kw_only=True):
     grammar: Annotated[str | None, Meta(description="GBNF.")] = None
     n_predict: Annotated[TokenCount, Meta(description="Another name for max_tokens.")] | None = None
     n_probs: Annotated[TopCount, Meta(description="How many alternatives to give for each token.")] | None = None
-    return_progress: Annotated[bool | None, Meta(description="Stream how much of the prompt has been read.")] = None
+    return_progress: Annotated[bool | None, Meta(description="Stream the progress of the prefill.")] = None
     timings_per_token: bool | None = None
 
     @property

@@ -157,7 +157,7 @@ async def _check_speed(fleet: Fleet) -> Finding:
             last_token_at = time.monotonic()
     prefill_rate = prompt_tokens / (first_token_at - started)
     decode_rate = decoded / max(last_token_at - first_token_at, 1e-6)
-    detail = f"reads {prefill_rate:,.0f} and writes {decode_rate:,.1f} tokens a second"
+    detail = f"prefill {prefill_rate:,.0f} and decode {decode_rate:,.1f} tokens a second"
     return Finding("speed", verdict_on(decoded > 0), detail, figures={"prompt": prefill_rate, "answer": decode_rate})
 
 

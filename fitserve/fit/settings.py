@@ -135,7 +135,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         int,
         Row(
             unit=Unit.COUNT,
-            help="layers on the GPUs; all or -1 for every one",
+            help="layers to offload to the GPUs; all or -1 for every one",
             short_flag="-ngl",
             bounds=(-1, 2**63),
             spellings={"all": -1},
@@ -176,7 +176,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         str,
         Row(
             unit=Unit.CACHE_TYPE,
-            help="cache type such as f16 or q8_0, or K/V as in q8_0/q5_1",
+            help="KV cache type such as f16 or q8_0, or K/V as in q8_0/q5_1",
             pinnable=True,
             rank=kv_bits,
             llama=_llama_cache_types,
@@ -198,7 +198,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     swa_full: Annotated[
         bool,
         Row(
-            unit=Unit.SWITCH, help="keep a full-size cache for sliding-window layers", pinnable=True, llama="--swa-full"
+            unit=Unit.SWITCH,
+            help="keep a full-size KV cache for sliding-window layers",
+            pinnable=True,
+            llama="--swa-full",
         ),
     ] = False
     draft: Annotated[bool, Row(unit=Unit.SWITCH, pinnable=True)] = False
@@ -237,7 +240,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         bool,
         Row(
             unit=Unit.SWITCH,
-            help="let several GPUs overlap their work on a prompt, for more workspace",
+            help="pipeline the prefill over several GPUs, which takes more workspace",
             pinnable=True,
             lowered_because=SHORT_OF_VRAM,
             moves_weights=True,
@@ -248,7 +251,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         bool,
         Row(
             unit=Unit.SWITCH,
-            help="let a GPU read prompts for the layers on the host",
+            help="offload the prefill of the host's layers to a GPU",
             lowered_because=SHORT_OF_VRAM,
             llama=lambda settings: {"--no-op-offload": not settings.op_offload},
         ),
@@ -310,7 +313,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         int,
         Row(
             unit=Unit.BYTES,
-            help="host memory for idle conversations",
+            help="host memory for the KV cache of idle conversations",
             pinnable=True,
             lowered_because=SHORT_OF_RAM,
             doubles_from=16 * MiB,

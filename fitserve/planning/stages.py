@@ -23,7 +23,7 @@ SPARE_ROOM = (1.15, 1.5)  # times what is needed now; a step takes the most that
 BISECTIONS = 4  # to find how much of a context can be reached
 
 GROWS = "to answer faster while conversations are short; it grows on demand"
-KEEPS_CONVERSATIONS = "so that conversations are not read again"
+KEEPS_CONVERSATIONS = "so that conversations keep their KV cache"
 
 MakePlan = Callable[[RequestedSettings], Awaitable[Plan]]
 

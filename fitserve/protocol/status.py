@@ -34,7 +34,7 @@ class RequestStatus(Struct, frozen=True, kw_only=True):
     id: Annotated[str, Meta(description="As in the log and in X-Request-Id.")]
     state: Annotated[
         Literal["waiting", "reading", "writing"],
-        Meta(description="It reads its prompt, then writes its answer. It may wait at any point."),
+        Meta(description="`reading` is prefill, and `writing` is decode. It may wait at any point."),
     ]
     prompt_tokens: Annotated[int, Meta(description="The prompt's length; 0 until a model has tokenized it.")]
     prompt_read: Annotated[int, Meta(description="Tokens of the prompt that are computed or reused.")]
@@ -130,7 +130,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     refit_pauses: Annotated[tuple[Pause, ...], Meta(description="Of the latest 50 refits, oldest first.")]
     worker_restarts: Annotated[int, Meta(description="How often a worker that failed was replaced.")]
     replays: Annotated[int, Meta(description="How often a request was carried on after a crash or refit.")]
-    recomputed_tokens: Annotated[int, Meta(description="Prompt tokens that those requests had to read again.")]
+    recomputed_tokens: Annotated[int, Meta(description="Prompt tokens that those requests had to prefill again.")]
     evictions: Annotated[int, Meta(description="How often it was unloaded for another model.")]
     drafted_tokens: Annotated[
         dict[str, int], Meta(description="Draft tokens by source: ngram, draft, or the kind of head.")

@@ -190,7 +190,7 @@ OWN_MESSAGES = (
         if cause.row.buffer
     ),
     *cause_rules(Cause.RUNTIME_OOM, rf"ran out of memory{ON_DEVICE} while computing"),
-    *cause_rules(Cause.GUESSES, rf"ran out of memory{ON_DEVICE} in a step with many guessed tokens"),
+    *cause_rules(Cause.GUESSES, rf"ran out of memory{ON_DEVICE} in a step with many draft tokens"),
     *cause_rules(Cause.SPILL, r"is over its size, and its driver is using slow system memory"),
     *cause_rules(Cause.BAD_OUTPUT, r"output is not finite \(nan or infinity\)"),
     *cause_rules(Cause.RPC, r"a node is gone"),

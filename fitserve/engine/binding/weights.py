@@ -282,7 +282,7 @@ class ModelFile:
             return POOLINGS["rank"]
         if self.header.metadata(f"{self.architecture}.attention.causal") == "false":
             raise BadInputError(
-                f"{self.path} does not say how its tokens are pooled into one vector, and a wrong guess gives poor "
+                f"{self.path} does not say how its tokens are pooled into one vector, and the wrong way gives poor "
                 "vectors; name it with --pooling mean, cls or last, as the model's 1_Pooling/config.json says"
             )
         return 0

@@ -126,7 +126,7 @@ def in_words(failure: Failure) -> str:
     if failure.cause is Cause.RUNTIME_OOM:
         return f"ran out of memory{where} while computing"
     if failure.cause is Cause.GUESSES:
-        return f"ran out of memory{where} in a step with many guessed tokens"
+        return f"ran out of memory{where} in a step with many draft tokens"
     return " ".join(BUILD_FOLDER.sub("", failure.words).split())
 
 

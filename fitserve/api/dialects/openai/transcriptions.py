@@ -92,7 +92,7 @@ class TextDone(Transcription, tag="transcript.text.done"):
     also=["/audio/transcriptions"],
 )
 async def create_transcription(body: TranscriptionRequest, ctx: RequestContext) -> object:
-    """Write down the speech in an audio file, with a model whose projector hears."""
+    """Transcribe an audio file, with a model that has an audio projector."""
     recording = clip_from_file(body.file)
     max_tokens = token_limit(body.max_completion_tokens or body.max_tokens, "max_tokens")
     transcript = TranscriptFormatter()
