@@ -38,6 +38,9 @@ from fitserve.worker.process import RefusedError, WorkerFailedError
 
 RequiredContexts = Callable[[], Sequence[int]]  # those that the running requests need, the largest first
 
+MOST_REPLANS = 16  # in one attempt; each card that is touched for the first time takes one
+CARDS_KEEP_CHANGING = Failure(Cause.UNKNOWN, words="the cards' free memory changed with every plan")
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoadGoal:
@@ -235,12 +238,14 @@ class Loader:
     async def _plan(self, progress: LoadProgress, goal: LoadGoal) -> LoadProgress:
         """Find the best settings within the learned limits, and record what they give up."""
         stale = progress.proposal
-        while True:
+        for _ in range(MOST_REPLANS):
             progress, proposal = await self._propose(progress, goal)
             hardware = self._worker.hardware
             if await self._worker.move_to_cards_of(proposal.plan.settings):
                 break
             await self._worker.survey()  # a card that was only imitated can now be measured
+        else:
+            raise WorkerFailedError(CARDS_KEEP_CHANGING, outside=True)
         await self._worker.speedometer(proposal.plan)
 
         settings, failed = proposal.plan.settings, progress.to_improve_on
