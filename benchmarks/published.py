@@ -1,4 +1,8 @@
-"""Put predicted speeds beside those that the owners of real cards have published. Nothing is run."""
+"""Put predicted speeds beside those that the owners of real cards have published. Nothing is run.
+
+The rows marked as fitted gave the constants by least squares: each kind's own, and four for all kinds. They are every
+second card of each kind, the M2 Ultra at F16, and the Qwen models at two depths.
+"""
 
 import csv
 import statistics

@@ -1,6 +1,6 @@
 """The cards and Macs that `--assume-gpu` knows by name, and how much of its datasheet each kind achieves.
 
-docs/cards.md gives the sources, and the published speeds that each kind's figures were fitted to.
+docs/cards.md has the published speeds that each kind's figures were fitted to.
 """
 
 import difflib
@@ -55,7 +55,9 @@ def _mac(name: str, sizes: tuple[int, ...], gbps: int, tflops: float) -> Card:
     return Card(name, APPLE, sizes, gbps, tflops, unified=True)
 
 
-# A name has a row for each size that differs in speed.
+# A name has a row for each size that differs in speed. The figures follow `src/lib/data/gpus.json` in
+# Marius-brt/VRAM-Calculator, except that the RTX 2080 Ti has its tensor cores' FLOPS. The M1, M1 Pro, M2 and M3 have
+# Apple's bandwidths as other projects quote them, and FLOPS from their cores.
 CARDS = (
     Card("RTX 2080 Ti", GEFORCE, (11,), 616, 54),
     Card("RTX 3060", GEFORCE, (12,), 360, 25),

@@ -64,6 +64,7 @@ class Shape:
 
     @property
     def is_text(self) -> bool:
+        """Whether it can be written without quotes. A string with a `pattern` or `format` is generated as JSON."""
         return self.is_plain("string", "minLength", "maxLength")
 
     @property

@@ -43,7 +43,7 @@ class Version(NamedTuple):
         return f"{self.release} (commit {self.commit})"
 
     def matches(self, other: "Version") -> bool:
-        if "unknown" in (self.commit, other.commit):
+        if "unknown" in (self.commit, other.commit):  # then a missing function is the only other sign of a wrong build
             return self.release == other.release
         return self.commit[:7] == other.commit[:7]
 

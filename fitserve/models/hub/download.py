@@ -87,7 +87,7 @@ def _get_blob(remote: RemoteFile, link: Path) -> None:
                 tell_user(f"using llama.cpp's copy of {remote.name}")
                 _link(remote.blob, copy)
                 return
-        if remote.size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
+        if remote.size <= constants.MAX_HTTP_DOWNLOAD_SIZE:  # 50 GB; the hub's client starts a larger one over
             _resume_download(remote)
 
 

@@ -18,7 +18,7 @@ from fitserve.models.gguf import MAX_HEADER_BYTES, header_length
 from fitserve.models.local.model import list_folder
 
 FIRST_RANGE = MiB // 8
-LARGEST_RANGE = 2 * MiB
+LARGEST_RANGE = 2 * MiB  # and so the most that is fetched past a header's end
 SIZE_BYTES = 8
 
 
