@@ -44,6 +44,8 @@ def installed_models() -> list[LibraryModel]:
     """Those of Ollama and LM Studio."""
     models = []
     for found in stores.listed():
+        if not names.is_utf8(PurePosixPath(found.name)):  # no client could ask for it, and no listing hold it
+            continue
         watched = [found.manifest, found.manifest.parent] if found.manifest else [found.path, found.path.parent]
         model = LibraryModel(
             name=found.name,

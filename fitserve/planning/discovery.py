@@ -88,7 +88,9 @@ class Discovery:
     def _read_pulled(self) -> list[LibraryModel]:
         try:
             self._pulled = pulled_models()
-        except ModelError as error:  # which must not unload what is there
+        except FileNotFoundError:  # a pull or an rm was under way, so the next reading will do
+            pass
+        except (ModelError, OSError) as error:  # which must not unload what is there
             self._say_once(logging.WARNING, str(error))
         return self._pulled
 
@@ -131,7 +133,9 @@ class Discovery:
         for find in newcomers:
             id = find.name if uses[find.name] == 1 else find.long_name
             if id in taken:
-                self._say_once(logging.WARNING, f"not adding {find.key}: there is already a model called {id}")
+                self._say_once(
+                    logging.WARNING, f"not adding {find.name}: there is already a model called {id}; rename one"
+                )
             else:
                 taken.add(id)
                 ids[find.key] = id
@@ -190,7 +194,6 @@ def _in_library(
 def _also_called(spec: ModelSpec, found: LibraryModel) -> ModelSpec:
     """Let the spec answer to all the names of a model of the library."""
     every_spelling = found.spellings | {spellings.folded(found.name)}
-    has_its_name = spec.id == found.name or not spec.discovered
-    if not has_its_name:  # another model has or had that name
+    if spec.discovered and spec.id != found.name:  # another model has or had that name
         every_spelling -= {spellings.folded(found.name)}
     return replace(spec, spellings=every_spelling, short_names=frozenset(spellings.shorter(found.name)))

@@ -1,6 +1,7 @@
 """Read a running server's configuration again, and put into force what can change without a restart."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,8 @@ from fitserve.planning.spec import ModelSpec, Policy
 from fitserve.protocol.errors import BadInputError, CannotServeError
 from fitserve.protocol.reloaded import Reloaded
 from fitserve.supervisor.fleet import Fleet
+
+logger = logging.getLogger("fitserve")
 
 # The server's other options need a restart.
 RELOADABLE = (
@@ -47,6 +50,8 @@ class Reloader:
             to_load = await self._fleet.reconfigure(entries, read_again, now.default_model, limits)
             self._discovery = discovery
             use_keys(now)
+            for warning in wanted.warnings:
+                logger.warning("%s", warning)
             entries = self._fleet.entries
 
         problems = await self._fleet.settle(to_load)  # which may wait for long answers, and holds up no later reload
@@ -70,10 +75,14 @@ class Reloader:
             raise ConfigError("the configuration now names no model; add a [[models]] entry, or library = true")
         entries = await asyncio.to_thread(discovery.read)
         discovery.check_default_model(entries)
-        for entry in entries:
-            has_new_files = not any(entry.has_files_of(old) for old in before)
-            if has_new_files and not (entry.discovered or entry.downloads):
+        old_ids = {old.id for old in before}
+        for index, entry in enumerate(entries):
+            if entry.discovered or any(entry.has_files_of(old) for old in before):
+                continue
+            # A new name may download later. One that serves keeps its old files until the new ones are here.
+            if not entry.downloads or entry.id in old_ids:
                 await entry.locate(None)
+                entries[index] = replace(entry, downloads=False)
         return entries
 
 

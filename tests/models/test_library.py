@@ -9,10 +9,11 @@ from fitserve.models import gguf
 from fitserve.models.resolve import resolve
 from fitserve.planning.discovery import Discovery
 from fitserve.planning.spec import Policy
-from fitserve.protocol.errors import UnknownModelError
+from fitserve.protocol.errors import BadInputError, UnknownModelError
 from fitserve.protocol.preset import Preset
 from fitserve.supervisor.fleet import Fleet
 from fitserve.supervisor.ledger import Ledger
+from fitserve.supervisor.reload import Reloader
 from tests import rig
 from tests.models.files import put_in_ollama, write_gguf
 
@@ -44,7 +45,7 @@ class Library:
     def __init__(self, folder, toml=""):
         (folder / "c.toml").write_text(f"library = true\n{toml}")
         config = load_config({"config": str(folder / "c.toml"), "state_dir": str(folder / "state")}, {})
-        discovery = Discovery(Policy.of(config))
+        self.discovery = discovery = Discovery(Policy.of(config))
         self.fleet = Fleet(discovery.initial_models(), discovery.policy, Ledger(config.state_dir), discovery.read)
 
     def describe(self, name):
@@ -140,3 +141,13 @@ def test_a_listing_reads_no_vocabulary(tmp_path, home, fetch_in_process, monkeyp
         library = Library(tmp_path)
         listed = asyncio.run(library.fleet.files_ids())
     assert listed == dict.fromkeys(["big:8b", "Big-8B-Q4_K_M"], library.describe("big-8b").located.files_id)
+
+
+def test_a_hub_name_that_cannot_be_had_does_not_replace_one_that_serves(tmp_path, pull):
+    pull("org/Tiny-GGUF", "Tiny-Q4_K_M.gguf")
+    library = Library(tmp_path, '[[models]]\nmodel = "org/Tiny-GGUF"\nid = "chat"')
+    (tmp_path / "c.toml").write_text('[[models]]\nmodel = "org/Tyni-GGUF"\nid = "chat"')
+    reloader = Reloader(library.fleet, library.discovery, lambda: load_config({"config": str(tmp_path / "c.toml")}, {}))
+    with pytest.raises(BadInputError, match="Nothing was changed: org/Tyni-GGUF"):
+        asyncio.run(reloader.reload(lambda _: None))
+    assert library.describe("chat").spec.model == "org/Tiny-GGUF"
