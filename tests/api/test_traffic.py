@@ -5,6 +5,7 @@ import json
 import resource
 import socket
 import threading
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -45,7 +46,7 @@ def shared_front():
     models.traffic_bounds = replace(models.traffic_bounds, requests=16 * MIB, connections=40)
     with pytest.MonkeyPatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as listener:
         patch.setattr(http_server, "TICKS_A_SECOND", 1)
-        server = http_server.HttpServer(models, Config(max_queue=0), listener)
+        server = http_server.HttpServer(models, Config(max_queue=0), listener, SimpleNamespace(reload=None))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         yield server, models, listener.getsockname()[1]

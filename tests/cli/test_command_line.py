@@ -24,7 +24,7 @@ from tests.models.files import write_gguf
 )
 def test_flags_in_each_spelling_leave_the_model_alone(words, flags):
     parameters = parse("plan", *words.split())
-    assert parameters["flags"] == flags and parameters["model"] in ("m", "m.gguf")
+    assert parameters["flags"] == flags and parameters["models"] in (("m",), ("m.gguf",))
 
 
 def test_the_agent_gets_its_words_untouched():

@@ -146,12 +146,12 @@ def test_a_failure_in_mid_write_leaves_no_file(tmp_path):
 
 def test_the_template_file_and_the_generation_config_count(tmp_path):
     write_checkpoint(tmp_path)
-    assert read_header(imported(tmp_path)).metadata["tokenizer.chat_template"] == "from the options"
+    assert read_header(imported(tmp_path)).chat_template == "from the options"
     (tmp_path / "chat_template.jinja").write_text("from the file")
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [257, 256]}')
-    metadata = read_header(imported(tmp_path)).metadata
-    assert metadata["tokenizer.chat_template"] == "from the file"
-    assert [metadata[f"tokenizer.ggml.{end}_token_id"] for end in ("eos", "eot")] == [257, 256]
+    header = read_header(imported(tmp_path))
+    assert header.chat_template == "from the file"
+    assert [header.metadata[f"tokenizer.ggml.{end}_token_id"] for end in ("eos", "eot")] == [257, 256]
 
 
 def split_by(pattern: str) -> dict:
