@@ -16,8 +16,9 @@ from fitserve.api import limits
 from fitserve.api.errors import ApiError, ErrorBody, as_api_error, log
 from fitserve.api.http.access import Access, AdminAccess, admin_access
 from fitserve.api.http.body import decode_body, decoded_size, read_body
-from fitserve.api.http.request import new_request_id
+from fitserve.api.http.request import request_id_of
 from fitserve.api.http.routes import RouteSpec, get_route
+from fitserve.api.metrics import render_pod_load
 from fitserve.api.state import HttpRequest, fitserve_version, server_of
 from fitserve.fit.budget import Limits
 from fitserve.fit.device_amounts import DeviceAmounts, device_amounts_text, parse_device_amounts
@@ -137,7 +138,15 @@ async def status(request: HttpRequest) -> ServerStatus:
 @get_route("/metrics", str, access=Access.PUBLIC)
 async def metrics(request: HttpRequest) -> Response[bytes]:
     """Metrics in Prometheus' text format."""
-    return Response(server_of(request).metrics.render(), media_type=PROMETHEUS_TEXT)
+    server = server_of(request)
+    key_names = [key.name for key in server.options.api_keys]
+    return Response(server.metrics.render(key_names), media_type=PROMETHEUS_TEXT)
+
+
+@get_route("/metrics/picker", str, access=Access.PUBLIC)
+async def picker_metrics(request: HttpRequest) -> Response[bytes]:
+    """Four totals over all models, cheap enough for a router to scrape many times a second."""
+    return Response(render_pod_load(server_of(request).models.pod_load()), media_type=PROMETHEUS_TEXT)
 
 
 @get_route("/limits", MemoryLimits, access=Access.EITHER_KEY)
@@ -161,7 +170,7 @@ class AdminContext:
         self.subject = ""  # for the log: ids and amounts, never the request's own text
         self._request = request
         self._action = path.rpartition("/")[2]
-        self._id = new_request_id()
+        self._id = request_id_of(request)
         self._started = time.monotonic()
 
     async def run(self, body_type: type[T], endpoint: AdminEndpoint[T]) -> Response[object]:

@@ -15,7 +15,7 @@ from fitserve.api.dialects.ollama.wire import OllamaError
 from fitserve.api.dialects.openai import chat, completions, embeddings, models, responses, transcriptions
 from fitserve.api.errors import ApiError, ErrorBody, ErrorShape, as_api_error
 from fitserve.api.http.access import AccessControl, cors_config
-from fitserve.api.http.request import FinishedRequest, new_request_id
+from fitserve.api.http.request import FinishedRequest, request_id_of
 from fitserve.api.http.routes import RouteSpec, spec_of
 from fitserve.api.state import ApiOptions, HttpRequest, ServerState, server_of
 from fitserve.api.ui.pages import reference_routes, status_page_routes
@@ -63,6 +63,7 @@ ROUTES = (
     admin.readiness,
     admin.status,
     admin.metrics,
+    admin.picker_metrics,
 )
 ERROR_SHAPES_BY_PREFIX: dict[str, type[ErrorShape]] = {"/api/": OllamaError, "/v1/messages/": MessagesError}
 
@@ -83,7 +84,7 @@ def create_app(served_models: Models, options: ApiOptions) -> Litestar:
 
 def _error_response(request: HttpRequest, cause: Exception) -> Response[object]:
     """Answer what fails outside a `RequestContext`: an unknown path, a refusal by access control, or a GET."""
-    request_id = new_request_id()
+    request_id = request_id_of(request)
     error = as_api_error(cause, request_id)
     declared = request.route_handler.opt if "route_handler" in request.scope else {}
     spec: RouteSpec | None = declared.get("spec")

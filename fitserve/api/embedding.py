@@ -294,7 +294,7 @@ async def _compute(
             most_tokens = error.context
 
     ctx.prompt_tokens = sum(len(one.ids) for one in inputs)
-    ctx.server.metrics.requests.of(model.id).prompt_tokens.inc(ctx.prompt_tokens)
+    ctx.server.metrics.requests.tokens_of(model.id, ctx.key_name).prompt.inc(ctx.prompt_tokens)
     return outputs, inputs
 
 

@@ -160,6 +160,7 @@ class Generation:
         self._answers: Sequence[Answer] = ()
         self._stream: EventStream | None = None
         self._metrics = ctx.server.metrics.requests.of(model.id)
+        self._token_counters = ctx.server.metrics.requests.tokens_of(model.id, ctx.key_name)
 
     async def start(self) -> None:
         """Queue every choice in the model, which accepts all or none."""
@@ -170,7 +171,7 @@ class Generation:
         control_stops = stops_with_control(stops, self.info.control_tokens)
 
         choices = [(prompt, replace(self.sampling, seed=self.seed_of(index))) for index, prompt in enumerate(prompts)]
-        self._answers = await self._model.start(self._ctx.id, choices, self.max_tokens, self._ctx.key_digest)
+        self._answers = await self._model.start(self._ctx.request_id, choices, self.max_tokens, self._ctx.key_digest)
 
         for index, answer in enumerate(self._answers):
             parser = self.prepared.reply.parser() if self.prepared.reply else None
@@ -231,7 +232,7 @@ class Generation:
             if bytes_per_token:
                 self._ctx.memory.reserve(bytes_per_token * len(tokens))
             deltas = choice.drop_answer(tokens) if self.request.prompt_only else choice.add_tokens(tokens)
-            self._metrics.completion_tokens.inc(len(tokens))
+            self._token_counters.completion.inc(len(tokens))
             if hides_reasoning:
                 deltas = [delta for delta in deltas if not isinstance(delta, Reasoning)]
             await self._send(self._formatter.on_output(choice, deltas, tokens))
@@ -253,7 +254,7 @@ class Generation:
         choice.first_token_at = time.monotonic()
         self._metrics.count_first_token(choice.answer, choice.first_token_at - self._ctx.started)
         if choice.index % self.request.n == 0:  # as in `usage`
-            self._metrics.count_prompt(choice.answer, choice.prompt_length)
+            self._metrics.count_prompt(choice.answer, choice.prompt_length, self._token_counters)
         return tokens
 
     async def _report_prompt_scores(self, choice: "Choice") -> list[Token]:

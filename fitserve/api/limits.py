@@ -26,6 +26,7 @@ TOKENIZED = 4_000_000  # by /tokenize, which no context bounds
 
 HEADER_BYTES = 64 * 1024
 HEADERS = 128
+REQUEST_ID_BYTES = 200  # a caller's longer one is cut
 PIPELINED = 16
 SENDING_SECONDS = 30  # for the next 32 KiB of a request, or its end
 UNREAD_SECONDS = 300

@@ -1,7 +1,8 @@
 """What /metrics exports: series that are read from each model's status, and those that requests count as they run."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import lru_cache
 from typing import get_args
 
 from msgspec import Struct
@@ -13,7 +14,7 @@ from prometheus_client.registry import Collector
 from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits
 from fitserve.fit.memory import HEAD_KINDS, HOST
-from fitserve.protocol.status import ModelStatus, Pause, RefitReason, StateName
+from fitserve.protocol.status import ModelStatus, Pause, PodLoad, RefitReason, StateName
 from fitserve.supervisor.interface import Answer, Models
 
 BUFFERS = ("weights", "cache", "compute")
@@ -24,6 +25,24 @@ SERVING_STATES = ("ready", "unloading")  # in which a worker holds the model and
 WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
 LOAD_BUCKETS = (0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+
+# By the field of `PodLoad`.
+POD_GAUGES = {
+    "requests_waiting": "Requests that wait for a slot or a load, of any model.",
+    "requests_running": "Answers that have a slot, of any model.",
+    "kv_cache_usage_ratio": "The share of the loaded models' context that running answers hold.",
+    "degraded": "1 when any loaded model is degraded.",
+}
+
+
+@lru_cache(maxsize=256)  # the figures seldom change between scrapes
+def render_pod_load(load: PodLoad) -> bytes:
+    """What /metrics/picker exports."""
+    lines = []
+    for field, meaning in POD_GAUGES.items():
+        name = f"fitserve_pod_{field}"
+        lines += [f"# HELP {name} {meaning}", f"# TYPE {name} gauge", f"{name} {float(getattr(load, field))}"]
+    return "\n".join([*lines, ""]).encode()
 
 
 class Metrics:
@@ -42,7 +61,7 @@ class Metrics:
     def note_limits_changed(self) -> None:
         self._limits_changed = 0 if self._models.limits == self._configured_limits else time.time()
 
-    def render(self) -> bytes:
+    def render(self, key_names: Collection[str]) -> bytes:
         """Render from one snapshot, so that the series agree with each other."""
         self._collector.statuses = [
             StatusWithLimits(**asdict(status), limits=self._models.limits, limits_changed=self._limits_changed)
@@ -51,6 +70,9 @@ class Metrics:
         for status in self._collector.statuses:
             self.requests.of(status.id).observe_new_loads(status)
             self.requests.of(status.id).observe_new_pauses(status)
+            # Zeroes are exported too, so that `increase()` sees the first tokens. A library's idle models get only one.
+            for key_name in ("", *key_names) if status.state in SERVING_STATES else ("",):
+                self.requests.tokens_of(status.id, key_name)
         return generate_latest(self._registry)
 
 
@@ -62,8 +84,8 @@ class RequestMetrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"fitserve_{name}", meaning, ["model", *labels], registry=registry)
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"fitserve_{name}", meaning, ["model"], registry=registry, buckets=buckets)
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"fitserve_{name}", meaning, ["model", *labels], registry=registry, buckets=buckets)
 
         self.requests = counter(
             "requests_total",
@@ -71,11 +93,17 @@ class RequestMetrics:
             "status, and a client that left has 499.",
             "route",
             "status",
+            "key_name",
         )
-        self.prompt_tokens = counter("prompt_tokens_total", "Prompt tokens, cached ones included.")
-        self.cached_tokens = counter("prefix_cache_tokens_total", "Prompt tokens that were reused, not computed.")
+        self.prompt_tokens = counter("prompt_tokens_total", "Prompt tokens, cached ones included.", "key_name")
+        self.cached_tokens = counter(
+            "prefix_cache_tokens_total", "Prompt tokens that were reused, not computed.", "key_name"
+        )
         self.cache_hits = counter("prefix_cache_hits_total", "Prompts of which some was reused.")
-        self.completion_tokens = counter("completion_tokens_total", "Generated tokens.")
+        self.completion_tokens = counter("completion_tokens_total", "Generated tokens.", "key_name")
+        self.request_time = histogram(
+            "request_seconds", "From a request's arrival to its end, however it ended.", WAIT_BUCKETS, "route"
+        )
         self.time_to_first_token = histogram(
             "time_to_first_token_seconds", "From a request's arrival to its first token.", WAIT_BUCKETS
         )
@@ -86,24 +114,37 @@ class RequestMetrics:
         self.load_time = histogram("load_seconds", "How long each successful load took.", LOAD_BUCKETS)
         self.refit_pause = histogram("refit_pause_seconds", "How long each refit held the answers up.", LOAD_BUCKETS)
         self._models: dict[str, ModelMetrics] = {}
+        self._tokens: dict[tuple[str, str], TokenCounters] = {}
 
     def of(self, model: str) -> "ModelMetrics":
         if model not in self._models:
             self._models[model] = ModelMetrics(self, model)
         return self._models[model]
 
-    def count_request(self, model: str, route: str, status: int) -> None:
-        self.requests.labels(model, route, status).inc()
+    def tokens_of(self, model: str, key_name: str) -> "TokenCounters":
+        labels = model, key_name
+        if labels not in self._tokens:
+            counters = self.prompt_tokens, self.cached_tokens, self.completion_tokens
+            self._tokens[labels] = TokenCounters(*(counter.labels(*labels) for counter in counters))
+        return self._tokens[labels]
+
+    def count_request(self, model: str, route: str, status: int, key_name: str = "") -> None:
+        self.requests.labels(model, route, status, key_name).inc()
+
+
+class TokenCounters(Struct, frozen=True):
+    """What the keys of one name have used of one model."""
+
+    prompt: Counter
+    cached: Counter
+    completion: Counter
 
 
 class ModelMetrics:
     """One model's series, looked up once so that counting a token is cheap."""
 
     def __init__(self, metrics: RequestMetrics, model: str) -> None:
-        self.prompt_tokens = metrics.prompt_tokens.labels(model)
-        self.completion_tokens = metrics.completion_tokens.labels(model)
         self.time_per_token = metrics.time_per_token.labels(model)
-        self._cached_tokens = metrics.cached_tokens.labels(model)
         self._cache_hits = metrics.cache_hits.labels(model)
         self._time_to_first_token = metrics.time_to_first_token.labels(model)
         self._queue_time = metrics.queue_time.labels(model)
@@ -112,9 +153,9 @@ class ModelMetrics:
         self._loads_seen = 0
         self._pauses_seen: tuple[Pause, ...] = ()
 
-    def count_prompt(self, answer: Answer, prompt_tokens: int) -> None:
-        self.prompt_tokens.inc(prompt_tokens)
-        self._cached_tokens.inc(answer.cached_tokens)
+    def count_prompt(self, answer: Answer, prompt_tokens: int, tokens: TokenCounters) -> None:
+        tokens.prompt.inc(prompt_tokens)
+        tokens.cached.inc(answer.cached_tokens)
         self._cache_hits.inc(answer.cached_tokens > 0)
 
     def count_first_token(self, answer: Answer, seconds_since_arrival: float) -> None:

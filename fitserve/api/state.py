@@ -17,6 +17,7 @@ from fitserve.api import limits
 from fitserve.api.errors import ApiError, log
 from fitserve.api.metrics import Metrics
 from fitserve.config.options import Config
+from fitserve.config.parsers import ApiKey
 from fitserve.fit.budget import TrafficBounds
 from fitserve.protocol.reloaded import Reloaded
 from fitserve.supervisor.interface import Models
@@ -30,7 +31,7 @@ MAX_NOTICES = 100
 class ApiOptions(Struct, frozen=True, kw_only=True):
     """The first four are the fields of `Config` with the same names."""
 
-    api_keys: tuple[str, ...] = ()
+    api_keys: tuple[ApiKey, ...] = ()
     admin_key: str | None = None
     cors_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()

@@ -217,7 +217,10 @@ class PastingCommand(ModelCommand):
 class PlanningCommand(PastingCommand):
     """A command that only plans, and so passes over the flags that change no plan."""
 
-    ignored_options = ("host", "port", "api_key", "api_key_file", "admin_key", "cors_origins")
+    ignored_options = (
+        *("host", "port", "cors_origins"),
+        *("api_key", "api_key_file", "admin_key", "ssl_cert_file", "ssl_key_file"),
+    )
 
     def is_stopped_by(self, refusal: Refusal) -> bool:
         if not refusal.changes_plan:
@@ -332,6 +335,7 @@ server_flags = stacked(
     config_flag("admin_key", "the key that may steer it; or set FITSERVE_ADMIN_KEY"),
     config_flag("api_key", "a key that may read its status; or set FITSERVE_API_KEY"),
     config_flag("api_key_file", "file with such a key"),
+    config_flag("ssl_cert_file", "the certificate that it must show, if the system does not trust that"),
     config_flag("state_dir", "where it keeps its ledger and its address"),
     config_file_flag("TOML file that holds any of these but --url"),
 )

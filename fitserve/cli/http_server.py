@@ -11,7 +11,8 @@ import uvicorn
 
 from fitserve.api import limits
 from fitserve.api.app import create_app
-from fitserve.api.http.connections import Connection
+from fitserve.api.http.certificate import Certificate
+from fitserve.api.http.connections import Connection, TlsConnection
 from fitserve.api.state import ApiOptions
 from fitserve.cli.listening import is_loopback
 from fitserve.config.options import Config
@@ -29,7 +30,14 @@ TICKS_A_SECOND = 10
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, models: Models, config: Config, listener: socket.socket, reloader: Reloader) -> None:
+    def __init__(
+        self,
+        models: Models,
+        config: Config,
+        listener: socket.socket,
+        reloader: Reloader,
+        certificate: Certificate | None = None,
+    ) -> None:
         os_setup.map_blocks_over(limits.MIB)
         loaded_at_once = MODELS_OF_A_LIBRARY if config.discovers_models else 0
         allowed_by_files = most_connections(len(config.models) + loaded_at_once or 1, models.traffic_bounds.connections)
@@ -50,9 +58,10 @@ class HttpServer(uvicorn.Server):
             reload=reloader.reload,
             most_requests=request_limit,
         )
+        protocol = partial(TlsConnection, certificate=certificate) if certificate else partial(Connection)
         settings = uvicorn.Config(
             create_app(models, options),
-            http=partial(Connection, most_connections=connection_limit),  # type: ignore[arg-type]
+            http=partial(protocol, most_connections=connection_limit),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_config=None,

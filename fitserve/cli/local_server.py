@@ -13,9 +13,11 @@ from typing import IO, NamedTuple
 
 import click
 
+from fitserve.api.http.certificate import Certificate
 from fitserve.cli.listening import listen
+from fitserve.client.finding import client_at, configured_url
 from fitserve.client.http import Client
-from fitserve.client.records import TEMPORARY_VARIABLE, url_of
+from fitserve.client.records import TEMPORARY_VARIABLE
 from fitserve.config.load import Flags
 from fitserve.config.options import OPTIONS, SECRETS, Config
 from fitserve.models.names import is_path
@@ -40,8 +42,7 @@ class OwnServer(NamedTuple):
 
 
 def client_for(config: Config, url: str | None = None) -> Client:
-    key = config.api_keys[0] if config.api_keys else None
-    return Client(url or url_of(config.host, config.port), key)
+    return client_at(url or configured_url(config), config, config.client_key)
 
 
 def running_model(client: Client, config: Config, *, quiet: bool = False) -> ModelStatus | None:
@@ -83,9 +84,10 @@ def own_server(
     flags: Flags, model_name: str | None, config: Config, *, log_name: str, extra_flags: Sequence[str] = ()
 ) -> Iterator[OwnServer]:
     """Run `fitserve serve` with the command's flags until the block ends, and wait until its model is ready."""
+    Certificate.of(config)  # a bad file is refused before the download
     fetch_model(config)
     port = _free_port(config)
-    client = client_for(config, url_of(config.host, port))
+    client = client_for(config, configured_url(config, port))
     words = ["--drain-seconds=0", *extra_flags, *flags_as_words(flags), f"--port={port}"]
     if model_name is not None:
         words.append(f"--model={model_name}")

@@ -17,6 +17,10 @@ class KeyRefusedError(ClientError):
     """A key is missing or wrong."""
 
 
+class UntrustedError(ClientError):
+    """The server's certificate could not be verified."""
+
+
 class NoServerError(ClientError):
     """Nothing answers at the address. The fix depends on where the address came from, so the caller adds it."""
 

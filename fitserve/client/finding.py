@@ -1,7 +1,9 @@
 """Find the running server that a command means, and call it with the right key."""
 
+import os
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -19,6 +21,23 @@ USUAL_PORT = Config.port
 THIS_MACHINE = ("127.0.0.1", "localhost", "0.0.0.0", "::", "[::]")  # they say how a server listens, not which it is
 
 
+def configured_url(config: Config, port: int | None = None) -> str:
+    """Where a server with this configuration is reached."""
+    return url_of(config.host, port or config.port, tls=config.ssl_cert_file is not None)
+
+
+def client_at(url: str, config: Config, key: str | None) -> Client:
+    """A server on record that serves TLS is called so, and must show the certificate that its record names."""
+    for record in running_servers(config.state_dir):
+        if record.cert_file and record.is_local and _address(record.url) == _address(url):
+            return Client(f"https://{_address(url)}", key, Path(os.fsdecode(record.cert_file)))
+    return Client(url, key, config.ssl_cert_file)
+
+
+def _address(url: str) -> str:
+    return re.sub("^localhost:", "127.0.0.1:", url.partition("://")[2])
+
+
 class RunningServer:
     """A server and the keys for it.
 
@@ -26,13 +45,14 @@ class RunningServer:
     """
 
     def __init__(self, url: str, config: Config, *, guessed: bool = False) -> None:
-        self.url = url
-        self._api_key = config.api_keys[0] if config.api_keys else None
+        self._without_key = client_at(url, config, None)
+        self.url = self._without_key.url
+        self._api_key = config.client_key
         self._admin_key = config.admin_key
         self._guessed = guessed
 
     def identify(self) -> None:
-        Client(self.url, None).identify()
+        self._without_key.identify()
 
     def read(self, path: str, answer_type: type[T], *, to_steer: bool = False) -> T:
         """Read with either key. With neither, a refusal asks for the one that the whole command needs."""
@@ -45,7 +65,8 @@ class RunningServer:
 
     def _call(self, path: str, answer_type: type[T], body: object, key: str | None, role: str) -> T:
         try:
-            return Client(self.url, None if self._guessed else key).call(path, answer_type, body)
+            client = Client(self.url, None if self._guessed else key, self._without_key.cert_file)
+            return client.call(path, answer_type, body)
         except KeyRefusedError:
             sources = f"--{role.lower()}-key or FITSERVE_{role.upper()}_KEY"
             if self._guessed:
@@ -69,7 +90,7 @@ def find_server(named_url: str | None, config: Config) -> RunningServer:
     if not url and on_record:
         url = on_record[0]
 
-    server = RunningServer(url or url_of(config.host, USUAL_PORT), config, guessed=not url)
+    server = RunningServer(url or configured_url(config, USUAL_PORT), config, guessed=not url)
     try:
         server.identify()
     except NoServerError as error:
@@ -89,14 +110,14 @@ def url_for_prompts(flags: Flags, config: Config) -> str:
     """Find the server for `chat` and `launch`: the named one, the one lasting one on record, or the usual port's."""
     lasting = [record.url for record in running_servers(config.state_dir) if record.is_local and not record.temporary]
     named = url_in_flags(None, flags, config) or _url_in_config(config)
-    return named or (lasting[0] if len(lasting) == 1 else url_of(config.host, config.port))
+    return named or (lasting[0] if len(lasting) == 1 else configured_url(config))
 
 
 def url_in_flags(url: str | None, flags: Flags, config: Config) -> str | None:
     """Return the address that --url, or --host and --port, name."""
     has_host_or_port = "host" in flags or "port" in flags
     if url is None:
-        return url_of(config.host, config.port) if has_host_or_port else None
+        return configured_url(config) if has_host_or_port else None
     if has_host_or_port:
         raise ClientError("--url names the host and the port too; leave out --host and --port")
     return _parse_url(url.strip())
@@ -105,7 +126,7 @@ def url_in_flags(url: str | None, flags: Flags, config: Config) -> str | None:
 def _url_in_config(config: Config) -> str | None:
     """Return the address in a variable or the file, unless that is only the default."""
     is_default = config.port == USUAL_PORT and config.host in THIS_MACHINE
-    return None if is_default or not config.port else url_of(config.host, config.port)
+    return None if is_default or not config.port else configured_url(config)
 
 
 def _parse_url(text: str) -> str:

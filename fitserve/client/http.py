@@ -3,6 +3,7 @@
 import ssl
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -17,10 +18,13 @@ from fitserve.client.errors import (
     NoSuchModelError,
     PromptTooLongError,
     StrangerError,
+    UntrustedError,
 )
+from fitserve.client.tls import context_for
 from fitserve.protocol.status import ModelStatus, Phase
 
 T = TypeVar("T")
+E = TypeVar("E", bound=OSError)
 
 TIMEOUT_SECONDS = 5
 MAX_UNTRUSTED_BYTES = 4 * 2**20  # of an answer that any program may have sent
@@ -93,19 +97,22 @@ class _OpenApi(Struct):
 class Client:
     """Calls one server. It follows no redirect and uses no proxy, so the key goes nowhere else."""
 
-    def __init__(self, url: str, key: str | None) -> None:
+    def __init__(self, url: str, key: str | None, cert_file: Path | None = None) -> None:
+        """With `cert_file`, an HTTPS server must show that certificate."""
         self.url = url
         self.key = key
+        self.cert_file = cert_file if url.startswith("https:") else None
 
     def identify(self) -> None:
         """Raise unless fitserve answers. This sends no key, which whatever else holds the port must not get."""
         try:
             with self._stream("/openapi.json", key=None) as response:
                 body = _read_bounded(response)
-        except httpx.RemoteProtocolError:
-            body = b""
+        except (httpx.RemoteProtocolError, httpx.ReadError):
+            maybe_tls = ", or speaks only https" if self.url.startswith("http:") else ""
+            raise StrangerError(f"what answers at {self.url} is not fitserve{maybe_tls}") from None
         except httpx.HTTPError as error:
-            if _was_refused(error):
+            if _cause(error, ConnectionRefusedError):
                 raise NoServerError(f"no server is running at {self.url}") from None
             raise NoServerError(f"no answer from {self.url} ({error})") from None
 
@@ -120,6 +127,8 @@ class Client:
     def is_fitserve(self) -> bool:
         try:
             self.identify()
+        except UntrustedError:
+            raise  # to start a second server instead would hide it
         except ClientError:
             return False
         return True
@@ -200,9 +209,6 @@ class Client:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if key:
             headers["Authorization"] = f"Bearer {key}"
-        # Loading the system's certificates is slow, and plain HTTP needs none.
-        uses_tls = self.url.startswith("https:")
-        tls = ssl.create_default_context() if uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
             with httpx.stream(
                 "GET" if body is None else "POST",
@@ -210,13 +216,24 @@ class Client:
                 content=None if body is None else msgspec.json.encode(body),
                 headers=headers,
                 timeout=None if body is not None or waits else TIMEOUT_SECONDS,
-                verify=tls,
+                verify=context_for(self.url, self.cert_file),
                 trust_env=False,
                 follow_redirects=False,
             ) as response:
                 yield response
         except httpx.InvalidURL as error:
             raise ClientError(f"{self.url} is not a server's address ({error}); check --url or --host") from None
+        except httpx.ConnectError as error:
+            if distrust := _cause(error, ssl.SSLCertVerificationError):
+                raise self._untrusted(getattr(distrust, "verify_message", distrust.strerror)) from None
+            raise
+
+    def _untrusted(self, reason: str | None) -> UntrustedError:
+        if self.cert_file:
+            fix = f"it must be the first in {self.cert_file}, and in date"
+        else:
+            fix = "name its file with --ssl-cert-file, or its authority's in SSL_CERT_FILE"
+        return UntrustedError(f"the certificate of {self.url} is not trusted ({reason}); {fix}")
 
     def _refusal(self, path: str, response: httpx.Response) -> ClientError:
         if response.status_code == httpx.codes.UNAUTHORIZED:
@@ -246,8 +263,8 @@ def _decode_or_none(body: bytes, answer_type: type[T]) -> T | None:
     return None
 
 
-def _was_refused(error: BaseException | None) -> bool:
-    """Whether nothing listens on the port. httpx keeps the system's own error only as a cause."""
-    while error is not None and not isinstance(error, ConnectionRefusedError):
+def _cause(error: BaseException | None, kind: type[E]) -> E | None:
+    """Find the system's own error, which httpx keeps only as a cause."""
+    while error is not None and not isinstance(error, kind):
         error = error.__cause__ or error.__context__
-    return error is not None
+    return error

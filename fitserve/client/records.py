@@ -33,6 +33,7 @@ class Record(Struct, frozen=True):
     network: str
     files: tuple[str, ...] = ()  # of its models; they are listed in a file of their own, since they change
     temporary: bool = False
+    cert_file: bytes | None = None  # the path, if it serves TLS
 
     @property
     def is_local(self) -> bool:
@@ -40,15 +41,18 @@ class Record(Struct, frozen=True):
         return self.network == _this_network()
 
 
-def url_of(host: str, port: int) -> str:
+def url_of(host: str, port: int, *, tls: bool = False) -> str:
     """Return the URL by which this machine reaches what listens on that host and port."""
     host = host.strip("[]")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 @contextmanager
-def recorded(state_dir: Path, url: str) -> Iterator[Callable[[str, Iterable[str]], None]]:
+def recorded(
+    state_dir: Path, url: str, cert_file: Path | None = None
+) -> Iterator[Callable[[str, Iterable[str]], None]]:
     """Keep this server on record, and give the function by which it says which files a model uses."""
     folder = state_dir / FOLDER
     draft = folder / uuid.uuid4().hex
@@ -74,7 +78,13 @@ def recorded(state_dir: Path, url: str) -> Iterator[Callable[[str, Iterable[str]
             file = stack.enter_context(draft.open("wb", buffering=0))
             stack.callback(_remove, draft)
             _lock(file, alone=True)
-            record = Record(url, socket.gethostname(), _this_network(), temporary=TEMPORARY_VARIABLE in os.environ)
+            record = Record(
+                url,
+                socket.gethostname(),
+                _this_network(),
+                temporary=TEMPORARY_VARIABLE in os.environ,
+                cert_file=os.fsencode(cert_file) if cert_file else None,
+            )
             file.write(msgspec.json.encode(record))
             stack.callback(_remove, draft.rename(draft.with_suffix(".json")))  # only now may others see it
         except OSError as error:

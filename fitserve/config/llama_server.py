@@ -48,8 +48,8 @@ SAMPLER_ORDER = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperatu
 OWN_ROPE = "the file's own values apply; stretch the context with --rope-scaling and --rope-scale"
 NO_TOOLS = "fitserve serves no files and runs no tools"
 YARN_VARIABLES = "YARN_EXT_FACTOR YARN_ATTN_FACTOR YARN_BETA_SLOW YARN_BETA_FAST"
-# Without these, keys would cross the network in the clear, or the model would compute something else.
-VITAL_VARIABLES = ("SSL_KEY_FILE", "ROPE_FREQ_BASE", "ROPE_FREQ_SCALE", *YARN_VARIABLES.split())
+# Without these, the model would compute something else.
+VITAL_VARIABLES = ("ROPE_FREQ_BASE", "ROPE_FREQ_SCALE", *YARN_VARIABLES.split())
 
 FLAGS = (
     # The model
@@ -147,6 +147,8 @@ FLAGS = (
     valued("PORT", "port"),
     valued("LLAMA_API_KEY", "api_key"),
     valued("API_KEY_FILE", "api_key_file"),
+    valued("SSL_CERT_FILE", "ssl_cert_file"),
+    valued("SSL_KEY_FILE", "ssl_key_file"),
     valued("CORS_ORIGINS", "cors_origins"),
     valued("MODELS_DIR", "models_dir"),
     valued("MODELS_PRESET", "models_preset"),
@@ -245,7 +247,7 @@ FLAGS = (
         "run fitserve under numactl or taskset",
         unless="0",
     ),
-    refused("--ssl-key-file --ssl-cert-file --api-prefix SSL_KEY_FILE API_PREFIX", "put a reverse proxy in front"),
+    refused("--api-prefix API_PREFIX", "put a reverse proxy in front"),
     refused_switch("--cors-credentials", "pages send no cookies here; use --api-key"),
     refused_switch("--connect", "fitserve opens no tunnel; use --host, or ssh -L"),
     refused("--connect-code", "fitserve opens no tunnel; use --host, or ssh -L"),

@@ -121,7 +121,8 @@ def load_config(flags: Flags, environ: Mapping[str, str], model_names: Sequence[
 
     everything = _merged(top, preset_defaults, variables, from_flags)
     server = _parse_fields(everything, (*GENERAL, *SERVER))
-    if server.get("admin_key") in server.get("api_keys", ()):
+    server["api_keys"] = parsers.distinct_keys(server.get("api_keys", ()))
+    if any(key.secret == server.get("admin_key") for key in server["api_keys"]):
         source = everything["admin_key"].source
         raise ConfigError(f"{source}: it is also an API key, so every client could steer; choose another")
 
@@ -168,14 +169,14 @@ def _translated_layer(options: Values, origin: str) -> Layer:
 
 
 def _unknown_variables(environ: Mapping[str, str]) -> list[str]:
-    """Return a warning for each mistyped variable. A mistyped key is an error, since the server would be left open."""
+    """Return a warning for each mistyped variable. One for a key or TLS is an error, as the server would be open."""
     known = {*OTHER_VARIABLES, *(option.variable for option in OPTIONS.values())}
     warnings = []
     for name in sorted(environ):
         if not name.startswith(VARIABLE_PREFIX) or name in known or KUBERNETES_SERVICE_LINK.fullmatch(name):
             continue
         guess = nearest_option(name.removeprefix(VARIABLE_PREFIX))
-        if guess and guess.name.startswith(SECRETS) and environ[name]:
+        if guess and guess.name.startswith((*SECRETS, "ssl_")) and environ[name]:
             raise ConfigError(f"{name} is not a setting; did you mean {guess.variable}? If not, unset it")
         hint = f"; did you mean {guess.variable}?" if guess else ""
         warnings.append(f"{name} is not a setting and is ignored{hint}")
@@ -325,7 +326,7 @@ def _parse_fields(layer: Layer, options: Iterable[Option]) -> dict[str, Any]:
             continue
         field = option.field_name or option.name
         if field in parsed:  # api_key and api_key_file add up
-            value = tuple(dict.fromkeys(parsed[field] + value))
+            value = parsed[field] + value
         parsed[field] = value
     return parsed
 

@@ -174,13 +174,19 @@ class Config(_GeneralConfig):
     host: Annotated[str, Option(parsers.host, "HOST", "address to listen on")] = "127.0.0.1"
     port: Annotated[int, Option(parsers.port, "PORT", "port to listen on")] = 8080
     api_keys: Annotated[
-        tuple[str, ...],
-        Option(parsers.api_keys, "KEY,...", "keys that clients must send", Kind.LIST, name="api_key"),
+        tuple[parsers.ApiKey, ...],
+        Option(
+            parsers.api_keys, "KEY,...", "keys that clients must send; `NAME: KEY` names one", Kind.LIST, name="api_key"
+        ),
         Option(parsers.api_key_lines, "FILE", "file with more such keys, one a line", Kind.FILE, name="api_key_file"),
     ] = field(default=(), repr=False)
     admin_key: Annotated[
         str | None, Option(parsers.admin_key, "KEY", "key that may load, unload and change limits")
     ] = field(default=None, repr=False)
+    ssl_cert_file: Annotated[
+        Path | None, Option(text, "FILE", "serve HTTPS with this PEM certificate and its chain", Kind.PATH)
+    ] = None
+    ssl_key_file: Annotated[Path | None, Option(text, "FILE", "the certificate's private key", Kind.PATH)] = None
     cors_origins: Annotated[
         tuple[str, ...],
         Option(several(parsers.origin), "ORIGIN,...", "origins of web pages that may call the server", Kind.LIST),
@@ -238,6 +244,11 @@ class Config(_GeneralConfig):
     models: tuple[ModelConfig, ...] = ()
     model_defaults: ModelConfig = field(default_factory=ModelConfig)
     warnings: tuple[str, ...] = ()  # about the configuration itself
+
+    @property
+    def client_key(self) -> str | None:
+        """The API key that commands send."""
+        return self.api_keys[0].secret if self.api_keys else None
 
     @property
     def discovers_models(self) -> bool:

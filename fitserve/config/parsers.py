@@ -34,6 +34,14 @@ class Lora(NamedTuple):
     scale: float = 1.0
 
 
+class ApiKey(NamedTuple):
+    secret: str
+    name: str = ""  # under which its requests are counted and logged
+
+    def __repr__(self) -> str:
+        return f"ApiKey({self.name!r})"  # keys stay out of tracebacks
+
+
 def nearest(mistyped: str, known: Iterable[str]) -> str | None:
     matches = difflib.get_close_matches(mistyped[:100], list(known), n=1)
     return matches[0] if matches else None
@@ -327,17 +335,39 @@ def host_pattern(value: str) -> str:
 # Keys. No message below may show the value.
 
 
-def api_keys(value: object) -> tuple[str, ...]:
+def api_keys(value: object) -> tuple[ApiKey, ...]:
     items = _items(value)
     if not all(isinstance(item, str) for item in items):
         raise ValueError("takes text in quotes, or a list of such")
     keys = [key.strip() for item in items for key in item.split(",")]
-    if not keys or not all(keys):
+    if not keys or not all(keys) or any(re.fullmatch(r"[\w.@ -]+(?::| =)", key) for key in keys):
         raise ValueError("has an empty key; give one, or leave the setting out to serve without keys")
-    return tuple(dict.fromkeys(map(_sendable, keys)))
+    return tuple(dict.fromkeys(map(_api_key, keys)))
 
 
-def api_key_lines(content: str) -> tuple[str, ...]:
+def _api_key(text: str) -> ApiKey:
+    """Read `KEY` or `NAME: KEY`. It is the space that marks a name, since a key may hold `:` and `=`."""
+    named = re.fullmatch(r"([^:=]+?)(?:\s*:\s+|\s+=\s+)(.*)", text)
+    if not named:
+        return ApiKey(_sendable(text, "; to name one, write `NAME: KEY`"))
+    if not re.fullmatch(r"\w[\w.@ -]{0,63}", named[1]):
+        raise ValueError("has a key with an unusable name; use up to 64 letters, digits, spaces and . _ - @")
+    return ApiKey(_sendable(named[2]), named[1])
+
+
+def distinct_keys(keys: Iterable[ApiKey]) -> tuple[ApiKey, ...]:
+    """Keep each key once, with its name if it has one anywhere. Several keys may share a name."""
+    names: dict[str, str] = {}
+    for secret, name in keys:
+        if name and names.get(secret) not in (None, "", name):
+            raise ConfigError("one API key has two names; give each name a key of its own")
+        names[secret] = name or names.get(secret, "")
+    if not names.keys().isdisjoint(names.values()):
+        raise ConfigError("an API key is also the name of one, and names are shown; write `NAME: KEY`")
+    return tuple(ApiKey(secret, name) for secret, name in names.items())
+
+
+def api_key_lines(content: str) -> tuple[ApiKey, ...]:
     lines = [line for line in map(str.strip, content.splitlines()) if line and not line.startswith("#")]
     if not lines:
         raise ValueError("the file holds no key; write one a line, or leave the setting out to serve without keys")
@@ -352,7 +382,7 @@ def admin_key(value: object) -> str:
     return _sendable(value.strip())
 
 
-def _sendable(key: str) -> str:
+def _sendable(key: str, advice: str = "") -> str:
     if not re.fullmatch(r"[!-~]+", key):
-        raise ValueError("has a key with spaces or characters outside ASCII, which no client could send")
+        raise ValueError(f"has a key with spaces or characters outside ASCII, which no client could send{advice}")
     return key

@@ -74,6 +74,15 @@ class FallbackCount(Struct, frozen=True):
     count: Annotated[int, Meta(description="Since the server started.")]
 
 
+class PodLoad(Struct, frozen=True, kw_only=True):
+    """How busy all the models are together."""
+
+    requests_waiting: int
+    requests_running: int
+    kv_cache_usage_ratio: float
+    degraded: bool
+
+
 class ModelStatus(Struct, frozen=True, kw_only=True):
     """One model. Totals are since the server started."""
 

@@ -14,7 +14,7 @@ from fitserve.fit.device_amounts import DeviceAmounts
 from fitserve.fit.sharing import Claim
 from fitserve.planning.spec import ModelSpec, Policy
 from fitserve.protocol.errors import CannotServeError, ServeError, UnavailableError
-from fitserve.protocol.status import ModelStatus, Phase
+from fitserve.protocol.status import ModelStatus, Phase, PodLoad
 from fitserve.protocol.tokens import Task
 from fitserve.supervisor.arbiter import Arbiter
 from fitserve.supervisor.interface import Description
@@ -26,7 +26,7 @@ from fitserve.supervisor.model.moves import Forget, Load, Size, Unload
 from fitserve.supervisor.record.log import ModelLog
 from fitserve.supervisor.routing import ReadEntries, Router
 from fitserve.supervisor.states import LOADED, State
-from fitserve.supervisor.status import statuses
+from fitserve.supervisor.status import pod_load, statuses
 
 RETRY_A_FAILED_MODEL_AFTER = 30
 RETRY_A_DOWNLOAD_AFTER = 300
@@ -94,6 +94,9 @@ class Fleet:
         models = self._router.shown
         pairs = zip(models, statuses(models), strict=True)
         return [replace(status, id=self._router.id_of(model)) for model, status in pairs]
+
+    def pod_load(self) -> PodLoad:
+        return pod_load(self._router.shown)
 
     # Starting and stopping
 

@@ -11,7 +11,7 @@ from fitserve.planning.spec import Located, ModelSpec
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
 from fitserve.protocol.preset import Preset
 from fitserve.protocol.sampling import Sampling
-from fitserve.protocol.status import ModelStatus, Phase
+from fitserve.protocol.status import ModelStatus, Phase, PodLoad
 from fitserve.protocol.tokens import Clip, Part, Prompt, Task, Token
 from fitserve.worker.intake.calls import PreparedPrompts
 
@@ -157,6 +157,8 @@ class Models(Protocol):
         """Each further listed name, an alias or a preset, with the id of its model."""
 
     def status(self) -> list[ModelStatus]: ...
+
+    def pod_load(self) -> PodLoad: ...
 
     @property
     def ids(self) -> Sequence[str]: ...

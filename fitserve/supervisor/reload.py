@@ -90,7 +90,7 @@ def _in_force(before: Policy, wanted: Config) -> Policy:
     taken = {name: getattr(wanted, name) for name in (*RELOADABLE, "limits", "models", "model_defaults")}
     if not wanted.api_keys:  # a line that was deleted by mistake must not open the server
         taken["api_keys"] = before.api_keys
-    if wanted.admin_key in taken["api_keys"]:
+    if any(key.secret == wanted.admin_key for key in taken["api_keys"]):
         raise ConfigError("admin_key is one of the API keys, which stay until a restart; choose another")
     return replace(before, **taken)
 

@@ -14,15 +14,44 @@ from fitserve.fit.recovery.fallbacks import explained
 from fitserve.hardware.devices import nvml_free
 from fitserve.hardware.host import anonymous_bytes, read_host
 from fitserve.planning.surveyor import WorkerFacts
-from fitserve.protocol.status import DeviceStatus, FallbackCount, ModelStatus, StateName
+from fitserve.protocol.status import DeviceStatus, FallbackCount, ModelStatus, PodLoad, StateName
 from fitserve.supervisor.model.lifecycle import Lifecycle
 from fitserve.supervisor.record.snapshot import Snapshot
-from fitserve.supervisor.states import NAMES, SERVING, State
+from fitserve.supervisor.states import LOADED, NAMES, SERVING, State
 
 
 def statuses(models: Sequence[Lifecycle]) -> list[ModelStatus]:
     devices = _devices([model.snapshot for model in models], sum(model.host_memory.size for model in models))
     return [_status(model, devices) for model in models]
+
+
+def pod_load(models: Sequence[Lifecycle]) -> PodLoad:
+    """Unlike `statuses`, this reads no file and asks no driver, since a router wants it many times a second."""
+    waiting = running = cells = context = 0
+    for model in models:
+        model_running, model_waiting = _running_and_waiting(model)
+        running += model_running
+        waiting += model_waiting
+        if model.snapshot.state in LOADED and not _embeds(model.snapshot):
+            cells += model.answers.cells if model_running else 0
+            context += model.snapshot.context
+    return PodLoad(
+        requests_waiting=waiting,
+        requests_running=running,
+        kv_cache_usage_ratio=cells / context if context else 0.0,
+        degraded=any(model.snapshot.degraded for model in models),
+    )
+
+
+def _embeds(snapshot: Snapshot) -> bool:
+    return snapshot.worker.info is not None and snapshot.worker.info.shape.embedding
+
+
+def _running_and_waiting(model: Lifecycle) -> tuple[int, int]:
+    answers, leases = model.answers, model.leases
+    serves_embeddings = _embeds(model.snapshot) and model.snapshot.state in SERVING
+    running = min(1, leases.holding) if serves_embeddings else answers.running
+    return running, len(answers) + leases.waiting_requests + leases.holding - running
 
 
 def _devices(snapshots: Sequence[Snapshot], conversation_bytes: int) -> list[DeviceStatus]:
@@ -102,9 +131,7 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
     snapshot, answers, leases = model.snapshot, model.answers, model.leases
     plan = snapshot.load.plan if snapshot.load else None
     totals, info = snapshot.totals, snapshot.worker.info
-    awaiting_load = leases.statuses()
-    embeds = info is not None and info.shape.embedding
-    running = min(1, leases.holding) if embeds and snapshot.state in SERVING else answers.running
+    running, waiting = _running_and_waiting(model)
     return ModelStatus(
         id=model.spec.id,
         state=_state_name(model),
@@ -115,7 +142,7 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         trained_context=info.shape.trained_context if info else None,
         stalled=model.stalled,
         engine=snapshot.worker.engine,
-        embedding=embeds,
+        embedding=_embeds(snapshot),
         degraded=snapshot.degraded,
         outlook=snapshot.load.outlook if snapshot.load and snapshot.degraded else (),
         pages_from_disk=bool(plan and plan.pages_from_disk),
@@ -127,9 +154,9 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         attempts=snapshot.attempts,
         regressions=snapshot.regressions,
         devices=tuple(_as_planned(device, plan) for device in devices),
-        requests=(*answers.statuses(), *awaiting_load),
+        requests=(*answers.statuses(), *leases.statuses()),
         requests_running=running,
-        requests_waiting=len(answers) + len(awaiting_load) + leases.holding - running,
+        requests_waiting=waiting,
         kv_cache_usage=answers.cells / snapshot.context if answers.running else 0.0,
         predicted_speed=snapshot.load.speed if snapshot.load else None,
         measured_speed=model.speeds.measured,

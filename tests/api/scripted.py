@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from fitserve.api.app import create_app
 from fitserve.api.state import ApiOptions
 from fitserve.chat import ChatTemplate, answer_grammar
+from fitserve.config import parsers
 from fitserve.fit.budget import Limits, traffic_bounds
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.settings import Settings
@@ -24,7 +25,7 @@ from fitserve.planning.spec import ModelSpec
 from fitserve.protocol.errors import UnknownModelError
 from fitserve.protocol.messages import ModelInfo
 from fitserve.protocol.preset import Preset
-from fitserve.protocol.status import DeviceStatus, ModelStatus
+from fitserve.protocol.status import DeviceStatus, ModelStatus, PodLoad
 from fitserve.protocol.tokens import Clip, Media, Prompt, Token
 from fitserve.supervisor.interface import Description
 from fitserve.worker.intake.calls import PreparedPrompts
@@ -245,6 +246,9 @@ class ScriptedModels:
     def status(self):
         return self.statuses
 
+    def pod_load(self):
+        return PodLoad(requests_waiting=3, requests_running=2, kv_cache_usage_ratio=0.25, degraded=True)
+
     @property
     def ids(self):
         return list(dict.fromkeys([*self._models, *(status.id for status in self.statuses)]))
@@ -292,6 +296,8 @@ class ScriptedModels:
 
 @contextmanager
 def serving(models: ScriptedModels, **options) -> Iterator[str]:
+    if options.get("api_keys"):
+        options["api_keys"] = parsers.api_keys(list(options["api_keys"]))
     config = uvicorn.Config(create_app(models, ApiOptions(**options)), lifespan="off", log_config=None)
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:

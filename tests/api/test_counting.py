@@ -21,7 +21,7 @@ HI = {"model": "chatty", "messages": user("Hi")}
 def totals(http, name):
     families = text_string_to_metric_families(http.get("/metrics").text)
     samples = (sample for family in families for sample in family.samples if sample.name == f"fitserve_{name}")
-    return Counter({tuple(sample.labels.values()): sample.value for sample in samples})
+    return Counter({tuple(v for k, v in sample.labels.items() if k != "key_name"): sample.value for sample in samples})
 
 
 @pytest.fixture(scope="module")

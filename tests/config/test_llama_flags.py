@@ -74,10 +74,7 @@ def test_their_variables_rank_last_and_stop_nothing():
     theirs = {"LLAMA_ARG_MODEL": "m.gguf", "LLAMA_ARG_ALIAS": "one", "LLAMA_ARG_CTX_SIZE": "512", "LLAMA_API_KEY": "k"}
     theirs |= {"LLAMA_ARG_CPU_MOE": "0", "LLAMA_ARG_CONTEXT_SHIFT": "1", "LLAMA_ARG_PORT": "9931"}
     config = configured("", **theirs, FITSERVE_PORT="1")
-    assert config.models == configured("m.gguf --id one -c 512").models and (config.port, config.api_keys) == (
-        1,
-        ("k",),
-    )
+    assert config.models == configured("m.gguf --id one -c 512").models and (config.port, config.client_key) == (1, "k")
     assert "LLAMA_ARG_CONTEXT_SHIFT cannot be honoured" in config.warnings[0]
     assert configured("other.gguf", **theirs).models == configured("other.gguf -c 512").models
 

@@ -137,7 +137,7 @@ def test_files_from_windows(configure, encoding):
 def test_api_keys_add_up_and_are_never_shown(configure, tmp_path):
     (tmp_path / "keys").write_text("# the team's\nsecret-3\n\nsecret-1\n")
     config = configure(file='api_key_file = "keys"', API_KEY="secret-1, secret-2")
-    assert config.api_keys == ("secret-1", "secret-2", "secret-3")
+    assert [key.secret for key in config.api_keys] == ["secret-1", "secret-2", "secret-3"]
     assert "secret" not in f"{config} {config!r}"
 
 
@@ -147,9 +147,11 @@ def test_a_mistyped_key_does_not_leave_the_server_open(configure, name):
         configure(**{name: "secret"})
 
 
-def test_a_variable_of_llama_server_that_guards_keys_is_not_passed_over():
-    with pytest.raises(ConfigError, match=r"LLAMA_ARG_SSL_KEY_FILE cannot be honoured.*unset it"):
-        load_config({}, {"LLAMA_ARG_SSL_KEY_FILE": "key.pem"})
+def test_variables_for_tls_are_never_passed_over():
+    config = load_config({}, {"LLAMA_ARG_SSL_KEY_FILE": "key.pem", "LLAMA_ARG_SSL_CERT_FILE": "cert.pem"})
+    assert (config.ssl_cert_file.name, config.ssl_key_file.name) == ("cert.pem", "key.pem")
+    with pytest.raises(ConfigError, match="did you mean FITSERVE_SSL_CERT_FILE"):
+        load_config({}, {"FITSERVE_SSL_CERT": "cert.pem"})
 
 
 def test_an_unknown_variable_is_a_warning(configure):

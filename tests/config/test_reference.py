@@ -36,7 +36,7 @@ def test_the_example_loads(configure):
 
 def test_the_example_loads_with_every_key_switched_on(configure):
     config = configure(file=re.sub(r"^# (?=\w+ = |\[\[models\]\]$)", "", EXAMPLE, flags=re.MULTILINE))
-    assert config.api_keys == ("change-me",)
+    assert config.client_key == "change-me"
     assert [(model.requested.kv_type, model.idle_unload) for model in config.models] == [("q8_0", None), ("q8_0", 600)]
 
 

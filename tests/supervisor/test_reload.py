@@ -50,7 +50,9 @@ class Configured(Stage):
 
     async def reload(self, text):
         self._write(text)
-        return await self._reloader.reload(lambda config: setattr(self, "keys", config.api_keys))
+        return await self._reloader.reload(
+            lambda config: setattr(self, "keys", tuple(key.secret for key in config.api_keys))
+        )
 
     async def system_of(self, name):
         async with self.fleet.lease(name) as model:

@@ -20,6 +20,7 @@ Exact:
   - /infill
   - /lora-adapters
   - /metrics
+  - /metrics/picker
   - /models
   - /props
   - /readyz

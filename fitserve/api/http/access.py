@@ -20,7 +20,7 @@ from fitserve.api.state import ApiOptions
 Headers = dict[bytes, bytes]
 AdminAccess = Literal["open", "admin_key", "off"]
 
-KEY_DIGEST = "key_digest"  # in a request's state
+KEY_DIGEST, KEY_NAME = "key_digest", "key_name"  # in a request's state
 PROXY_HEADERS = (b"forwarded", b"via", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-real-ip")
 EXPOSED_HEADERS = ["x-request-id", "x-fitserve-context", "x-fitserve-degraded", "retry-after"]
 
@@ -65,7 +65,8 @@ class AccessControl:
         self._options = options
         self._allowed_names = {"localhost", "*.localhost", *map(_host_name, options.allowed_hosts)}
         self._cors = cors_config(options)
-        self._api_digests = [_digest(key.encode()) for key in options.api_keys]
+        self._key_names = {_digest(key.secret.encode()): key.name for key in options.api_keys}
+        self._api_digests = list(self._key_names)
         self._admin_digests = [_digest(options.admin_key.encode())] if options.admin_key else []
 
     async def guard(self, connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
@@ -85,6 +86,7 @@ class AccessControl:
             accepted = self._api_digests + self._admin_digests if access is Access.EITHER_KEY else self._api_digests
             digest = _check_key(headers, accepted, "API key", code="invalid_api_key")
             connection.scope["state"][KEY_DIGEST] = digest.hex()
+            connection.scope["state"][KEY_NAME] = self._key_names.get(digest, "")
 
     def _check_loopback_host(self, host: str) -> None:
         """Stop DNS rebinding: a page can point its own domain at 127.0.0.1, but cannot change the Host header."""

@@ -3,16 +3,20 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from fitserve.api import limits
 from fitserve.api.errors import ApiError
+from fitserve.api.http.certificate import Certificate
 
 # A sender's timeout restarts only after this much, or a byte now and then would hold the connection for ever.
 PROGRESS_BYTES = 2**15
+TLS_WRITE_BUFFER_BYTES = 2**16  # as without TLS; asyncio's default is eight times that
 
 
 class Connection(HttpToolsProtocol):
@@ -33,6 +37,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._tcp = transport  # also once TLS lies over it
         if len(self.connections) > self._most_connections():
             self._close_longest_silent()
 
@@ -75,7 +80,7 @@ class Connection(HttpToolsProtocol):
     def close_if_overdue(self, now: float) -> None:
         """Close it if the client is too slow to send or to read. The server calls this once a second."""
         unsent_before = self._unsent_bytes
-        self._unsent_bytes = self.transport.get_write_buffer_size()
+        self._unsent_bytes = self._tcp.get_write_buffer_size()
         if 0 < unsent_before <= self._unsent_bytes:
             self._unread_since = self._unread_since or now
         else:
@@ -86,7 +91,7 @@ class Connection(HttpToolsProtocol):
         reads_too_slowly = self._unread_since and now - self._unread_since > limits.UNREAD_SECONDS
         sends_too_slowly = self._sending_since and now - self._sending_since > limits.SENDING_SECONDS
         if reads_too_slowly or sends_too_slowly:
-            self.transport.abort()
+            self._tcp.abort()
 
     def _restart_sending_timeout(self) -> None:
         self._sending_since = time.monotonic()
@@ -101,7 +106,7 @@ class Connection(HttpToolsProtocol):
         }
         longest = min(waiting, key=waiting.__getitem__)
         self.connections.discard(longest)
-        longest.transport.abort()
+        longest._tcp.abort()
 
     def _refuse_headers(self) -> None:
         message = f"The headers are over the limit of {limits.HEADER_BYTES // 1024} KiB. Send fewer."
@@ -109,3 +114,50 @@ class Connection(HttpToolsProtocol):
         head = b"HTTP/1.1 431 Too Large\r\ncontent-type: application/json\r\nconnection: close\r\n"
         self.transport.write(b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
         self.transport.close()
+
+
+class TlsConnection(Connection):
+    """Does its own handshake, so that the limits hold from the first byte. Under uvicorn's TLS they would not."""
+
+    def __init__(self, *args: Any, certificate: Certificate, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._certificate = certificate
+        self._early_data = b""  # which came before the handshake began, or along with its end
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._handshake = self.loop.create_task(self._shake_hands())
+
+    def data_received(self, data: bytes) -> None:
+        if self.scheme == "https":
+            super().data_received(data)
+        else:
+            self._early_data += data
+
+    async def _shake_hands(self) -> None:
+        secured = None
+        if not self._tcp.is_closing():
+            self.loop.call_soon(self._hand_to_tls, self._take_early_data())  # once `start_tls` has taken over
+            with suppress(OSError):
+                secured = await self.loop.start_tls(self._tcp, self, self._certificate.context(), server_side=True)
+        if not secured or self._tcp.is_closing():
+            self.connections.discard(self)
+            self._tcp.abort()
+            return
+        secured.set_write_buffer_limits(TLS_WRITE_BUFFER_BYTES)
+        self.transport, self.flow, self.scheme = secured, FlowControl(secured), "https"
+        if request := self._take_early_data():
+            self.data_received(request)
+
+    def _take_early_data(self) -> bytes:
+        data, self._early_data = self._early_data, b""
+        return data
+
+    def _hand_to_tls(self, hello: bytes) -> None:
+        """uvloop starts to read before a task can run, so the client's hello may have come here."""
+        tls: Any = self._tcp.get_protocol()
+        while hello and not self._tcp.is_closing():
+            buffer = tls.get_buffer(len(hello))
+            size = min(len(buffer), len(hello))
+            buffer[:size], hello = hello[:size], hello[size:]
+            tls.buffer_updated(size)

@@ -6,10 +6,12 @@ The request is cancelled when its client leaves. Litestar's own handlers carry o
 import asyncio
 import hashlib
 import secrets
+import string
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import msgspec
 from litestar import Request
@@ -21,7 +23,7 @@ from msgspec.structs import asdict
 from fitserve.api import limits
 from fitserve.api.errors import ApiError, ErrorBody, ErrorShape, as_api_error, log
 from fitserve.api.http import events
-from fitserve.api.http.access import KEY_DIGEST, admin_access
+from fitserve.api.http.access import KEY_DIGEST, KEY_NAME, admin_access
 from fitserve.api.http.body import Unsupported, convert_fields, decode_body, decoded_size, read_body
 from fitserve.api.http.form import form_fields
 from fitserve.api.http.routes import RouteSpec
@@ -42,7 +44,8 @@ LOG_LINE = (
     "%(route)s %(status)d %(model)s: %(prompt_tokens)d tokens in (%(cached_tokens)d cached), "
     "%(completion_tokens)d out, %(seconds).2f s, request %(request_id)s"
 )
-LOG_LINE_WITH_ERROR = LOG_LINE + "; %(error)s: %(reason)s"
+LOG_KEY_NAME = ", key %(key_name)s"
+LOG_ERROR = "; %(error)s: %(reason)s"
 
 
 def model_route(
@@ -85,8 +88,14 @@ def model_route(
     return declare
 
 
-def new_request_id() -> str:
+def _new_id() -> str:
     return secrets.token_hex(12)
+
+
+def request_id_of(request: HttpRequest, default: str = "") -> str:
+    """The caller's X-Request-Id, if it sent one. All but printable ASCII is percent-encoded, so that it stays text."""
+    given = dict(request.scope["headers"]).get(b"x-request-id", b"")[: limits.REQUEST_ID_BYTES].strip()
+    return quote(given, safe=string.punctuation + " ") or default or _new_id()
 
 
 class FinishedRequest(Struct, frozen=True, kw_only=True):
@@ -96,6 +105,7 @@ class FinishedRequest(Struct, frozen=True, kw_only=True):
     status: int
     error: str | None  # the code
     reason: str | None = None
+    key_name: str | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
@@ -103,21 +113,24 @@ class FinishedRequest(Struct, frozen=True, kw_only=True):
 
     def record(self, metrics: RequestMetrics) -> None:
         """Count it and log it in one place, so that the metrics and the log agree."""
-        metrics.count_request(self.model, self.route, self.status)
+        metrics.count_request(self.model, self.route, self.status, self.key_name or "")
         fields = {"event": "request", **asdict(self)}
-        log.info(LOG_LINE_WITH_ERROR if self.error else LOG_LINE, fields, extra={"fields": fields})
+        line = LOG_LINE + (LOG_KEY_NAME if self.key_name else "") + (LOG_ERROR if self.error else "")
+        log.info(line, fields, extra={"fields": fields})
 
 
 class RequestContext:
     """What an endpoint gets beside the body: the request's id and memory, a way to a model, and its stream."""
 
     def __init__(self, request: HttpRequest, send: Send, spec: RouteSpec) -> None:
-        self.id = new_request_id()
+        self.id = _new_id()  # for the ids in its answer, which must be unique
+        self.request_id = request_id_of(request, self.id)
         self.created = int(time.time())
         self.started = time.monotonic()
         self.server = server_of(request)
         self.memory = Reservation(self.server.memory)
         self.key_digest: str = request.scope["state"].get(KEY_DIGEST, "")  # empty on a server without API keys
+        self.key_name: str = request.scope["state"].get(KEY_NAME, "")
         # For the log line:
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -126,7 +139,7 @@ class RequestContext:
         self._request = request
         self._send = send
         self._spec = spec
-        self._headers = {"x-request-id": self.id}
+        self._headers = {"x-request-id": self.request_id}
         self._requested_model: str | None = None
         self._leased_model: str | None = None
         self._leased_name: str | None = None
@@ -150,7 +163,7 @@ class RequestContext:
         except Exception as cause:
             if isinstance(cause, UnknownModelError):
                 self._leased_model = ""
-            error = as_api_error(cause, self.id)
+            error = as_api_error(cause, self.request_id)
             status = error.status
             await self._send_error(error)
         finally:
@@ -181,7 +194,7 @@ class RequestContext:
     async def lease(self, name: str | None, task: Task = "text") -> AsyncIterator[Model]:
         """Wait until the model is loaded, and keep it so for the block."""
         self._requested_model = name
-        async with self.server.models.lease(name, self.id, task) as model:
+        async with self.server.models.lease(name, self.request_id, task) as model:
             self._leased_model, self._leased_name = model.id, model.name
             try:
                 yield model
@@ -280,7 +293,9 @@ class RequestContext:
 
     async def _send_body(self, data: bytes, *, last: bool) -> None:
         if len(data) > LARGE_BYTES:  # uvicorn waits for a full buffer before a write, not after it
-            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            for start in range(0, len(data), LARGE_BYTES):  # TLS shows that the buffer is full only to a later write
+                piece = data[start : start + LARGE_BYTES]
+                await self._send({"type": "http.response.body", "body": piece, "more_body": True})
             data = b""
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
@@ -312,15 +327,18 @@ class RequestContext:
 
     def _record(self, status: int, error: ApiError | None) -> None:
         finished = FinishedRequest(
-            request_id=self.id,
+            request_id=self.request_id,
             route=self._spec.path,
             model=self._model_label,
             status=status,
             error=error.code if error else None,
             reason=error.reason if error else None,
+            key_name=self.key_name or None,
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self.cached_tokens,
             completion_tokens=self.completion_tokens,
             seconds=round(time.monotonic() - self.started, 3),
         )
-        finished.record(self.server.metrics.requests)
+        metrics = self.server.metrics.requests
+        metrics.request_time.labels(finished.model, finished.route).observe(finished.seconds)
+        finished.record(metrics)

@@ -17,9 +17,8 @@ from fitserve.cli.local_server import client_for, flags_as_words, own_server, ru
 from fitserve.client.agents.base import Endpoint
 from fitserve.client.agents.command import AGENTS, AgentCommand
 from fitserve.client.errors import ClientError
-from fitserve.client.finding import url_for_prompts
+from fitserve.client.finding import configured_url, url_for_prompts
 from fitserve.client.http import Client
-from fitserve.client.records import url_of
 from fitserve.config.load import Flags
 from fitserve.config.options import OPTIONS, Config
 from fitserve.fit.attempt import Change
@@ -112,7 +111,7 @@ def _served_endpoint(client: Client, model: ModelStatus, *, fitted_for_agent: bo
     """Describe a loaded model to an agent, and warn of what would make the agent work poorly."""
     if model.embedding or not model.reachable_context:
         raise click.ClickException(f"{model.id} writes no text; name a chat model")
-    endpoint = Endpoint(client.url, model.id, model.reachable_context, model.sees_pictures)
+    endpoint = Endpoint(client.url, model.id, model.reachable_context, model.sees_pictures, client.cert_file)
     _warn_of_short_context(endpoint, model.trained_context, model.changes, fitted_for_agent=fitted_for_agent)
     if model.tool_format == GENERIC_TOOLS:
         logger.warning(
@@ -132,8 +131,8 @@ async def _planned_endpoint(config: Config) -> Endpoint:
             plan, _ = await plan_first_start(session)
     if session.shape.embedding:
         raise click.ClickException(f"{locator.spec.id} writes no text; name a chat model")
-    url = url_of(config.host, config.port)
-    endpoint = Endpoint(url, locator.spec.id, plan.promised_context, session.shape.sees_pictures)
+    url = configured_url(config)
+    endpoint = Endpoint(url, locator.spec.id, plan.promised_context, session.shape.sees_pictures, config.ssl_cert_file)
     _warn_of_short_context(endpoint, session.shape.trained_context, plan.changes, fitted_for_agent=True)
     return endpoint
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import click
 import uvloop
 
+from fitserve.api.http.certificate import Certificate
 from fitserve.cli.flags import PastingCommand, complete_model, config_flags, configure
 from fitserve.cli.listening import address_of, first_of, is_loopback, listen, on_stop_signal
 from fitserve.client.records import recorded, url_of
@@ -55,6 +56,7 @@ def serve_command(models: tuple[str, ...], flags: Flags) -> int:
 
     policy = Policy.of(config)
     try:
+        certificate = Certificate.of(config)
         discovery = Discovery(policy)
         specs = discovery.initial_models()
         listener = listen(config.host, config.port)
@@ -66,22 +68,27 @@ def serve_command(models: tuple[str, ...], flags: Flags) -> int:
         logger.warning("anyone who can reach %s can use this server; set --api-key", address_of(listener))
 
     read_again = discovery.read if config.discovers_models else None
-    with listener, recorded(config.state_dir, url_of(*listener.getsockname()[:2])) as note_files:
+    host, port, *_ = listener.getsockname()
+    url = url_of(host, port, tls=certificate is not None)
+    with listener, recorded(config.state_dir, url, certificate.cert_file if certificate else None) as note_files:
         fleet = Fleet(specs, replace(policy, note_files=note_files), Ledger(config.state_dir), read_again)
         reloader = Reloader(fleet, discovery, lambda: load_config(flags, os.environ, models))
-        return uvloop.run(_serve(fleet, config, listener, reloader))
+        return uvloop.run(_serve(fleet, config, listener, reloader, certificate))
 
 
-async def _serve(fleet: Fleet, config: Config, listener: socket.socket, reloader: Reloader) -> int:
+async def _serve(
+    fleet: Fleet, config: Config, listener: socket.socket, reloader: Reloader, certificate: Certificate | None
+) -> int:
     """Serve until a signal comes or every model has failed. A second signal cuts the draining short."""
     signals: asyncio.Queue[None] = asyncio.Queue()
     on_stop_signal(lambda: signals.put_nowait(None))
     fleet.start()
     # The HTTP stack takes about as long to import as a worker takes to start, so the two overlap.
     http_server = await in_background(lambda: import_module("fitserve.cli.http_server"))
-    http = http_server.HttpServer(fleet, config, listener, reloader)
+    http = http_server.HttpServer(fleet, config, listener, reloader, certificate)
     serving = asyncio.create_task(http.serve([listener.dup()]))
-    announcing = asyncio.create_task(_announce_when_ready(fleet, listener))
+    scheme = "https" if certificate else "http"
+    announcing = asyncio.create_task(_announce_when_ready(fleet, f"{scheme}://{address_of(listener)}"))
     try:
         await first_of(signals.get(), fleet.all_failed.wait(), fleet.until_broken())
         if fleet.all_failed.is_set():
@@ -102,11 +109,11 @@ async def _serve(fleet: Fleet, config: Config, listener: socket.socket, reloader
         await serving
 
 
-async def _announce_when_ready(fleet: Fleet, listener: socket.socket) -> None:
+async def _announce_when_ready(fleet: Fleet, url: str) -> None:
     await fleet.started.wait()
     while not fleet.ready:  # a download that failed is tried again
         await asyncio.sleep(1)
-    logger.info("ready at http://%s", address_of(listener), extra={"fields": {"event": "ready"}})
+    logger.info("ready at %s", url, extra={"fields": {"event": "ready"}})
     _notify_systemd("READY=1")
 
 

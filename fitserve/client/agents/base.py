@@ -33,6 +33,7 @@ class Endpoint(Struct, frozen=True):
     model: str
     context: int
     sees_pictures: bool
+    cert_file: Path | None = None  # if the server shows one that the system may not trust
 
     @property
     def host(self) -> str:

@@ -19,11 +19,12 @@ class Agent(NamedTuple):
     package: str  # on npm
     invoke: Callable[[Endpoint, Sequence[str], Environment], Invocation]  # gets the user's arguments and environment
     key_variable: str = KEY_VARIABLE
+    trust_variable: str = "NODE_EXTRA_CA_CERTS"  # names a file of certificates to trust beside the system's
 
 
 AGENTS = {
     "claude": Agent("@anthropic-ai/claude-code", claude.invoke, key_variable="ANTHROPIC_AUTH_TOKEN"),
-    "codex": Agent("@openai/codex", codex.invoke),
+    "codex": Agent("@openai/codex", codex.invoke, trust_variable="CODEX_CA_CERTIFICATE"),
     "opencode": Agent("opencode-ai", opencode.invoke),
     "pi": Agent("@earendil-works/pi-coding-agent", pi.invoke),
 }
@@ -45,6 +46,8 @@ class AgentCommand:
             **_without_proxy(endpoint.host, environ),
             agent.key_variable: key or PLACEHOLDER_KEY,
         }
+        if endpoint.cert_file and not environ.get(agent.trust_variable):
+            self._variables[agent.trust_variable] = str(endpoint.cert_file.absolute())
         if ADMIN_KEY_VARIABLE in environ:  # an agent runs whatever its model writes
             self._variables[ADMIN_KEY_VARIABLE] = None
 

@@ -24,6 +24,11 @@ class Leases:
         return len(self._waiting)
 
     @property
+    def waiting_requests(self) -> int:
+        """Without the operators who wait."""
+        return sum(id is not None for id, _ in self._waiting.values())
+
+    @property
     def holding(self) -> int:
         return len(self._holding)
 
