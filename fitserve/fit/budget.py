@@ -196,7 +196,7 @@ class TrafficBounds(Struct, frozen=True, kw_only=True):
     unread_tokens: int  # of each answer, with their alternatives; a slower reader gives up its slot
     queue: int  # requests that may wait
     quick_intake: int  # bytes of each such process
-    slow_intake: int
+    slow_intake: int  # 640 MiB tokenize 15 MiB of ordinary text, but not megabytes without a break
     slow_stack: int  # some tokenizers recurse once for each letter of a word
     grammars: int  # bytes of the lexer states of all running answers
     pixels: int  # a larger picture is scaled down as it is decoded

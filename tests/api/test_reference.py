@@ -43,7 +43,7 @@ def test_manual_names_every_route_refused_field_and_limit(stage):
     assert [name for name in refused if f"`{name}`" not in manual] == []
 
     def shown(name, value):
-        if name.endswith("_BYTES"):
+        if name.endswith("_BYTES") and value >= 1024:
             return f"{value // limits.MIB} MiB" if value >= limits.MIB else f"{value // 1024} KiB"
         return f"{value} s" if name.endswith("_SECONDS") else f"{value:,}"
 

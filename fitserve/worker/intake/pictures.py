@@ -26,7 +26,8 @@ def shrunk(data: bytes, most_pixels: int) -> bytes:
             return data
         was_lossy = image.format in ("JPEG", "MPO", "WEBP")
         width, height = max(1, int(image.width * scale)), max(1, int(image.height * scale))
-        image.draft(None, (width, height))  # a JPEG file decodes at a half, a quarter or an eighth of its size
+        # A JPEG file decodes at a half, a quarter or an eighth of its size. Others take up to 8 bytes a pixel.
+        image.draft(None, (width, height))
         image = _plain(_in_full_colour(image).resize((width, height), Image.Resampling.BICUBIC, reducing_gap=2))
 
     file = io.BytesIO()
