@@ -8,6 +8,7 @@ from benchmarks.fitting import fitting
 from benchmarks.growth import growth
 from benchmarks.library import library
 from benchmarks.load import fairness, scale, startup
+from benchmarks.picker import picker
 from benchmarks.predictions import predictions
 from benchmarks.real_gpu import real_gpu
 from benchmarks.soak import soak
@@ -25,6 +26,7 @@ IN_ORDER = (
     startup,
     library,
     scale,
+    picker,
     traffic,
     fitting,
     growth,

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
-import trustme
 import uvloop
 from cryptography.hazmat.primitives import serialization
 from msgspec.structs import replace
@@ -22,17 +21,8 @@ from fitserve.config.options import Config
 from tests import rig
 from tests.api.scripted import FOREVER, ScriptedModels
 from tests.cli.support import fitserve
+from tests.rig.certificates import AUTHORITY, write_pair
 from tests.rig.server import serve, wait_until
-
-AUTHORITY = trustme.CA()
-
-
-def write_pair(folder, name="llm.example.com", **dates):
-    folder.mkdir(exist_ok=True)
-    issued = AUTHORITY.issue_cert(name, **dates)
-    (folder / "tls.crt").write_bytes(issued.cert_chain_pems[0].bytes() + AUTHORITY.cert_pem.bytes())
-    issued.private_key_pem.write_to_path(folder / "tls.key")
-    return folder / "tls.crt", folder / "tls.key"
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.heavy.agents.desk import FINISHED, READS, TASK, UNATTENDED, call, reading
+from tests.rig.certificates import write_pair
 from tests.rig.server import free_port
 
 pytestmark = pytest.mark.timeout(900)  # the first test on a machine installs the agents
@@ -34,6 +35,16 @@ def test_it_calls_a_tool_sends_the_result_and_finishes_on_a_server_of_its_own(de
     last = requests_in((desk.folder / f"launch-{agent}.log").read_text())[-1]
     assert last["prompt_tokens"] - last["cached_tokens"] < 400
     assert own.read_text() == before
+
+
+@pytest.mark.parametrize("agent", UNATTENDED)
+def test_it_reaches_a_server_whose_certificate_is_from_a_private_authority(desk, agent):
+    cert, key = write_pair(desk.folder, "127.0.0.1")
+    desk.script(FINISHED)
+    flags = f"--ssl-cert-file={cert}", f"--ssl-key-file={key}", f"--port={free_port()}", f"--state-dir={desk.folder}"
+    result = desk.launch(agent, *desk.model, *flags, "--", *UNATTENDED[agent])
+    assert "ready at https://" in result.stderr
+    assert FINISHED in result.stdout
 
 
 @pytest.mark.parametrize("agent", READS)
