@@ -25,6 +25,7 @@ from fitserve.supervisor.states import NAMES, State
 
 ROOT = Path(__file__).parents[1]
 SET_BY_THE_CHART = {"model", "host", "port", "state_dir", "termination_log", "drain_seconds", "api_key", "admin_key"}
+SET_BY_THE_CHART |= {"ssl_cert_file", "ssl_key_file"}
 
 # Any other remedy is called by its function's name.
 REMEDY_WORDS = {

@@ -37,6 +37,8 @@ gpu:
 apiKey:
   secret: ""
   key: api-key
+  # Entries to read instead, one key in each. Requests are counted and logged under these names.
+  names: []
 # Without it, nobody can load, unload or change limits.
 adminKey:
   secret: ""
@@ -76,6 +78,15 @@ listen:
   # "::" in an IPv6 cluster.
   host: 0.0.0.0
   port: 8080
+
+# The server itself speaks HTTPS. For TLS that ends at an Ingress, see ingress.tlsSecret.
+tls:
+  # An existing Secret of the type kubernetes.io/tls.
+  secret: ""
+  # A name in its certificate, which Prometheus and `helm test` check. Empty means SERVICE.NAMESPACE.svc.
+  serverName: ""
+  # The entry that they trust. ca.crt, where the Secret has one, also holds across a renewal.
+  caKey: tls.crt
 
 # Without apiKey, the chart refuses whatever opens the server beyond the cluster. true says that you mean it.
 exposeWithoutKey: false

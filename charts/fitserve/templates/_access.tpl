@@ -32,3 +32,28 @@ a {{ .Values.service.type }} Service
   {{- end }}
 {{- end }}
 {{- end -}}
+
+{{- define "fitserve.scheme" -}}
+{{- empty .Values.tls.secret | ternary "http" "https" -}}
+{{- end -}}
+
+{{/* The name that the server's certificate is checked for. Prometheus knows a pod only by its address. */}}
+{{- define "fitserve.certifiedName" -}}
+{{- .Values.tls.serverName | default (printf "%s.%s.svc" (include "fitserve.name" .) .Release.Namespace) -}}
+{{- end -}}
+
+{{/* The variables that carry the API keys. Takes apiKey. Kubernetes fills in each $(NAME). */}}
+{{- define "fitserve.keyVariables" -}}
+{{- $named := list -}}
+{{- range $index, $name := .names -}}
+{{- $variable := printf "NAMED_KEY_%d" $index -}}
+{{- $named = printf "%s: $(%s)" $name $variable | append $named -}}
+{{ include "fitserve.secretVariable" (list $variable (dict "secret" $.secret "key" $name)) }}
+{{ end -}}
+{{- if $named -}}
+- name: FITSERVE_API_KEY
+  value: {{ join "," $named | quote }}
+{{- else -}}
+{{ include "fitserve.secretVariable" (list "FITSERVE_API_KEY" .) }}
+{{- end -}}
+{{- end -}}

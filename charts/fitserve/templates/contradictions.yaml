@@ -25,6 +25,9 @@
 {{- if and .Values.persistence.existingClaim (not .Values.persistence.enabled) -}}
 {{- fail "persistence.existingClaim is used only with persistence.enabled=true" -}}
 {{- end -}}
+{{- if and .Values.apiKey.names (not .Values.apiKey.secret) -}}
+{{- fail "apiKey.names are entries of a Secret: name it in apiKey.secret" -}}
+{{- end -}}
 {{- if and .Values.model.path (not .Values.model.claim) -}}
 {{- fail "model.path is a file in a claim: name it in model.claim" -}}
 {{- end -}}

@@ -9,7 +9,7 @@ metadata:
 {{- if .Values.inferencePool.enabled }}
 {{- $name := include "fitserve.name" . }}
 {{- $picker := .Values.inferencePool.picker }}
-{{- $config := .Files.Get "files/endpoint-picker.yaml" }}
+{{- $config := .Files.Get "files/endpoint-picker.yaml" | replace "scheme: http" (print "scheme: " (include "fitserve.scheme" .)) }}
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool
 metadata:

@@ -7,7 +7,8 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "fitserve.labels" (list . "server") | nindent 4 }}
-  annotations: {{ toJson .Values.ingress.annotations }}
+  {{- $toHttps := empty .Values.tls.secret | ternary dict (dict "nginx.ingress.kubernetes.io/backend-protocol" "HTTPS") }}
+  annotations: {{ mergeOverwrite $toHttps .Values.ingress.annotations | toJson }}
 spec:
   {{- with .Values.ingress.className }}
   ingressClassName: {{ quote . }}

@@ -3,6 +3,7 @@
 {{- /* How long a proxy may take to learn that a pod has come or gone. */ -}}
 {{- $routingSeconds := 5 -}}
 {{- $exitSeconds := 10 -}}
+{{- $scheme := include "fitserve.scheme" . | upper -}}
 apiVersion: apps/v1
 kind: {{ include "fitserve.kind" . }}
 metadata:
@@ -85,6 +86,10 @@ spec:
             - --port={{ int .Values.listen.port }}
             - --drain-seconds={{ int .Values.drainSeconds }}
             - --termination-log=/dev/termination-log
+            {{- if .Values.tls.secret }}
+            - --ssl-cert-file=/etc/tls/tls.crt
+            - --ssl-key-file=/etc/tls/tls.key
+            {{- end }}
           terminationMessagePath: /dev/termination-log
           env:
             - name: FITSERVE_STATE_DIR
@@ -92,7 +97,7 @@ spec:
             - name: HF_HOME
               value: /var/lib/fitserve/huggingface
             {{- if .Values.apiKey.secret }}
-            {{- include "fitserve.secretVariable" (list "FITSERVE_API_KEY" .Values.apiKey) | nindent 12 }}
+            {{- include "fitserve.keyVariables" .Values.apiKey | nindent 12 }}
             {{- end }}
             {{- if .Values.adminKey.secret }}
             {{- include "fitserve.secretVariable" (list "FITSERVE_ADMIN_KEY" .Values.adminKey) | nindent 12 }}
@@ -111,18 +116,18 @@ spec:
             - name: http
               containerPort: {{ int .Values.listen.port }}
           startupProbe:
-            httpGet: {path: {{ .Values.startupNeedsEveryModel | ternary "/readyz?models=all" "/readyz" | quote }}, port: http}
+            httpGet: {path: {{ .Values.startupNeedsEveryModel | ternary "/readyz?models=all" "/readyz" | quote }}, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: {{ div (add .Values.startupSeconds 4) 5 }}
           # Both stay 200 through a refit, while requests wait for the model.
           livenessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 3
@@ -135,6 +140,9 @@ spec:
             - {name: config, mountPath: /etc/fitserve, readOnly: true}
             - {name: data, mountPath: /var/lib/fitserve}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.tls.secret }}
+            - {name: tls, mountPath: /etc/tls, readOnly: true}
+            {{- end }}
             {{- if .Values.model.claim }}
             - {name: models, mountPath: /models, readOnly: true}
             {{- end }}
@@ -156,6 +164,11 @@ spec:
         {{- end }}
         - name: tmp
           emptyDir: {}
+        {{- with .Values.tls.secret }}
+        - name: tls
+          secret:
+            secretName: {{ quote . }}
+        {{- end }}
         {{- with .Values.model.claim }}
         - name: models
           persistentVolumeClaim:

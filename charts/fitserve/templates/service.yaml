@@ -14,3 +14,6 @@ spec:
     - name: http
       port: {{ int .Values.service.port }}
       targetPort: http
+      {{- if .Values.tls.secret }}
+      appProtocol: https
+      {{- end }}

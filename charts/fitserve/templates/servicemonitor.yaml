@@ -14,4 +14,11 @@ spec:
     - port: http
       path: /metrics
       interval: {{ .Values.serviceMonitor.interval }}
+      {{- with .Values.tls.secret }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ include "fitserve.certifiedName" $ | quote }}
+        ca:
+          secret: {name: {{ quote . }}, key: {{ quote $.Values.tls.caKey }}}
+      {{- end }}
 {{- end }}

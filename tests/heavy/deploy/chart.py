@@ -17,7 +17,8 @@ WITH_GPU_AND_NODES = {
     "persistence": ON,
 }
 WITH_EVERY_EXTRA = {
-    "apiKey": {"secret": "keys"},
+    "apiKey": {"secret": "keys", "names": ["search", "support"]},
+    "tls": {"secret": "tls"},
     "adminKey": {"secret": "keys"},
     "hubToken": {"secret": "hub"},
     "image": {"pullSecrets": ["registry"]},

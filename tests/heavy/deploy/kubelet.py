@@ -35,6 +35,8 @@ class LocalContainer:
             if "configMap" in volume:
                 data = objects[f"ConfigMap/{volume['configMap']['name']}"]["data"]
                 files |= {place / name: text for name, text in data.items()}
+            if "secret" in volume:
+                files |= {place / name: text for name, text in secrets[volume["secret"]["secretName"]].items()}
             self._paths[mount["mountPath"]] = place
         for path, text in files.items():
             path.write_text(self.local(text))
@@ -43,8 +45,11 @@ class LocalContainer:
         for variable in container.get("env", ()):
             if secret := variable.get("valueFrom", {}).get("secretKeyRef"):
                 self.environment[variable["name"]] = secrets[secret["name"]][secret["key"]]
+            elif variable.get("valueFrom") == {"fieldRef": {"fieldPath": "metadata.name"}}:
+                self.environment[variable["name"]] = "fitserve-0"
             else:
-                self.environment[variable["name"]] = self.local(variable["value"])
+                value = re.sub(r"\$\((\w+)\)", lambda name: self.environment[name[1]], variable["value"])
+                self.environment[variable["name"]] = self.local(value)
         self.command = [*container.get("command", ["fitserve"]), *map(self.local, container["args"])]
 
     def local(self, text: str) -> str:
@@ -53,7 +58,7 @@ class LocalContainer:
 
     def passes(self, probe: str) -> bool:
         request = self.spec[probe]["httpGet"]
-        return get(self.ports[request["port"]], request["path"]).is_success
+        return get(self.ports[request["port"]], request["path"], request["scheme"].lower()).is_success
 
     def started(self, ready=None):
         ready = ready or (lambda: self.passes("startupProbe"))

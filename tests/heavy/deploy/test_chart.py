@@ -21,7 +21,7 @@ from tests.heavy.deploy.chart import (
     render,
 )
 
-METRICS_PATHS = {"/metrics"}
+METRICS_PATHS = {"/metrics", "/metrics/picker"}
 INGRESS = {"ingress": ON | {"host": "llm.example"}}
 KEY, ON_PURPOSE = {"apiKey": {"secret": "keys"}}, {"exposeWithoutKey": True}
 
@@ -58,6 +58,8 @@ def test_lint_passes(values):
         ({"config": {"models": [{"id": "chat"}]}}, "model"),
         ({"ingress": ON}, "host"),
         ({"httpRoute": ON}, "parentRefs"),
+        ({"config": {"ssl_cert_file": "/the-probes-would-not-know"}}, "ssl_cert_file"),
+        ({"apiKey": {"secret": "keys", "names": ["a,b"]}}, "names"),
         ({"image": {"digest": "latest"}}, "digest"),
         ({"autoscaling": ON | {"keda": ON}}, "prometheusUrl"),
     ],
@@ -82,6 +84,7 @@ def test_the_schema_refuses_bad_values(values, words):
         ({"image": WITH_THE_USUAL_VALUES["image"], "gpu": ON, "nodes": {"count": 1}}, "different variants"),
         ({"persistence": {"existingClaim": "mine"}}, "persistence.enabled"),
         ({"model": {"path": "chat.gguf"}}, "model.claim"),
+        ({"apiKey": {"names": ["search"]}}, "apiKey.secret"),
         ({"autoscaling": {"minReplicas": 9}}, "maxReplicas"),
     ],
 )
@@ -151,6 +154,12 @@ def test_the_usual_values_reach_the_objects():
     assert container["volumeMounts"][-1:] == usual["extraVolumeMounts"]
     assert container["envFrom"] == usual["envFrom"]
     assert container["image"] == f"fitserve@{usual['image']['digest']}"
+
+
+def test_proxies_are_told_that_the_server_speaks_tls():
+    objects = render(WITH_EVERY_EXTRA)
+    assert objects["Service/fitserve"]["spec"]["ports"][0]["appProtocol"] == "https"
+    assert list(objects["Ingress/fitserve"]["metadata"]["annotations"].values()) == ["HTTPS"]
 
 
 def test_no_label_takes_a_pod_from_its_selector():

@@ -6,15 +6,29 @@ import socket
 import httpx
 import psutil
 import pytest
+import trustme
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
-from tests.heavy.deploy.chart import pod_of, render
-from tests.heavy.deploy.daemons import get
+from tests.heavy.deploy.chart import ON, pod_of, render
+from tests.heavy.deploy.daemons import get, prometheus
 from tests.heavy.deploy.kubelet import LocalContainer
 from tests.rig import gpu_environment, model, set_hidden
 from tests.rig.server import free_port, wait_until
 
 KEY, ADMIN_KEY = "key-from-a-secret", "admin-from-a-secret"
-SECRETS = {"keys": {"api-key": KEY, "admin-key": ADMIN_KEY}, "hub": {"token": "token-from-a-secret"}}
+AUTHORITY = trustme.CA()
+ISSUED = AUTHORITY.issue_cert("fitserve.serving.svc")
+SECRETS = {
+    "keys": {"api-key": KEY, "admin-key": ADMIN_KEY},
+    "teams": {"search": "key-of-search\n", "support": "key:of=support"},
+    "hub": {"token": "token-from-a-secret"},
+    "tls": {
+        "tls.crt": ISSUED.cert_chain_pems[0].bytes().decode(),
+        "tls.key": ISSUED.private_key_pem.bytes().decode(),
+        "ca.crt": AUTHORITY.cert_pem.bytes().decode(),
+    },
+}
 
 
 class Release:
@@ -38,6 +52,12 @@ class Release:
         (container,) = pod[group]
         return LocalContainer(container, pod, self.objects, self._folder, claims=self._claims, secrets=SECRETS)
 
+    def helm_test(self):
+        """Aimed at the server's port, since there is no Service."""
+        test = self.container("Pod/fitserve-test")
+        test.command[-1] = test.command[-1].replace("fitserve:8080", f"127.0.0.1:{self.port}")
+        return test
+
     def status(self):
         return get(self.port, "/status", headers={"Authorization": f"Bearer {KEY}"}).json()["models"][0]
 
@@ -58,9 +78,7 @@ def on_a_gpu(tmp_path):
 
 def test_the_server_passes_its_probes_and_the_helm_test(tmp_path):
     release = Release(tmp_path, "smollm2-135m", {"context": 2048})
-    server, test = release.container(), release.container("Pod/fitserve-test")
-    assert test.command.pop() == "http://fitserve:8080"
-    test.command.append(f"http://127.0.0.1:{release.port}")
+    server, test = release.container(), release.helm_test()
 
     with server.started() as process:
         assert server.passes("livenessProbe")
@@ -146,3 +164,66 @@ def test_a_new_pod_waits_for_every_model(tmp_path):
         assert not server.passes("startupProbe")
     probes = lenient.container().spec
     assert probes["startupProbe"]["httpGet"] == probes["readinessProbe"]["httpGet"]
+
+
+@pytest.fixture(scope="module")
+def secure(tmp_path_factory):
+    """A running release with TLS and named keys."""
+    release = Release(
+        tmp_path_factory.mktemp("secure"),
+        "smollm2-135m",
+        {"context": 512},
+        tls={"secret": "tls"},
+        apiKey={"secret": "teams", "names": ["search", "support"]},
+        serviceMonitor=ON,
+        inferencePool=ON,
+    )
+    with release.container().started():
+        yield release
+
+
+def test_under_tls_the_probes_pass_and_the_helm_test_checks_the_certificate(secure):
+    server, test = secure.container(), secure.helm_test()
+    assert server.passes("livenessProbe") and server.passes("readinessProbe")
+    assert "answered" in test.run().stdout
+    test.environment |= {
+        "TRUSTED_CERTIFICATES": SECRETS["tls"]["ca.crt"],
+        "FITSERVE_API_KEY": "search: key-of-search,b",
+    }
+    assert "answered" in test.run().stdout
+    test.environment["CERTIFIED_NAME"] = "llm.example"
+    assert "not valid for 'llm.example'" in test.run().stderr
+
+
+def test_under_tls_prometheus_scrapes_the_use_of_each_named_key(secure, tmp_path):
+    (endpoint,) = secure.objects["ServiceMonitor/fitserve"]["spec"]["endpoints"]
+    trusted = endpoint["tlsConfig"]["ca"]["secret"]
+    (tmp_path / "trusted.crt").write_text(SECRETS[trusted["name"]][trusted["key"]])
+    job = {
+        "job_name": "fitserve",
+        "scrape_interval": "250ms",
+        "scheme": endpoint["scheme"],
+        "tls_config": {"ca_file": "trusted.crt", "server_name": endpoint["tlsConfig"]["serverName"]},
+        "static_configs": [{"targets": [f"127.0.0.1:{secure.port}"]}],
+    }
+    for key in SECRETS["teams"].values():
+        test = secure.helm_test()
+        test.environment["FITSERVE_API_KEY"] = key
+        assert test.run().returncode == 0
+
+    with prometheus(tmp_path, {"scrape_configs": [job]}) as query:
+        assert {sample["metric"]["key_name"] for sample in query("fitserve_completion_tokens_total > 0")} == {
+            "search",
+            "support",
+        }
+
+
+def test_the_picker_finds_one_series_for_each_of_its_figures(secure):
+    config = yaml.safe_load(secure.objects["ConfigMap/fitserve-picker"]["data"]["picker.yaml"])
+    source, extractor = (plugin["parameters"] for plugin in config["plugins"][:2])
+    (engine,) = extractor["engineConfigs"]
+    wanted = [
+        name for fields in (engine, *engine["customMetrics"]) for key, name in fields.items() if key.endswith("Spec")
+    ]
+    families = text_string_to_metric_families(get(secure.port, source["path"], source["scheme"]).text)
+    assert sorted(sample.name for family in families for sample in family.samples) == sorted(wanted)

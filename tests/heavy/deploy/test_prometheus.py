@@ -4,16 +4,15 @@ import contextlib
 import json
 import re
 import subprocess
-from urllib.parse import urlencode
 
 import pytest
 import yaml
 
 from tests.heavy.deploy.chart import CHART, KEDA, ON, render
-from tests.heavy.deploy.daemons import get, running
+from tests.heavy.deploy.daemons import prometheus
 from tests.rig import gpu_environment, model, set_hidden
 from tests.rig.files import run
-from tests.rig.server import free_port, serve, wait_until
+from tests.rig.server import serve, wait_until
 
 ALERTS = CHART / "files/alerts.yaml"
 (ADAPTER_RULE,) = yaml.safe_load((CHART / "files/prometheus-adapter.yaml").read_text())["rules"]["custom"]
@@ -54,22 +53,7 @@ def query(server, folder):
         "rule_files": ["rules.yaml"],
         "scrape_configs": [{"job_name": "fitserve", "static_configs": [target]}],
     }
-    (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
-    port = free_port()
-
-    def query(expression):
-        answer = get(port, f"/api/v1/query?{urlencode({'query': expression})}").json()
-        assert answer["status"] == "success", (expression, answer)
-        return [sample for sample in answer["data"]["result"] if sample["value"][1] != "NaN"]
-
-    with running(
-        "prometheus",
-        f"--config.file={folder / 'prometheus.yaml'}",
-        f"--storage.tsdb.path={folder / 'samples'}",
-        f"--web.listen-address=127.0.0.1:{port}",
-        log=folder / "prometheus.log",
-        ready=lambda: get(port, "/-/ready").is_success and query("fitserve_model_up"),
-    ):
+    with prometheus(folder, config) as query:
         yield query
 
 

@@ -21,8 +21,16 @@ spec:
         - -c
         - |
           {{- .Files.Get "files/ask_server.py" | trim | nindent 10 }}
-      args: ["http://{{ include "fitserve.name" . }}:{{ int .Values.service.port }}"]
-      {{- if .Values.apiKey.secret }}
+      args: ["{{ include "fitserve.scheme" . }}://{{ include "fitserve.name" . }}:{{ int .Values.service.port }}"]
+      {{- if or .Values.apiKey.secret .Values.tls.secret }}
       env:
-        {{- include "fitserve.secretVariable" (list "FITSERVE_API_KEY" .Values.apiKey) | nindent 8 }}
+        {{- if .Values.apiKey.secret }}
+        {{- $firstKey := dict "secret" .Values.apiKey.secret "key" (first .Values.apiKey.names | default .Values.apiKey.key) }}
+        {{- include "fitserve.secretVariable" (list "FITSERVE_API_KEY" $firstKey) | nindent 8 }}
+        {{- end }}
+        {{- with .Values.tls.secret }}
+        {{- include "fitserve.secretVariable" (list "TRUSTED_CERTIFICATES" (dict "secret" . "key" $.Values.tls.caKey)) | nindent 8 }}
+        - name: CERTIFIED_NAME
+          value: {{ include "fitserve.certifiedName" $ | quote }}
+        {{- end }}
       {{- end }}
