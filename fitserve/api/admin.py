@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 
 from fitserve.api import limits
 from fitserve.api.errors import ApiError, ErrorBody, as_api_error, log
-from fitserve.api.http.access import Access, AdminAccess, admin_access
+from fitserve.api.http.access import Access, AdminAccess, admin_access, has_admin_key
 from fitserve.api.http.body import decode_body, decoded_size, read_body
 from fitserve.api.http.request import request_id_of
 from fitserve.api.http.routes import RouteSpec, get_route
@@ -66,6 +66,7 @@ class ServerStatus(Struct):
     steering: Annotated[
         AdminAccess, Meta(description="Who may steer from here: any program, the admin key, or nobody.")
     ]
+    is_admin: Annotated[bool, Meta(description="Whether this request came with the admin key.")]
     models: Annotated[list[ModelStatus], Meta(description="Every model that the server offers.")]
 
 
@@ -89,14 +90,16 @@ class ModelOrAll(Struct, forbid_unknown_fields=True):  # a misspelt key must not
     model: ModelName | None = None
 
 
-class ModelDone(Struct):
+class ModelDone(Struct, omit_defaults=True):
     success: bool
     model: Annotated[str, Meta(description="Its id.")]
+    unchanged: Annotated[bool, Meta(description="Present if there was nothing to load, or to unload.")] = False
 
 
-class ModelsDone(Struct):
+class ModelsDone(Struct, omit_defaults=True):
     success: bool
     models: Annotated[list[str], Meta(description="Their ids.")]
+    refitted: Annotated[list[str], Meta(description="Present if some of them now have other settings.")] = []
 
 
 # Watching the server
@@ -123,14 +126,16 @@ async def readiness(request: HttpRequest) -> Probe:
 
 @get_route("/status", ServerStatus, access=Access.EITHER_KEY)
 async def status(request: HttpRequest) -> ServerStatus:
-    """Each model's settings, load attempts, devices and running requests."""
-    server = server_of(request)
+    """Each model's settings, load attempts, devices and running requests. `?cards=read` also reads idle GPUs."""
+    server, headers = server_of(request), dict(request.scope["headers"])
+    await server.models.refresh_status(idle_cards=request.query_params.get("cards") == "read")
     return ServerStatus(
         version=fitserve_version(),
         ready=server.models.ready,
         phase=server.models.phase,
         limits=MemoryLimits.of(server.models.limits),
-        steering=admin_access(server.options, dict(request.scope["headers"])),
+        steering=admin_access(server.options, headers),
+        is_admin=has_admin_key(server.options, headers),
         models=server.models.status(),
     )
 
@@ -237,24 +242,28 @@ def admin_route(path: str, body_type: type[T], response: type) -> Callable[[Admi
 async def load_model(body: ModelChoice, ctx: AdminContext) -> ModelDone:
     """Load a model. Answers once it serves."""
     ctx.subject = ctx.server.model_label(body.model)  # in case it fails
+    ready = {model.id for model in ctx.server.models.status() if model.state in ("ready", "refitting")}
     ctx.subject = await ctx.server.models.load(body.model)
-    return ModelDone(True, ctx.subject)
+    return ModelDone(True, ctx.subject, unchanged=ctx.subject in ready)
 
 
 @admin_route("/models/unload", ModelChoice, ModelDone)
 async def unload_model(body: ModelChoice, ctx: AdminContext) -> ModelDone:
     """Unload a model. Answers once its running answers have ended and its memory is free."""
     ctx.subject = ctx.server.model_label(body.model)  # in case it fails
+    not_loaded = {model.id for model in ctx.server.models.status() if model.state in ("unloaded", "failed")}
     ctx.subject = await ctx.server.models.unload(body.model)
-    return ModelDone(True, ctx.subject)
+    return ModelDone(True, ctx.subject, unchanged=ctx.subject in not_loaded)
 
 
 @admin_route("/models/forget", ModelOrAll, ModelsDone)
 async def forget_failures(body: ModelOrAll, ctx: AdminContext) -> ModelsDone:
     """Drop what failures taught one model, or with null every model."""
+    before = {model.id: model.effective for model in ctx.server.models.status()}
     model_ids = await ctx.server.models.forget(body.model)
+    after = {model.id: model.effective for model in ctx.server.models.status()}
     ctx.subject = ", ".join(model_ids)
-    return ModelsDone(True, model_ids)
+    return ModelsDone(True, model_ids, refitted=[id for id in model_ids if before.get(id) != after.get(id)])
 
 
 @admin_route("/limits", LimitChanges, MemoryLimits)

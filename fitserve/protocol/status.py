@@ -11,6 +11,7 @@ from fitserve.fit.settings import Settings
 
 StateName = Literal["unloaded", "loading", "ready", "refitting", "recovering", "unloading", "failed"]
 RefitReason = Literal["comeback", "longer_prompt", "limit", "newcomer"]
+Awaited = Literal["slot", "load", "replay", "context", "kv_cache", "reader", "engine"]
 Phase = Literal["starting", "serving", "draining", "failed"]
 
 
@@ -42,8 +43,11 @@ class RequestStatus(Struct, frozen=True, kw_only=True):
     tokens_per_second: Annotated[float, Meta(description="Since the answer's first token.")]
     seconds: Annotated[float, Meta(description="How long it has been here.")]
     waits_for: Annotated[
-        Literal["slot", "load", "replay"] | None,
-        Meta(description="While it is waiting: a free slot, the model's load, or its replay after a crash or refit."),
+        Awaited | None,
+        Meta(
+            description="While it is waiting: a free slot, the model's load, its replay after a crash or refit, a "
+            "longer context, room in the KV cache, a client that reads slowly, or only the engine's next step."
+        ),
     ] = None
 
 
@@ -101,6 +105,9 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
         str | None, Meta(description="That of its chat template, or generic. Null until loaded, or if it cannot chat.")
     ]
     trained_context: Annotated[int | None, Meta(description="In tokens; null until its file has been read.")]
+    layers: Annotated[
+        int | None, Meta(description="As gpu_layers counts them, with the output; null until its file has been read.")
+    ] = None
     degraded: Annotated[bool, Meta(description="It runs below a named setting, under a fallback, or from disk.")]
     outlook: Annotated[
         tuple[str, ...], Meta(description="While it is degraded: what happens next, and what the user can do.")

@@ -13,6 +13,7 @@ from fitserve.fit.budget import Limits, TrafficBounds
 from fitserve.fit.device_amounts import DeviceAmounts
 from fitserve.fit.sharing import Claim
 from fitserve.planning.spec import ModelSpec, Policy
+from fitserve.planning.surveyor import WorkerFacts
 from fitserve.protocol.errors import CannotServeError, ServeError, UnavailableError
 from fitserve.protocol.status import ModelStatus, Phase, PodLoad
 from fitserve.protocol.tokens import Task
@@ -21,12 +22,13 @@ from fitserve.supervisor.interface import Description
 from fitserve.supervisor.leased_model import LeasedModel, make_room_in_queue
 from fitserve.supervisor.ledger import Ledger
 from fitserve.supervisor.limits import LimitChanger
+from fitserve.supervisor.lookout import CARDS_SECONDS, MODELS_SECONDS, Lookout, read_cards
 from fitserve.supervisor.model.lifecycle import Lifecycle
 from fitserve.supervisor.model.moves import Forget, Load, Size, Unload
 from fitserve.supervisor.record.log import ModelLog
 from fitserve.supervisor.routing import ReadEntries, Router
 from fitserve.supervisor.states import LOADED, State
-from fitserve.supervisor.status import pod_load, statuses
+from fitserve.supervisor.status import pod_load, statuses, unwatched_cards
 
 RETRY_A_FAILED_MODEL_AFTER = 30
 RETRY_A_DOWNLOAD_AFTER = 300
@@ -46,6 +48,9 @@ class Fleet:
         self._router = Router(specs, read_again, policy, self._arbiter, ledger, self._spawn)
         self._models = self._router.known
         self._limit_changer = LimitChanger(self._arbiter, lambda: self._router.shown, self._spawn)
+        self._models_lookout = Lookout("the list of models", self._router.look_again, MODELS_SECONDS, self._spawn)
+        self._cards_lookout = Lookout("the idle cards", self._read_idle_cards, CARDS_SECONDS, self._spawn)
+        self._scouted = WorkerFacts()
         self._tasks: set[asyncio.Task[None]] = set()
         self._broken = asyncio.Event()
         self._draining = self._stopped = False
@@ -92,11 +97,24 @@ class Fleet:
 
     def status(self) -> list[ModelStatus]:
         models = self._router.shown
-        pairs = zip(models, statuses(models), strict=True)
+        pairs = zip(models, statuses(models, self._scouted), strict=True)
         return [replace(status, id=self._router.id_of(model)) for model, status in pairs]
 
     def pod_load(self) -> PodLoad:
         return pod_load(self._router.shown)
+
+    async def refresh_status(self, *, idle_cards: bool) -> None:
+        if self.started.is_set() and not self._draining:
+            await self._models_lookout.ask()
+            if idle_cards and self._unwatched_cards(CARDS_SECONDS) and not self._arbiter.load_lock.locked():
+                await self._cards_lookout.ask()
+
+    def _unwatched_cards(self, seconds: float) -> list[str]:
+        cards = unwatched_cards([model.snapshot for model in self._router.shown], self._scouted, seconds)
+        return [card.name for card in cards if not self.limits.bars(card)]
+
+    async def _read_idle_cards(self) -> None:
+        self._scouted = await read_cards(self._unwatched_cards(0), self._policy, self._arbiter)
 
     # Starting and stopping
 

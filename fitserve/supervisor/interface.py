@@ -158,6 +158,12 @@ class Models(Protocol):
 
     def status(self) -> list[ModelStatus]: ...
 
+    async def refresh_status(self, *, idle_cards: bool) -> None:
+        """Have the list of models read again, and perhaps the idle cards, unless that was done lately.
+
+        It does not wait for a slow reading, which a later `status` shows.
+        """
+
     def pod_load(self) -> PodLoad: ...
 
     @property

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from fitserve.fit.budget import Limits, changes_in_words
 from fitserve.fit.device_amounts import DeviceAmounts
 from fitserve.fit.memory import HOST, footprints
-from fitserve.fit.settings import RequestedSettings
+from fitserve.fit.planner.reasons import BEFORE_ADVICE
+from fitserve.fit.settings import NAMEABLE, RequestedSettings
 from fitserve.fit.sharing import Claim
 from fitserve.models.names import shards
 from fitserve.protocol.errors import BadInputError
@@ -97,7 +98,12 @@ class LimitChanger:
 
     def _refused(self, model: Lifecycle, limits: Limits, reason: str) -> BadInputError:
         change = changes_in_words(self._arbiter.limits, limits)
-        return BadInputError(f"{model.spec.id} cannot be served with {change}: {reason}. The limits stay as they were.")
+        lack, is_shortage, _ = reason.partition(BEFORE_ADVICE)  # that advice is about the flags of a start
+        pins = ", ".join(name for name in NAMEABLE if model.spec.requested.pins(name))
+        advice = f" Allow it that much more{pins and f', since it pins {pins}'}." if is_shortage else ""
+        return BadInputError(
+            f"{model.spec.id} cannot be served with {change}: {lack}.{advice} The limits stay as they were."
+        )
 
     async def _apply(self, claims: Sequence[Claim]) -> None:
         with self._arbiter.sharing_anew(claims) as shares:

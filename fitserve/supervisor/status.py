@@ -20,9 +20,20 @@ from fitserve.supervisor.record.snapshot import Snapshot
 from fitserve.supervisor.states import LOADED, NAMES, SERVING, State
 
 
-def statuses(models: Sequence[Lifecycle]) -> list[ModelStatus]:
-    devices = _devices([model.snapshot for model in models], sum(model.host_memory.size for model in models))
+def statuses(models: Sequence[Lifecycle], scouted: WorkerFacts) -> list[ModelStatus]:
+    """`scouted` is the latest reading of the cards that no model's worker reads."""
+    snapshots = [model.snapshot for model in models]
+    devices = _devices(snapshots, scouted, sum(model.host_memory.size for model in models))
     return [_status(model, devices) for model in models]
+
+
+def unwatched_cards(snapshots: Sequence[Snapshot], scouted: WorkerFacts, seconds: float) -> list[Device]:
+    """This machine's GPUs that hold none of our models, that NVML does not see, and that nobody read for so long."""
+    in_use = {usage.device for snapshot in snapshots for usage in snapshot.memory}
+    readings = _latest_readings([*(snapshot.worker for snapshot in snapshots), scouted], Counter())
+    old = [card for card, age in readings if age >= seconds and card.free_is_known and card.name not in in_use]
+    local = [card for card in old if not card.endpoint and not card.maps_weights]
+    return [card for card, free in zip(local, nvml_free(local), strict=True) if free is None]
 
 
 def pod_load(models: Sequence[Lifecycle]) -> PodLoad:
@@ -54,7 +65,7 @@ def _running_and_waiting(model: Lifecycle) -> tuple[int, int]:
     return running, len(answers) + leases.waiting_requests + leases.holding - running
 
 
-def _devices(snapshots: Sequence[Snapshot], conversation_bytes: int) -> list[DeviceStatus]:
+def _devices(snapshots: Sequence[Snapshot], scouted: WorkerFacts, conversation_bytes: int) -> list[DeviceStatus]:
     ours, withheld = Counter[str](), Counter[str]()
     for snapshot in snapshots:
         if snapshot.state is not State.UNLOADING:
@@ -79,7 +90,7 @@ def _devices(snapshots: Sequence[Snapshot], conversation_bytes: int) -> list[Dev
             reading_age=round(age, 1),
         )
 
-    readings, found = _latest_readings(workers, ours), []
+    readings, found = _latest_readings([*workers, scouted], ours), []
     for (device, age), fresh in zip(readings, nvml_free([device for device, _ in readings]), strict=True):
         if fresh is not None:
             found.append(status(device.name, device.description, device.total, fresh, 0))
@@ -104,8 +115,7 @@ def _latest_readings(workers: Sequence[WorkerFacts], ours: Counter[str]) -> list
 def _changes(snapshot: Snapshot) -> tuple[Change, ...]:
     if not (load := snapshot.load):
         return ()
-    reference = snapshot.reference or load.plan.settings
-    return explained(load.plan, reference, load.fallbacks, stretched=bool(load.usual_context))
+    return explained(load.plan, load.reference, load.fallbacks, stretched=bool(load.usual_context))
 
 
 def _state_name(model: Lifecycle) -> StateName:
@@ -140,6 +150,7 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         hears_audio=info is not None and info.shape.hears_audio,
         tool_format=model.template.facts.tool_format if model.template.facts else None,
         trained_context=info.shape.trained_context if info else None,
+        layers=info.shape.layers if info else None,
         stalled=model.stalled,
         engine=snapshot.worker.engine,
         embedding=_embeds(snapshot),
@@ -147,7 +158,7 @@ def _status(model: Lifecycle, devices: Sequence[DeviceStatus]) -> ModelStatus:
         outlook=snapshot.load.outlook if snapshot.load and snapshot.degraded else (),
         pages_from_disk=bool(plan and plan.pages_from_disk),
         warnings=(*snapshot.warnings, *_limit_waits(answers.coming_context)),
-        requested=snapshot.reference,
+        requested=snapshot.load.reference if snapshot.load else snapshot.reference,
         effective=plan.settings if plan else None,
         reachable_context=plan.promised_context if plan else None,
         changes=_changes(snapshot),

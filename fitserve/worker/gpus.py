@@ -203,9 +203,12 @@ class Cards:
 
 @asynccontextmanager
 async def worker_on_cards(
-    start: StartWorker, named: Collection[str] | None = None, limits: Limits | None = None
+    start: StartWorker,
+    named: Collection[str] | None = None,
+    limits: Limits | None = None,
+    costs: dict[str, int] | None = None,
 ) -> AsyncIterator[tuple[Worker, Cards]]:
-    """For a command that needs devices and no model."""
+    """For work that needs devices and no model."""
     workers: list[Worker] = []
 
     async def stop() -> None:
@@ -217,7 +220,7 @@ async def worker_on_cards(
         workers.append(await start(view))
         return workers[0]
 
-    cards = Cards(start, named, limits=lambda: limits or Limits())
+    cards = Cards(start, named, costs, limits=lambda: limits or Limits())
     try:
         yield await cards.open(restart), cards
     finally:

@@ -246,6 +246,9 @@ class ScriptedModels:
     def status(self):
         return self.statuses
 
+    async def refresh_status(self, *, idle_cards):
+        pass
+
     def pod_load(self):
         return PodLoad(requests_waiting=3, requests_running=2, kv_cache_usage_ratio=0.25, degraded=True)
 

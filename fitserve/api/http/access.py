@@ -57,6 +57,12 @@ def admin_access(options: ApiOptions, headers: Headers) -> AdminAccess:
     return "off"
 
 
+def has_admin_key(options: ApiOptions, headers: Headers) -> bool:
+    if not options.admin_key:
+        return False
+    return hmac.compare_digest(_digest(_offered_key(headers)), _digest(options.admin_key.encode()))
+
+
 class AccessControl:
     def __init__(self, options: ApiOptions) -> None:
         self._use(options)
@@ -133,8 +139,7 @@ class AccessControl:
 
 def _check_key(headers: Headers, accepted: list[bytes], key_name: str, *, code: str) -> bytes:
     """Return the digest of the request's key, if it is one of those accepted."""
-    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    key = token.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
+    key = _offered_key(headers)
     offered = _digest(key)
     # Digests hide a key's length, and trying all of them hides which one matched.
     matches = sum(hmac.compare_digest(offered, digest) for digest in accepted)
@@ -142,6 +147,11 @@ def _check_key(headers: Headers, accepted: list[bytes], key_name: str, *, code: 
         problem = f"The {key_name} is wrong." if key else f"This server needs an {key_name}."
         raise ApiError(f"{problem} Send it as `Authorization: Bearer KEY`.", status=401, code=code)
     return offered
+
+
+def _offered_key(headers: Headers) -> bytes:
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    return token.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
 
 
 def _digest(key: bytes) -> bytes:

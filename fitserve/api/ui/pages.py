@@ -83,8 +83,11 @@ def reference_routes(specs: Sequence[RouteSpec]) -> list[HTTPRouteHandler]:
         return document()
 
     @get("/docs", media_type=MediaType.HTML, opt=PUBLIC, sync_to_thread=True)
-    def docs() -> str:
-        return page()
+    def docs(request: HttpRequest) -> Response[str]:
+        path = request.scope["raw_path"].partition(b"?")[0]
+        if slashes := len(path) - len(path.rstrip(b"/")):  # the page's links are relative, for a proxy's sake
+            return Response("", status_code=308, headers={"location": "../" * slashes + "docs"})
+        return Response(page())
 
     return [openapi, docs]
 

@@ -14,6 +14,7 @@ from fitserve.fit.sizes import GiB, mib
 
 BUILD_FOLDER = re.compile(r"(?<!\S)/\S*/(?=[\w-]+\.\w+:\d+:)")  # an abort names its source file in full
 NOTABLY_IDLE = GiB
+BEFORE_ADVICE = ". What would help: "
 
 
 class Reason(NamedTuple):
@@ -113,7 +114,7 @@ def shortage(lowest: Estimate, requested: RequestedSettings, budget: Budget) -> 
     settings = lowest.settings
     return (
         f"nothing fits: even context {settings.context:,}, ubatch {settings.ubatch:,} and {settings.gpu_layers} GPU "
-        f"layers need {' and '.join(missing)}. What would help: {'; '.join(advice)}"
+        f"layers need {' and '.join(missing)}{BEFORE_ADVICE}{'; '.join(advice)}"
     )
 
 

@@ -174,10 +174,9 @@ class Journal:
         """No lesson bears on the load in force, so its settings become the reference, as at a first start."""
         old, attempt = self.last_load, self.snapshot.attempts[-1]
         load = replace(old, learned=old.learned.forgotten(), fallbacks=(), degraded=self._falls_short(old.plan))
-        reference = self.snapshot.reference
         if not load.usual_context:
-            reference = reference_settings(load.plan, self._session.spec.requested)
-        self.update(load=self._with_outlook(load), reference=reference)
+            load = replace(load, reference=reference_settings(load.plan, self._session.spec.requested))
+        self.update(load=self._with_outlook(load), reference=load.reference)
         await self._ledger.in_order(lambda: self._ledger.serving(self._row, attempt, load.learned, ()))
 
     def unloading(self, why: str) -> None:
@@ -218,9 +217,11 @@ class Journal:
         self, proposal: Proposal, scope: Scope, actual: Memory, fallbacks: tuple[Fallback, ...]
     ) -> LastLoad:
         plan = proposal.plan
-        fallbacks = in_force(fallbacks, self.snapshot.reference or plan.settings, plan.settings)
+        reference = self.snapshot.reference or plan.settings
+        fallbacks = in_force(fallbacks, reference, plan.settings)
         load = LastLoad(
             plan=plan,
+            reference=reference,
             scope=scope,
             actual=actual,
             learned=proposal.learned,

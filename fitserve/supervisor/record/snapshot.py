@@ -23,6 +23,7 @@ class LastLoad(Struct, frozen=True, kw_only=True):
     """The latest successful load, which is what a failed refit goes back to."""
 
     plan: Plan
+    reference: Settings  # the snapshot's when it loaded, which may since have moved on to the next load's
     scope: Scope  # under which the ledger has it
     actual: Memory
     learned: LearnedLimits

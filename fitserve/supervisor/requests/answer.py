@@ -11,7 +11,7 @@ from fitserve.protocol import messages as m
 from fitserve.protocol.errors import ServeError
 from fitserve.protocol.file_stamps import Stamps
 from fitserve.protocol.sampling import Sampling
-from fitserve.protocol.status import RequestStatus
+from fitserve.protocol.status import Awaited, RequestStatus
 from fitserve.protocol.tokens import Prompt, Token
 
 ROOM_FOR_AN_OPEN_ANSWER = 1024
@@ -167,16 +167,11 @@ class Answer:
         self.furthest = max(self.furthest, progress.read)
         return got_further
 
-    def status(self, *, running: bool, loaded: bool) -> RequestStatus:
+    def status(self, waits_for: Awaited | None) -> RequestStatus:
         state: Literal["waiting", "reading", "writing"] = "waiting"
-        waits_for: Literal["slot", "load", "replay"] | None = None
-        if running:
+        if not waits_for:
             is_decoding = bool(self.ids) and self.prompt_read == len(self.prompt.ids)
             state = "writing" if is_decoding else "reading"
-        elif self.interrupted:
-            waits_for = "replay"
-        else:
-            waits_for = "slot" if loaded else "load"
         now = time.monotonic()
         return RequestStatus(
             id=self.id,

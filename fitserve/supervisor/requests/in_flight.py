@@ -17,7 +17,7 @@ from fitserve.protocol.errors import (
     ServeError,
     UnavailableError,
 )
-from fitserve.protocol.status import RequestStatus
+from fitserve.protocol.status import Awaited, RequestStatus
 from fitserve.supervisor.record.pauses import Pauses
 from fitserve.supervisor.record.snapshot import Snapshot
 from fitserve.supervisor.requests.answer import Answer, Ending
@@ -75,8 +75,29 @@ class InFlight:
         return sum(number in self._in_worker for number in self._running)
 
     def statuses(self) -> tuple[RequestStatus, ...]:
-        loaded = self._attached is not None
-        return tuple(answer.status(running=answer.number in self._running, loaded=loaded) for answer in self._answers)
+        running = {answer for answer in self._answers if answer.number in self._running}
+        slots_taken, cells_taken = len(running), self.cells if running else 0
+        statuses = []
+        for answer in self._answers:
+            awaited = None if answer in running else self._awaited_by(answer, slots_taken, cells_taken)
+            if awaited in ("engine", "replay"):
+                slots_taken, cells_taken = slots_taken + 1, cells_taken + answer.length
+            statuses.append(answer.status(awaited))
+        return tuple(statuses)
+
+    def _awaited_by(self, answer: Answer, slots_taken: int, cells_taken: int) -> Awaited:
+        """The worker reports an answer only after its first step, so one that lacks nothing may have begun."""
+        if answer.parked:
+            return "reader"
+        if not (attached := self._attached):
+            return "replay" if answer.interrupted else "load"
+        if answer.length >= attached.settings.context:
+            return "context"
+        if slots_taken >= attached.settings.parallel:
+            return "slot"
+        if cells_taken + answer.length > attached.settings.context:
+            return "kv_cache"
+        return "replay" if answer.interrupted else "engine"
 
     # The context that they need
 

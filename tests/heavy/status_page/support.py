@@ -14,6 +14,8 @@ MARKUP = "<img src=x onerror=alert(1)></h2><script>alert(2)</script>&amp;\"'"
 KEY = "sk-test-4f9d2c"
 GIB = 2**30
 SETTINGS = Settings(context=4096)
+ADMIN_KEY = "admin-7c1e55"
+STATUS = re.compile(r"/status\?")
 FASTER_POLLS = "const later = setTimeout; window.setTimeout = (run, ms) => later(run, ms / 5);"
 
 
@@ -41,7 +43,7 @@ def showing(page, **options):
 def let_it_poll(page):
     """Returns once a poll that began after this call has been drawn, which the start of the next one shows."""
     for _ in range(2):
-        with page.expect_request(re.compile("/status$")):
+        with page.expect_request(STATUS):
             pass
 
 
@@ -51,7 +53,12 @@ def ask(page, prompt):
 
 
 def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
+    """As a person can, whether or not the button is greyed."""
+    page.get_by_role("button", name=name, exact=True).click(force=True)
+
+
+def note_in(page, selector):
+    return page.locator(selector).get_by_role("status")
 
 
 def attempt(outcome="loaded", *memory, started=0, settings=SETTINGS, **more):

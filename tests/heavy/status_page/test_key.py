@@ -1,10 +1,10 @@
-"""The form for the API key, and a server that comes and goes behind it."""
+"""The forms for the two keys, and a server that comes and goes behind them."""
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.scripted import ScriptedModels, serving
-from tests.heavy.status_page.support import KEY, let_it_poll, showing
+from tests.api.scripted import ScriptedModels, model_status, serving
+from tests.heavy.status_page.support import ADMIN_KEY, KEY, STATUS, ask, let_it_poll, note_in, press, showing
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_locked_page_notices_a_server_that_goes_and_comes_back(page, locked):
 
 def test_unlocks_when_the_server_comes_back_without_a_key(page, locked):
     with serving(ScriptedModels()) as keyless:
-        page.route("**/status", lambda route: route.fulfill(response=route.fetch(url=f"{keyless}/status")))
+        page.route(STATUS, lambda route: route.fulfill(response=route.fetch(url=f"{keyless}/status")))
         expect(page.locator("#health")).to_have_text("Serving")
         expect(page.get_by_label("API key")).to_be_hidden()
         page.unroute_all(behavior="wait")
@@ -67,3 +67,58 @@ def test_says_what_is_wrong_with_what_cannot_be_a_key(page, locked):
         page.get_by_label("API key").fill(typed)
         page.keyboard.press("Enter")
         expect(page.locator("#key-problem")).to_contain_text(problem)
+
+
+def stored(page):
+    return page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
+
+def test_admin_key_is_asked_for_in_sight_and_the_action_is_tried_again(page):
+    page.set_viewport_size({"width": 320, "height": 500})
+    with showing(page, api_keys=(KEY,), admin_key=ADMIN_KEY) as models:
+        models.statuses = [model_status("org/seer"), model_status("talker")]
+        page.get_by_label("API key").fill(KEY)
+        press(page, "Unlock")
+        card, dialog = page.locator(".model", has_text="talker"), page.get_by_role("dialog")
+        press(card, "Unload")
+        expect(dialog).to_be_in_viewport(ratio=1)
+        page.keyboard.press("Escape")
+        expect(note_in(card, ".actions")).to_have_text("Nothing was sent, since that needs the admin key.")
+
+        press(card, "Unload")
+        expect(dialog.get_by_label("Admin key")).to_be_focused()
+        page.keyboard.type(f"{KEY}\n")
+        expect(dialog.get_by_role("alert")).to_have_text("The server does not accept that admin key.")
+        assert models.actions == []
+        page.keyboard.type(f"{ADMIN_KEY}\n")
+        expect(note_in(card, ".actions")).to_have_text("It was unloaded.")
+        expect(note_in(card, ".actions")).to_be_in_viewport()
+        press(card, "Load")
+        expect(note_in(card, ".actions")).to_have_text("It was loaded.")
+        assert KEY in stored(page) and ADMIN_KEY not in stored(page) + page.content()
+
+
+def test_admin_key_that_opened_the_page_steers_and_a_prompt_asks_for_an_api_key(page):
+    with showing(page, api_keys=(KEY,), admin_key=ADMIN_KEY):
+        page.get_by_label("API key").fill(ADMIN_KEY)
+        press(page, "Unlock")
+        press(page, "Forget failures")
+        expect(note_in(page, ".actions")).to_contain_text("are forgotten")
+        assert ADMIN_KEY not in stored(page)
+
+        ask(page, "Hello")
+        expect(page.get_by_role("dialog")).to_contain_text("This needs the API key")
+        page.keyboard.type("wrong\n")
+        expect(page.get_by_role("dialog")).to_contain_text("does not accept that API key")
+        page.keyboard.type(f"{KEY}\n")
+        expect(page.get_by_role("group", name="Answer")).to_have_text("Hello")
+
+
+def test_admin_key_can_be_forgotten_on_a_server_without_api_keys(page):
+    with showing(page, admin_key=ADMIN_KEY):
+        press(page, "Unload")
+        page.keyboard.type(f"{ADMIN_KEY}\n")
+        expect(note_in(page, ".actions")).to_have_text("It was unloaded.")
+        press(page, "Forget key")
+        press(page, "Load")
+        expect(page.get_by_role("dialog")).to_be_visible()

@@ -12,6 +12,7 @@ from fitserve.fit.memory import Usage
 from fitserve.protocol.status import Happening
 from tests.api.scripted import model_status
 from tests.heavy.status_page.support import (
+    ADMIN_KEY,
     GIB,
     KEY,
     SETTINGS,
@@ -65,6 +66,7 @@ def busy_model(name):
     return model_status(
         name,
         degraded=True,
+        outlook=("It keeps these settings.", "Raise that with `fitserve limit --max-vram SIZE`."),
         effective=lowered,
         changes=(Change("context", 131072, 2048, "there is too little GPU memory"),),
         attempts=(
@@ -81,7 +83,7 @@ def busy_model(name):
 
 @pytest.fixture(params=["page", "locked", "docs"])
 def everything_shown(request, page):
-    with showing(page, admin_key="admin-7c1e55", api_keys=(KEY,) * (request.param == "locked")) as models:
+    with showing(page, admin_key=ADMIN_KEY, api_keys=(KEY,) * (request.param == "locked")) as models:
         models.statuses = [busy_model(NAME), *(model_status(state, state=state) for state in ("loading", "failed"))]
         if request.param == "page":
             models.statuses = [*models.statuses, model_status("unloaded", state="unloaded")]
@@ -118,7 +120,18 @@ def test_follows_dark_mode(page, scripted):
     expect(page.locator("body")).to_have_css("background-color", re.compile(r"rgb\(\d\d, \d\d, \d\d\)"))
 
 
-def test_docs_lead_back_to_the_page(page, scripted):
-    page.get_by_role("link", name="API").click()
+def test_limits_are_not_clipped_on_a_phone(page, scripted):
+    page.set_viewport_size({"width": 320, "height": 700})
+    for name, typed in {"max_vram": "CUDA0=1000MiB,CUDA1=8GiB", "max_ram": "1000MiB", "margin": "1000MiB"}.items():
+        page.get_by_label(name).fill(typed)
+        assert page.get_by_label(name).evaluate("field => field.scrollWidth <= field.clientWidth"), name
+    expect(page.get_by_label("margin")).to_have_accessible_description(re.compile("Left free"))
+
+
+@pytest.mark.parametrize("path", ["docs", "docs/"])
+def test_docs_lead_back_to_the_page(page, scripted, path):
+    page.goto(page.url + path)
+    document = page.get_by_role("link", name="OpenAPI document").evaluate("link => link.href")
+    assert page.request.get(document).ok
     page.get_by_role("link", name="Status page").click()
     expect(page.locator("#health")).to_have_text("Serving")

@@ -34,12 +34,21 @@ def test_prompt_reports_an_end_and_a_refusal(page, scripted):
     expect(note).to_have_text(MARKUP)
 
 
+def test_answer_that_broke_off_stays_marked_when_the_reason_has_passed(page, scripted):
+    note = page.locator(".prompt").get_by_role("status")
+    scripted.phase, scripted.steps = "draining", ["Hello there", UnavailableError("The server is stopping.")]
+    ask(page, "Hello")
+    expect(note).to_have_text("The server is stopping.")
+    scripted.phase = "serving"
+    expect(note).to_have_text("This answer broke off.")
+
+
 def test_double_click_sends_once_and_stops_once(page, scripted):
     scripted.steps = ["Hello", FOREVER]
     note = page.locator(".prompt").get_by_role("status")
     page.get_by_role("textbox", name="Prompt").fill("Hi")
     page.get_by_role("button", name="Send").dblclick(delay=50)
-    expect(note).to_have_text("Writing…")
+    expect(note).to_have_text("Generating…")
     let_it_poll(page)
     assert [answer.closed.is_set() for answer in scripted.answers] == [False]
 
@@ -59,7 +68,7 @@ def test_says_why_it_sends_nothing(page, scripted, send):
     expect(note).to_have_text("Type a prompt first.")
 
     ask(page, "First")
-    expect(note).to_have_text("Writing…")
+    expect(note).to_have_text("Generating…")
     prompt.fill("Second")
     send(page)
     expect(note).to_contain_text("Not sent: an answer is still coming.")

@@ -11,8 +11,11 @@ from tests.heavy.status_page.support import (
     MARKUP,
     after_a_fallback,
     ask,
+    note_in,
     press,
 )
+from tests.rig import gpu_environment, model, set_hidden, set_tenant
+from tests.rig.server import serve
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +30,7 @@ def test_shows_a_real_fallback_under_a_name_full_of_markup(page, server):
     expect(page.locator(".model > summary .badge")).to_have_text(["Ready", "Degraded"])
     expect(page.locator("tr.changed td")).to_have_text(["f16 → q8_0", "after a failure (kv_cache)"])
     failed, succeeded = page.locator(".timeline > li").all()
-    expect(failed).to_contain_text("Could not allocate 8.0 GiB for the cache on SIM0.")
+    expect(failed).to_contain_text("Could not allocate 8.0 GiB for the KV cache on SIM0.")
     expect(failed.locator("pre")).to_contain_text("cudaMalloc failed: out of memory")
     expect(succeeded).to_contain_text("kv_type f16 → q8_0")
 
@@ -38,7 +41,7 @@ def test_bar_is_drawn_to_scale(page, server):
     sizes = [usage["weights"], usage["cache"], usage["compute"], GIB, device["unusable"], device["free"]]
     page.goto(server.url)
     figure = page.locator(".device", has_text="SIM0")
-    labels = ["Weights", "Cache", "Workspace", "Other programs 1.0 GiB", "Unusable", "Free"]
+    labels = ["Weights", "KV cache", "Compute buffer", "Other programs 1.0 GiB", "Unusable", "Free"]
     expect(figure.get_by_role("listitem")).to_contain_text(labels)
     widths = [segment.bounding_box()["width"] for segment in figure.locator(".bar > span").all()]
     shares = [size / device["total"] for size in sizes]
@@ -50,7 +53,7 @@ def test_shows_a_request_while_it_runs(page, server):
     body = {"prompt": "Count", "max_tokens": 60_000, "ignore_eos": True, "stream": True}
     with server.http.stream("POST", "/v1/completions", json=body) as response:
         row = page.locator(".requests li", has_text=response.headers["x-request-id"])
-        expect(row).to_contain_text(re.compile(r"Writing: [\d,]+ tokens at [\d,.]+/s"))
+        expect(row).to_contain_text(re.compile(r"Decoding: [\d,]+ tokens at [\d,.]+/s"))
     expect(page.locator(".activity")).to_contain_text("None right now.")
 
 
@@ -83,14 +86,32 @@ def test_unloads_limits_and_loads(page, tmp_path):
     with after_a_fallback(tmp_path) as server:
         page.goto(server.url)
         card = page.locator(".device", has_text="SIM0")
+        set_hidden(tmp_path / "gpu", 0)
+        press(page, "Forget failures")
+        expect(note_in(page, ".actions")).to_contain_text("It was refitted: kv_type q8_0 → f16")
+
         page.get_by_label("max_vram").fill("8GiB")
         press(page, "Apply limits")
         expect(page.locator("#steering").get_by_role("status")).to_have_text("The limits are in force.")
         expect(card).to_contain_text(re.compile(r"budget [78]\.\d.GiB"))
-        expect(page.locator(".timeline")).to_contain_text(["Refit for a limit"])
+        expect(page.locator(".timeline")).to_contain_text([re.compile(r"Refit for a limit\s*paused")])
 
         press(page, "Unload")
         expect(page.locator(".model > summary .badge")).to_have_text(["Unloaded"])
         expect(card).not_to_contain_text(re.compile("Weights|Server processes"))
+        set_tenant(tmp_path / "gpu", 3072)
+        expect(card).to_contain_text("Other programs 3.0 GiB", timeout=30_000)
         press(page, "Load")
         expect(card).to_contain_text("Weights")
+
+
+def test_follows_files_that_join_and_leave_the_folder(page, tmp_path):
+    (folder := tmp_path / "models").mkdir()
+    environment = gpu_environment("16303", tmp_path / "gpu", hollow=True)
+    with serve(f"--models-dir={folder}", folder=tmp_path, env=environment) as server:
+        page.goto(server.url)
+        expect(page.locator("#no-models")).to_contain_text("no models yet")
+        (folder / "new.gguf").symlink_to(model("tiny-dense"))
+        expect(page.locator(".model h2")).to_have_text("new")
+        (folder / "new.gguf").unlink()
+        expect(page.locator(".model")).to_have_count(0)

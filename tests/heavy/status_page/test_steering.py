@@ -10,32 +10,27 @@ from fitserve.protocol.errors import UnavailableError
 from tests.api.scripted import model_status
 from tests.heavy.status_page.support import (
     GIB,
-    KEY,
     MARKUP,
+    ask,
     let_it_poll,
+    note_in,
     press,
     showing,
 )
 
-ADMIN_KEY = "admin-7c1e55"
 EIGHT_GIB = Amount(bytes=8 * GIB)
-
-
-def note_in(page, selector):
-    return page.locator(selector).get_by_role("status")
 
 
 def test_unloads_loads_and_forgets(page, scripted):
     badge, note = page.locator(".model > summary .badge"), note_in(page, ".actions")
     expect(page.get_by_role("button", name="Load", exact=True)).to_be_disabled()
-    expect(page.get_by_label("Admin key")).to_be_hidden()
     press(page, "Unload")
     expect(badge).to_have_text("Unloaded")
     expect(note).to_have_text("It was unloaded.")
     press(page, "Load")
     expect(badge).to_have_text("Ready")
     page.get_by_role("button", name="Forget failures").dblclick(delay=50)
-    expect(note).to_contain_text("is forgotten")
+    expect(note).to_have_text("Its failures are forgotten. Its settings stay as they are.")
     let_it_poll(page)
     assert scripted.actions == [("unload", "talker"), ("load", "talker"), ("forget", ["talker"])]
 
@@ -75,7 +70,7 @@ def test_sets_and_lifts_only_the_limits_that_were_edited(page, scripted):
     expect(page.get_by_label("margin")).to_have_value("1GiB")
     vram.press("Enter")
     expect(vram).to_have_value("8GiB")
-    expect(page.locator("#steering")).to_contain_text("Limits: max_vram 8GiB, margin 1GiB.")
+    expect(page.locator("#steering")).to_contain_text("Limits: max_vram 8GiB; margin 1GiB.")
     vram.fill("")
     press(page, "Apply limits")
     expect(page.locator("#steering")).to_contain_text("Limits: margin 1GiB.")
@@ -102,24 +97,78 @@ def test_typing_outlasts_polls_and_changes_from_elsewhere(page, scripted):
     expect(vram).to_have_value("11GiB")
 
 
-def test_admin_key_is_asked_for_and_never_stored(page):
-    with showing(page, api_keys=(KEY,), admin_key=ADMIN_KEY) as models:
-        page.get_by_label("API key").fill(KEY)
-        press(page, "Unlock")
-        press(page, "Unload")
-        expect(note_in(page, ".actions")).to_contain_text("This needs the admin key.")
-        expect(page.get_by_label("Admin key")).to_be_focused()
-        page.keyboard.type(KEY)
-        press(page, "Unload")
-        expect(note_in(page, ".actions")).to_have_text("The server does not accept that admin key.")
-        assert models.actions == []
+def test_report_on_limits_goes_with_the_limits_and_the_text_that_it_is_about(page, scripted):
+    vram, note = page.get_by_label("max_vram"), note_in(page, "#steering")
+    vram.fill("lots")
+    vram.press("Enter")
+    expect(note).to_contain_text("Invalid max_vram: 'lots' is not a size")
+    vram.fill("8GiB")
+    expect(note).to_be_empty()
 
-        page.get_by_label("Admin key").fill(ADMIN_KEY)
-        press(page, "Unload")
-        expect(note_in(page, ".actions")).to_have_text("It was unloaded.")
-        assert ADMIN_KEY not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
-        press(page, "Forget key")
-        expect(page.get_by_label("Admin key")).to_have_value("")
+    vram.press("Enter")
+    expect(note).to_have_text("The limits are in force.")
+    let_it_poll(page)
+    expect(note).to_have_text("The limits are in force.")
+    scripted.limits = Limits()  # by a restart, or by someone else
+    expect(note).to_be_empty()
+
+    scripted.limits = Limits(max_vram=EIGHT_GIB)
+    expect(vram).to_have_value("8GiB")
+    vram.fill("")
+    vram.press("Enter")
+    expect(note).to_have_text("The limits are lifted.")
+
+
+def test_limit_that_waits_can_be_replaced(page, scripted):
+    scripted.before_action = answers_ended = threading.Event()
+    vram = page.get_by_label("max_vram")
+    for typed in ("4GiB", "8GiB"):
+        vram.fill(typed)
+        with page.expect_request("**/limits") as sent:
+            vram.press("Enter")
+        assert sent.value.post_data_json == {"max_vram": typed}
+    answers_ended.set()
+
+
+def test_refusals_of_a_stopping_server_go_once_it_is_back(page, scripted):
+    scripted.before_action = scripted.before_lease = UnavailableError("The server is stopping.")
+    scripted.phase = "draining"
+    press(page, "Unload")
+    ask(page, "Hello")
+    page.get_by_label("margin").fill("1GiB")
+    press(page, "Apply limits")
+    expect(page.locator(".note")).to_have_text(["The server is stopping."] * 3)
+    scripted.phase = "serving"
+    expect(page.locator(".note")).to_have_text([""] * 3)
+
+
+def test_load_during_an_unload_is_sent_and_only_the_latest_action_is_reported(page, scripted):
+    scripted.before_action = answers_ended = threading.Event()
+    press(page, "Unload")
+    scripted.statuses = [model_status("talker", state="unloading")]
+    expect(page.locator(".model > summary .badge")).to_have_text("Unloading")
+    scripted.before_action = loaded = threading.Event()
+    press(page, "Load")
+    answers_ended.set()
+    expect(page.locator(".model > summary .badge")).to_have_text("Unloaded")
+    expect(note_in(page, ".actions")).to_contain_text("Loading again")
+    loaded.set()
+    expect(note_in(page, ".actions")).to_have_text("It was loaded.")
+
+
+def test_only_the_server_says_that_there_was_nothing_to_do(page, scripted):
+    note = note_in(page, ".actions")
+    press(page, "Load")
+    expect(note).to_have_text("It is loaded already.")
+    page.context.set_offline(True)
+    expect(note).to_be_empty()
+    press(page, "Load")
+    expect(note).to_contain_text("did not answer")
+    scripted.statuses = [model_status("talker", state="failed", error="no room")]
+    page.context.set_offline(False)
+    expect(note).to_be_empty()
+    press(page, "Unload")
+    expect(note).to_have_text("There was nothing to unload.")
 
 
 def test_says_that_steering_is_off_and_offers_no_controls(page):

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from fitserve.fit.attempt import Change, Fallback
-from fitserve.fit.causes import Cause
+from fitserve.fit.budget import Limits
+from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.device_amounts import parse_device_amounts
 from fitserve.fit.memory import Usage
-from fitserve.protocol.status import Happening
+from fitserve.protocol.status import Happening, Pause
 from tests.api.scripted import model_status
 from tests.heavy.status_page.support import (
     GIB,
@@ -21,7 +23,7 @@ from tests.heavy.status_page.support import (
 )
 
 LOAD = attempt("loaded", Usage("GPU0", weights=4 * GIB, cache=2 * GIB, compute=GIB, driver=GIB))
-ALL_OF_IT = {"Weights": 4, "Cache": 2, "Workspace": 1, "Driver and scratch": 1}
+ALL_OF_IT = {"Weights": 4, "KV cache": 2, "Compute buffer": 1, "Driver and scratch": 1}
 
 
 @pytest.mark.parametrize(
@@ -29,7 +31,7 @@ ALL_OF_IT = {"Weights": 4, "Cache": 2, "Workspace": 1, "Driver and scratch": 1}
     [
         pytest.param("ready", [LOAD], 8, ALL_OF_IT, id="as allocated"),
         pytest.param("ready", [LOAD], 9, ALL_OF_IT | {"Server processes": 1}, id="more than the model"),
-        pytest.param("ready", [LOAD], 6, {"Weights": 4, "Cache": 1, "Driver and scratch": 1}, id="untouched pages"),
+        pytest.param("ready", [LOAD], 6, {"Weights": 4, "KV cache": 1, "Driver and scratch": 1}, id="untouched pages"),
         pytest.param("recovering", [LOAD, attempt("loading")], 3, {"Server processes": 3}, id="loading again"),
         pytest.param("unloaded", [LOAD], 0, {}, id="unloaded"),
     ],
@@ -78,3 +80,52 @@ def test_setting_that_follows_from_others_is_marked_too(page, scripted):
     scripted.statuses = [model_status("talker", effective=effective, changes=(Change("ubatch", 512, 128, MARKUP),))]
     expect(page.locator("tr.changed:not(.reason) th")).to_have_text(["ubatch", "batch", "prompt_cache"])
     expect(page.locator("tr.reason")).to_have_text([MARKUP, "follows from the other settings", "more RAM is free"])
+
+
+def test_weights_on_the_cpu_are_never_called_all_on_the_gpu(page, scripted):
+    on_gpu = replace(SETTINGS, gpu_layers=33, devices=("GPU0",))
+    for changes, short, long in (
+        ({}, "all on the GPU", "all 33 layers on GPU0."),
+        ({"gpu_layers": 32}, "partly on the CPU", "1 whole layer on the CPU, the rest on GPU0."),
+        ({"gpu_layers": 0}, "on the CPU", "all on the CPU."),
+        ({"cpu_moe_layers": 5}, "partly on the CPU", "the experts of 5 layers on the CPU, the rest on GPU0."),
+        ({"cpu_ffn_layers": 7}, "partly on the CPU", "the feed-forward weights of 7 layers on the CPU, the rest on"),
+    ):
+        settings = replace(on_gpu, **changes)
+        shown = {"requested": settings, "effective": settings, "attempts": (attempt(settings=settings),)}
+        scripted.statuses = [model_status("talker", layers=33, **shown)]
+        expect(page.locator(".gist")).to_contain_text(f"Weights: {long}")
+        expect(page.locator(".facts")).to_have_text(f"context 4,096 · {short}")
+    expect(page.get_by_role("rowheader", name="cpu_ffn_layers")).to_be_visible()
+    expect(page.locator(".timeline")).to_contain_text("gpu_layers 33 · cpu_ffn_layers 7")
+
+
+def test_reachable_context_and_the_pause_of_each_refit(page, scripted):
+    happenings = tuple(Happening(at, "longer_prompt", "context 1 -> 2") for at in (10, 20, 30))
+    pauses = Pause(12, "longer_prompt", 2.5), Pause(21, "longer_prompt", 0.7)
+    scripted.statuses = [model_status("talker", reachable_context=32768, happenings=happenings, refit_pauses=pauses)]
+    expect(page.locator(".gist")).to_contain_text("4,096 tokens allocated, 32,768 reachable")
+    expect(page.locator(".timeline > li")).to_contain_text(["paused 2.5 s", "paused 0.7 s", "context 1 → 2"])
+    expect(page.locator(".timeline .badge")).to_have_count(2)
+
+
+def test_each_device_shows_its_own_limits(page, scripted):
+    max_vram, margin = parse_device_amounts("50%,gpu0=0,GPU2=none"), parse_device_amounts("GPU2=2GiB")
+    scripted.limits = Limits(max_vram=max_vram, max_ram=parse_device_amounts("4GiB"), margin=margin)
+    devices = tuple(device(name, free=GIB) for name in ("GPU0", "GPU1", "GPU2", "CPU"))
+    scripted.statuses = [model_status("talker", devices=devices)]
+    expect(page.locator("figcaption > :first-child")).to_have_text(
+        ["GPU0 max_vram 0B", "GPU1 max_vram 50%", "GPU2 margin 2GiB", "CPU max_ram 4GiB"]
+    )
+    expect(page.get_by_role("region", name="Memory limits")).to_contain_text("for each card GPU0=0, GPU1=8GiB")
+
+
+def test_outlook_is_shown_and_speculative_decoding_has_its_name(page, scripted):
+    fallback = Fallback(Cause.GUESSES, "speculation", 63, 8, 0)
+    attempts = attempt("failed", failure=Failure(Cause.GUESSES)), attempt(fallbacks=(fallback,))
+    changes = (Change("speculation", 63, 8, f"after a failure ({Cause.GUESSES})"),)
+    outlook = MARKUP, "Raise that with `fitserve limit`."
+    scripted.statuses = [model_status("talker", degraded=True, outlook=outlook, attempts=attempts, changes=changes)]
+    expect(page.locator(".model .notice")).to_have_text(f"Degraded. {MARKUP} Raise that with fitserve limit.")
+    expect(page.locator("tr.reason")).to_have_text("after a failure (speculative decoding)")
+    expect(page.locator("main")).not_to_contain_text("guess")

@@ -1,55 +1,77 @@
-// The buttons that load or unload one model, or make it forget.
+// The buttons that load or unload one model, or make it forget. The server says what each did.
 
-import { Note, button, el } from "./dom.js";
+import { button, el } from "./dom.js";
+import { isLoaded } from "./memory.js";
+import { modelFacts } from "./notes.js";
+import { differences } from "./settings.js";
+import { Steering } from "./steering.js";
 
 const ACTIONS = [
   {
     label: "Load",
     path: "models/load",
-    words: ["Loading…", "It was loaded."],
-    leadsTo: "ready",
+    needlessIn: ["ready"],
+    doing: ({ state }) => (state === "unloading" ? "Loading again once the unload has ended…" : "Loading…"),
+    outcome({ unchanged }, model) {
+      if (!isLoaded(model) || model.state === "unloading") return "It was loaded, but has not stayed loaded.";
+      return unchanged ? "It is loaded already." : "It was loaded.";
+    },
   },
   {
     label: "Unload",
     path: "models/unload",
-    words: ["Unloading once its answers have ended…", "It was unloaded."],
-    leadsTo: "unloaded",
+    needlessIn: ["unloaded", "failed"],
+    doing: () => "Unloading once its answers have ended…",
+    outcome({ unchanged }, { state, requests_waiting: waiting }) {
+      if (unchanged) return "There was nothing to unload.";
+      if (state === "failed") return "It has failed, and holds no memory.";
+      return state === "unloaded" && !waiting ? "It was unloaded." : "It was unloaded, but a request loads it again.";
+    },
   },
   {
     label: "Forget failures",
     path: "models/forget",
-    words: ["Forgetting…", "What its failures taught is forgotten."],
+    needlessIn: [],
+    doing: () => "Forgetting…",
+    outcome({ refitted }, model, before) {
+      const changes = refitted ? differences(before.effective, model.effective) : [];
+      const result = refitted
+        ? `It was refitted${changes.length ? `: ${changes.join(", ")}` : ""}.`
+        : isLoaded(model) && "Its settings stay as they are.";
+      return `Its failures are forgotten. ${result || "Its next load plans without them."}`;
+    },
   },
 ];
 
 export class ModelActions {
   #steering;
   #model;
-  #outcome; // the state that the latest action led to, where it changed it
   #pending = new Set();
-  #note = new Note();
   #buttons = new Map(ACTIONS.map((action) => [action, button("button", action.label, () => this.#run(action))]));
-  element = el("div.actions", el("div.row", [...this.#buttons.values()]), this.#note.element);
 
-  constructor(steering) {
-    this.#steering = steering;
+  constructor(id) {
+    this.#steering = new Steering(modelFacts(id));
+    this.element = el("div.actions", el("div.row", [...this.#buttons.values()]), this.#steering.note.element);
   }
 
   update(model, { steering }) {
-    // "It was unloaded" must not stay up once a request has loaded it again.
-    if (this.#model?.state !== model.state && model.state !== this.#outcome && !this.#pending.size) this.#note.say();
     this.#model = model;
+    this.#steering.access = steering;
     this.element.hidden = steering === "off";
     this.#markButtons();
   }
 
+  /** Even an action that looks needless is sent, since the page may be behind. */
   async #run(action) {
-    if (this.#pending.has(action)) return this.#note.say(action.words[0]);
-    if (action.leadsTo === this.#model.state) return this.#note.say(`It is ${action.leadsTo} already.`);
+    if (this.#pending.has(action)) return;
+    const before = this.#model;
+    const outcome = (answer, { models }) => {
+      const model = models.find(({ id }) => id === before.id);
+      return model ? action.outcome(answer, model, before) : "";
+    };
     this.#pending.add(action);
     this.#markButtons();
-    const answer = await this.#steering.act(action.path, { model: this.#model.id }, this.#note, action.words);
-    this.#outcome = answer ? action.leadsTo : "failed";
+    await this.#steering.act(action.path, { model: before.id }, action.doing(before), outcome);
     this.#pending.delete(action);
     this.#markButtons();
   }
@@ -57,7 +79,8 @@ export class ModelActions {
   /** Not `disabled`, which would drop the focus. */
   #markButtons() {
     for (const [action, element] of this.#buttons) {
-      element.setAttribute("aria-disabled", this.#pending.has(action) || action.leadsTo === this.#model.state);
+      const isNeedless = !this.#pending.size && action.needlessIn.includes(this.#model.state);
+      element.setAttribute("aria-disabled", this.#pending.has(action) || isNeedless);
     }
   }
 }

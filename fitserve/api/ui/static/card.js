@@ -1,12 +1,12 @@
 // Everything about one model.
 
 import { ModelActions } from "./actions.js";
-import { el, show, wrappable } from "./dom.js";
+import { el, show, withCode, wrappable } from "./dom.js";
 import { count, number } from "./format.js";
 import { isLoaded, memoryView, regressionsView } from "./memory.js";
 import { PromptBox } from "./prompt.js";
 import { requestsView } from "./requests.js";
-import { settingsView } from "./settings.js";
+import { placement, settingsView } from "./settings.js";
 import { speedView } from "./speed.js";
 import { timelineView } from "./timeline.js";
 
@@ -34,9 +34,10 @@ export class Card {
   #actions;
   #latest;
 
-  constructor(id, open, steering) {
+  constructor(id, open) {
+    this.id = id;
     this.#prompt = new PromptBox(id);
-    this.#actions = new ModelActions(steering);
+    this.#actions = new ModelActions(id);
     const views = [this.#memory, this.#settings, this.#timeline, this.#speed, this.#requests];
     const sections = el("div.sections", views, this.#prompt.element);
     const parts = [this.#summary, this.#notices, this.#actions.element, sections, this.#footer];
@@ -51,7 +52,7 @@ export class Card {
     if (!this.element.open) return;
     show(this.#notices, noticesView(model, status.phase));
     this.#actions.update(model, status);
-    show(this.#memory, memoryView(model, status.models));
+    show(this.#memory, memoryView(model, status));
     show(this.#settings, settingsView(model));
     show(this.#timeline, timelineView(model));
     show(this.#requests, requestsView(model));
@@ -73,6 +74,7 @@ function summaryView(model) {
   const facts = [
     requests > 0 && count(requests, "request"),
     isLoaded(model) && model.effective && contextFact(model),
+    isLoaded(model) && model.effective && placement(model),
   ];
   return [
     el("h2", wrappable(model.id)),
@@ -89,7 +91,7 @@ function contextFact({ effective, reachable_context: reachable }) {
 }
 
 function noticesView(model, phase) {
-  const notice = (tone, lead, text) => el(`p.notice.${tone}`, el("strong", `${lead} `), text);
+  const notice = (tone, lead, text) => el(`p.notice.${tone}`, el("strong", `${lead} `), text && withCode(text));
   return [
     model.state === "failed" && notice("bad", "Cannot serve.", model.error),
     model.stalled && notice("bad", "No progress.", "Its worker is replaced if this goes on."),
@@ -98,6 +100,7 @@ function noticesView(model, phase) {
     model.state === "refitting" && notice("busy", "Changing its settings.", `Nothing failed. ${REQUESTS_CARRY_ON}`),
     model.state === "recovering" && notice("busy", "Fitting again after a failure.", REQUESTS_CARRY_ON),
     model.state === "unloading" && notice("busy", "About to leave memory.", "Its running answers finish first."),
+    model.outlook.length > 0 && notice("warn", "Degraded.", model.outlook.join(" ")),
     isLoaded(model) &&
       model.pages_from_disk &&
       notice("warn", "Reading from disk.", "The weights do not fit in RAM, so answers are slow."),

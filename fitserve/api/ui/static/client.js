@@ -1,38 +1,41 @@
-// Talks to the server, with the API key if there is one.
+// Talks to the server.
 
-const KEY_NAME = "fitserve-api-key";
+import { keepKey, keys, withKey } from "./keys.js";
+
 const STATUS_TIMEOUT_MS = 8000;
 
 export class Refusal extends Error {
-  constructor(message, status) {
+  constructor(message, status, hadKey) {
     super(message);
     this.status = status;
+    this.hadKey = hadKey;
   }
 }
 
-let key = withStorage((storage) => storage.getItem(KEY_NAME)) ?? "";
+let untriedKey = "";
+let statusKey = keys.api; // the one that opened the page, which a mistyped key for an action must not replace
 
-export function hasKey() {
-  return key !== "";
+/** A key that was typed to unlock the page. The next status tells which of the two it is. Empty drops the present one. */
+export function tryKey(key) {
+  [untriedKey, statusKey] = [key, ""];
 }
 
-export function setKey(value) {
-  key = value;
-  withStorage((storage) => (value ? storage.setItem(KEY_NAME, value) : storage.removeItem(KEY_NAME)));
-}
-
-/** Why `typed` cannot be a key, or nothing. */
-export function keyProblem(typed) {
-  if (!typed.trim()) return typed ? "A key cannot be only spaces." : "Type the key first.";
-  return /\p{Cc}/u.test(typed.trim()) ? "A key cannot hold control characters. Copy it again." : "";
+export function neededAKey() {
+  return statusKey !== "";
 }
 
 export async function fetchStatus() {
-  const response = await request("status", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) });
-  return response.json();
+  const key = untriedKey || statusKey;
+  const response = await request("status?cards=read", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) }, key);
+  const status = await response.json();
+  if (key && key === untriedKey) {
+    keepKey(status.is_admin ? "admin" : "api", key);
+    [untriedKey, statusKey] = ["", key];
+  }
+  return status;
 }
 
-/** Resolves once the action is done. An API key never steers, so it is not sent. */
+/** Resolves once the action is done. */
 export async function postAction(path, body, adminKey) {
   return (await request(path, posting(body), adminKey)).json();
 }
@@ -40,7 +43,7 @@ export async function postAction(path, body, adminKey) {
 /** Yields each chunk of a streamed chat completion. */
 export async function* streamChat(body, signal) {
   const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
-  const response = await request("v1/chat/completions", { ...posting(streamed), signal });
+  const response = await withKey("api", (key) => request("v1/chat/completions", { ...posting(streamed), signal }, key));
   for await (const line of lines(response.body)) {
     if (line === "data: [DONE]") return;
     if (!line.startsWith("data: ")) continue;
@@ -55,14 +58,15 @@ function posting(body) {
   return { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body) };
 }
 
-async function request(path, options, bearer = key) {
+async function request(path, options, bearer) {
   // fetch throws on characters outside Latin-1, which would make a mistyped key look like an outage.
   const bytes = String.fromCharCode(...new TextEncoder().encode(bearer));
   const headers = { ...options.headers, ...(bearer && { authorization: `Bearer ${bytes}` }) };
   const response = await fetch(path, { ...options, headers, cache: "no-store" });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(body?.error?.message ?? `The answer had HTTP status ${response.status}.`, response.status);
+  const message = body?.error?.message ?? `The answer had HTTP status ${response.status}.`;
+  throw new Refusal(message, response.status, Boolean(bearer));
 }
 
 async function* lines(stream) {
@@ -72,13 +76,5 @@ async function* lines(stream) {
     const finished = (unfinished + part.value).split("\n");
     unfinished = finished.pop();
     yield* finished;
-  }
-}
-
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null; // A browser that blocks cookies blocks storage too. The key then lasts until a reload.
   }
 }

@@ -26,14 +26,9 @@ export function show(parent, ...children) {
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
 
-/** A line that tells how something the reader did is going. */
-export class Note {
-  element = el("p.note", { role: "status" });
-
-  say(text = "", tone = "quiet") {
-    this.element.className = `note ${tone}`;
-    this.element.textContent = text;
-  }
+/** The server's messages put names and commands between backticks. */
+export function withCode(text) {
+  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", part) : part));
 }
 
 /** The first click of a double click has already acted. Returns whether this is the second. */

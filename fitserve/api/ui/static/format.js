@@ -1,5 +1,7 @@
 // Numbers as people read them.
 
+export const HOST = "CPU";
+
 const MIB = 2 ** 20;
 const GIB = 2 ** 30;
 
@@ -29,6 +31,11 @@ export function settingValue(name, value) {
   if (Array.isArray(value)) return value.join(", ") || "none";
   if (name.endsWith("_cache")) return size(value);
   return Number.isInteger(value) ? number(value) : String(value);
+}
+
+/** Failures have the names of /status and the metrics, but for one that the field has a better name for. */
+export function causeName(cause) {
+  return cause === "guesses" ? "speculative decoding" : cause;
 }
 
 export function clock(date) {

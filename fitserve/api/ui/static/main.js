@@ -1,33 +1,22 @@
-// Polls /status and keeps the page in step with it.
+// Keeps the page in step with /status: the server's health, the lock, and the parts below them.
 
-import { Card } from "./card.js";
-import { Refusal, fetchStatus, hasKey, keyProblem, setKey } from "./client.js";
+import { Refusal, neededAKey, tryKey } from "./client.js";
 import { dropSecondClick, show } from "./dom.js";
 import { clock, count } from "./format.js";
-import { Steering } from "./steering.js";
-
-const POLL_MS = 1000;
-const FEW_MODELS = 3; // with more, cards start closed and there is a filter
+import { forgetKeys, keyProblem, keys } from "./keys.js";
+import { LimitsForm } from "./limits.js";
+import { showModels } from "./models.js";
+import { refresh, startPolling } from "./polling.js";
 
 const byId = (id) => document.getElementById(id);
-const cards = new Map();
-const steering = new Steering(byId("steering"), poll);
-let latestStatus = { models: [] };
+const limits = new LimitsForm(byId("steering"));
 let lastHeard = null;
-let timer;
-let latestPoll = 0;
 
-/** It goes on in every state, locked too: the server may go away, or come back without a key. */
-async function poll() {
-  clearTimeout(timer);
-  const thisPoll = ++latestPoll;
-  const [answer] = await Promise.allSettled([fetchStatus()]);
-  if (thisPoll !== latestPoll) return; // the key may have changed meanwhile
-  timer = setTimeout(() => document.hidden || poll(), POLL_MS);
-  if (answer.status === "fulfilled") showStatus(answer.value);
-  else if (answer.reason.status === 401) lock();
-  else showOutage(answer.reason);
-  byId("forget-key").hidden = !hasKey();
+function showAnswer(status, error) {
+  if (status) showStatus(status);
+  else if (error.status === 401) lock(error.hadKey);
+  else showOutage(error);
+  byId("forget-key").hidden = !keys.api && !keys.admin;
 }
 
 function showStatus(status) {
@@ -39,7 +28,7 @@ function showStatus(status) {
   show(byId("version"), status.version);
   showHealth(...health(status));
   showPhase(phaseInWords(status));
-  steering.update(status);
+  limits.update(status);
   showModels(status);
 }
 
@@ -48,6 +37,7 @@ function health({ phase, ready, models }) {
   if (phase === "draining") return ["Draining", "busy"];
   if (!ready && models.some(({ state }) => state === "loading")) return ["Loading", "busy"];
   if (!ready) return [models.some(({ stalled }) => stalled) ? "Stalled" : "Not serving", "bad"];
+  if (!models.length) return ["No models", "idle"];
   const failed = models.filter(({ state }) => state === "failed").length;
   if (failed) return [`Serving, ${failed} failed`, "warn"];
   return models.some(({ degraded }) => degraded) ? ["Serving, degraded", "warn"] : ["Serving", "good"];
@@ -76,32 +66,6 @@ function showHealth(text, tone) {
   document.title = `${text} · fitserve`;
 }
 
-function showModels(status) {
-  latestStatus = status;
-  const { models } = status;
-  const ids = new Set(models.map(({ id }) => id));
-  for (const [id, card] of cards) {
-    if (ids.has(id)) continue;
-    card.remove();
-    cards.delete(id);
-  }
-  const few = models.length <= FEW_MODELS;
-  const wanted = few ? "" : byId("filter").value.trim().toLowerCase();
-  byId("filter").hidden = few;
-  // Cards keep their place once made, so that nothing moves under the reader.
-  for (const model of [...models].sort((a, b) => (a.state === "unloaded") - (b.state === "unloaded"))) {
-    if (!cards.has(model.id)) {
-      cards.set(model.id, new Card(model.id, few, steering));
-      byId("models").append(cards.get(model.id).element);
-    }
-    const card = cards.get(model.id);
-    card.update(model, status);
-    const words = `${model.id} ${model.state} ${model.degraded ? "degraded" : ""}`;
-    card.element.hidden = !words.toLowerCase().includes(wanted);
-  }
-  byId("no-models").hidden = !lastHeard || [...cards.values()].some((card) => !card.element.hidden);
-}
-
 function showOutage(error) {
   const problem = error instanceof Refusal ? error.message : "The server does not answer.";
   const age = lastHeard ? ` What you see is from ${clock(lastHeard)}.` : "";
@@ -112,12 +76,13 @@ function showOutage(error) {
   showHealth("Unreachable", "bad");
 }
 
-function lock() {
-  if (hasKey()) show(byId("key-problem"), "The server does not accept that key.");
-  setKey("");
+function lock(refusedKey) {
+  if (refusedKey) show(byId("key-problem"), "The server does not accept that key.");
+  tryKey("");
+  forgetKeys();
   lastHeard = null;
-  showModels({ models: [] });
-  steering.clear();
+  showModels(null);
+  limits.clear();
   showPhase("");
   show(byId("version"));
   showHealth("Locked", "idle");
@@ -134,16 +99,14 @@ byId("unlock").addEventListener("submit", (event) => {
   byId("key").focus();
   show(byId("key-problem"), keyProblem(typed));
   if (keyProblem(typed)) return;
-  setKey(typed.trim());
-  poll();
+  tryKey(typed.trim());
+  refresh();
 });
 byId("unlock").addEventListener("click", dropSecondClick);
 byId("key").addEventListener("input", () => show(byId("key-problem")));
 byId("forget-key").addEventListener("click", () => {
-  setKey("");
-  lock();
-  poll();
+  if (neededAKey()) lock(false);
+  else forgetKeys();
+  refresh();
 });
-byId("filter").addEventListener("input", () => showModels(latestStatus));
-document.addEventListener("visibilitychange", () => document.hidden || poll());
-poll();
+startPolling(showAnswer);

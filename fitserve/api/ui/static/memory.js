@@ -1,16 +1,16 @@
 // A bar for each device's memory.
 
 import { el } from "./dom.js";
-import { duration, size } from "./format.js";
+import { HOST, duration, size } from "./format.js";
+import { limitOn } from "./limits.js";
 
-const HOST = "CPU";
 const NO_USAGE = { weights: 0, cache: 0, compute: 0, mapped: 0, scratch: 0, driver: 0 };
 const SUREST_FIRST = ["weights", "driver", "cache", "scratch", "compute"];
 const OLD_READING_SECONDS = 5;
-const REGRESSED_BUFFERS = { weights: "Weights", cache: "Cache", compute: "Workspace" };
+const REGRESSED_BUFFERS = { weights: "Weights", cache: "KV cache", compute: "Compute buffer" };
 
-export function memoryView(model, models) {
-  return [el("h3", "Memory"), model.devices.map((device) => deviceView(device, model, models))];
+export function memoryView(model, { models, limits }) {
+  return [el("h3", "Memory"), model.devices.map((device) => deviceView(device, model, models, limits))];
 }
 
 export function regressionsView({ regressions, engine }) {
@@ -35,7 +35,7 @@ export function isLoaded(model) {
   return isServing(model) || model.state === "refitting" || model.state === "recovering";
 }
 
-function deviceView(device, model, models) {
+function deviceView(device, model, models, limits) {
   const parts = partsOf(device, model, models).filter(({ kind, bytes }) => bytes > 0 || kind === "free");
   const budget = device.budget > 0 && isLoaded(model) ? `budget ${size(device.budget)} of ` : "";
   const age = device.reading_age >= OLD_READING_SECONDS ? `read ${duration(device.reading_age)} ago · ` : "";
@@ -46,13 +46,20 @@ function deviceView(device, model, models) {
     "figure.device",
     el(
       "figcaption",
-      el("span", el("strong", device.name), " ", el("span.quiet", device.description)),
+      el("span", el("strong", device.name), " ", el("span.quiet", device.description), limitsView(device, limits)),
       el("span.quiet", age + budget + size(device.total)),
     ),
     el("div.bar", { "aria-hidden": "true" }, parts.filter(({ bytes }) => bytes > 0).map(segment)),
     el("ul.legend", parts.map(entry)),
     device.unusable > 0 && el("p.quiet.aside", "Unusable memory was reported as free, but refused when asked for."),
   );
+}
+
+function limitsView({ name: device }, limits) {
+  return [device === HOST ? "max_ram" : "max_vram", "margin"].map((name) => {
+    const amount = limitOn(device, limits[name]);
+    return amount && [" ", el("code.badge.busy", `${name}\u00a0${amount}`)];
+  });
 }
 
 /** They add up to the device's size. */
@@ -67,8 +74,8 @@ function partsOf(device, model, models) {
   return [
     { kind: "weights", label: "Weights", bytes: own.weights },
     { kind: "mapped", label: "Weights mapped from disk", bytes: mapped },
-    { kind: "cache", label: "Cache", bytes: own.cache },
-    { kind: "workspace", label: "Workspace", bytes: own.compute },
+    { kind: "cache", label: "KV cache", bytes: own.cache },
+    { kind: "workspace", label: "Compute buffer", bytes: own.compute },
     { kind: "other-models", label: "Other models", bytes: allModels - sum(Object.values(own)) },
     { kind: "driver", label: "Driver and scratch", bytes: own.driver + own.scratch },
     { kind: "processes", label: "Server processes", bytes: ours - allModels },

@@ -1,8 +1,10 @@
 // A box to try a prompt.
 
-import { Refusal, streamChat } from "./client.js";
-import { Note, button, el } from "./dom.js";
+import { streamChat } from "./client.js";
+import { button, el } from "./dom.js";
 import { count, duration } from "./format.js";
+import { Note, modelFacts, problemOf } from "./notes.js";
+import { refresh } from "./polling.js";
 
 const MOST_TOKENS = 1024;
 
@@ -16,11 +18,13 @@ export class PromptBox {
   #reasoning = el("span.quiet.reasoning");
   #content = el("span");
   #answer = el("div.answer", { tabindex: 0, role: "group", "aria-label": "Answer" }, this.#reasoning, this.#content);
-  #note = new Note();
-  element = el("section.prompt", el("h3", "Try a prompt"), this.#form, this.#answer, this.#note.element);
+  #note;
 
   constructor(model) {
     this.#model = model;
+    this.#note = new Note(modelFacts(model));
+    this.element = el("section.prompt", el("h3", "Try a prompt"), this.#form, this.#answer, this.#note.element);
+    this.#input.addEventListener("input", () => this.#note.dropReport());
     this.#answer.hidden = this.#stop.hidden = true;
     this.#input.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -37,7 +41,7 @@ export class PromptBox {
     if (this.#running) return this.#note.say("Not sent: an answer is still coming. Wait for it, or press Stop.");
     const prompt = this.#input.value.trim();
     if (!prompt) {
-      this.#note.say("Type a prompt first.");
+      this.#note.report("Type a prompt first.");
       return this.#input.focus();
     }
     this.#running = new AbortController();
@@ -48,14 +52,20 @@ export class PromptBox {
     try {
       this.#note.say(await this.#stream(prompt));
     } catch (error) {
-      const problem = error instanceof Refusal ? error.message : "The connection to the server was lost.";
-      if (this.#running.signal.aborted) this.#note.say("Stopped.");
-      else this.#note.say(problem, "problem");
+      await this.#tellWhyItEnded(error);
     } finally {
       this.#running = null;
       if (document.activeElement === this.#stop) this.#input.focus();
       this.#stop.hidden = true;
     }
+  }
+
+  /** The reason may pass, as a stopping server does. That an answer broke off stays true. */
+  async #tellWhyItEnded(error) {
+    if (this.#running.signal.aborted) return this.#note.say("Stopped.");
+    const problem = problemOf(error, "The connection to the server was lost.");
+    await refresh();
+    this.#note.report(problem, "problem", this.#answer.hidden ? "" : "This answer broke off.");
   }
 
   /** Shows the answer as it comes, and returns a line about it. */
@@ -77,7 +87,7 @@ export class PromptBox {
 
   #append({ content, reasoning_content: reasoning }) {
     const answer = this.#answer;
-    if (answer.hidden) this.#note.say("Writing…");
+    if (answer.hidden) this.#note.say("Generating…");
     answer.hidden = false;
     const following = answer.scrollHeight - answer.scrollTop - answer.clientHeight < 24;
     if (reasoning) this.#reasoning.append(reasoning);

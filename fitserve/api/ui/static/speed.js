@@ -13,10 +13,14 @@ export function speedView(model) {
   const accepted = (source) => number(model.accepted_tokens[source] ?? 0);
   const lines = [
     predicted &&
-      `Predicted: ${rate(predicted.generation)} tokens a second, ${rate(predicted.full_context)} at a full context`,
+      `Predicted decode: ${rate(predicted.generation)} tokens/s, ${rate(predicted.full_context)} at a full context`,
+    predicted?.prefill > 0 && `Predicted prefill: ${rate(predicted.prefill)} tokens/s`,
     predicted?.disturbed && "That is rough: the machine was busy while it was measured.",
-    measured && `Measured: ${rate(measured)} tokens a second, for one answer alone`,
-    ...drafts.map(([source, drafted]) => `${accepted(source)} of ${number(drafted)} draft tokens accepted (${source})`),
+    measured && `Measured decode: ${rate(measured)} tokens/s, for one request alone`,
+    ...drafts.map(
+      ([source, drafted]) =>
+        `Speculative decoding (${source}): ${accepted(source)} of ${number(drafted)} draft tokens accepted`,
+    ),
   ];
   return [el("h3", "Speed"), lines.filter(Boolean).map((line) => el("p", line))];
 }

@@ -1,7 +1,8 @@
 // The timeline: tries at loading, and the unloads and refits between them.
 
 import { el } from "./dom.js";
-import { clock, duration, number, settingValue, size } from "./format.js";
+import { causeName, clock, duration, number, settingValue, size } from "./format.js";
+import { ON_THE_CPU } from "./settings.js";
 
 const LATEST_SHOWN = 4;
 const OUTCOMES = {
@@ -19,8 +20,8 @@ const HAPPENINGS = {
   limit: "Refit for a limit",
 };
 const BUFFERS = {
-  compute: "the workspace",
-  kv_cache: "the cache",
+  compute: "the compute buffer",
+  kv_cache: "the KV cache",
   recurrent_state: "the recurrent state",
   weights: "the weights",
   output: "the output buffer",
@@ -45,10 +46,10 @@ const MISHAPS = {
   unknown: "The worker stopped for a reason that no rule names",
 };
 
-export function timelineView({ attempts, happenings }) {
+export function timelineView({ attempts, happenings, refit_pauses: pauses }) {
   // A refit comes before the attempt that it starts, and the sort is stable.
   const entries = [
-    ...happenings.map((happening) => [happening.at, happeningView(happening)]),
+    ...happenings.map((happening) => [happening.at, happeningView(happening, pauses)]),
     ...attempts.map((attempt) => [attempt.started, attemptView(attempt)]),
   ]
     .sort(([a], [b]) => a - b)
@@ -63,8 +64,12 @@ export function timelineView({ attempts, happenings }) {
   ];
 }
 
-function happeningView({ at, kind, why }) {
-  return el("li.idle", el("div.row", el("strong", HAPPENINGS[kind]), timeView(at)), el("p", why));
+/** A refit's pause is noted when it ends, and before the next refit begins. */
+function happeningView({ at, kind, why }, pauses) {
+  const pause = pauses.find((each) => each.reason === kind && each.at > at);
+  const paused = pause && el("span.badge.busy", `paused ${duration(pause.seconds)}`);
+  const heading = el("div.row", el("strong", HAPPENINGS[kind]), paused, timeView(at));
+  return el("li.idle", heading, el("p", why.replaceAll(" -> ", " → ")));
 }
 
 function timeView(unixTime, seconds = 0) {
@@ -74,12 +79,13 @@ function timeView(unixTime, seconds = 0) {
 
 function attemptView({ outcome, started, seconds, settings, failure, fallbacks }) {
   const [label, tone] = OUTCOMES[outcome];
-  const summary = ["context", "ubatch", "gpu_layers", "kv_type"]
+  const summary = ["context", "ubatch", "gpu_layers", ...ON_THE_CPU.filter((name) => settings[name]), "kv_type"]
     .map((name) => `${name}\u00a0${settingValue(name, settings[name])}`)
     .join(" · ");
+  const cause = failure && el("code.badge.bad", causeName(failure.cause));
   return el(
     `li.${tone}`,
-    el("div.row", el("strong", label), failure && el("code.badge.bad", failure.cause), timeView(started, seconds)),
+    el("div.row", el("strong", label), cause, timeView(started, seconds)),
     el("p.quiet", summary),
     fallbacks.length > 0 && el("div.row", fallbacks.map(fallbackView)),
     failure && el("p", inWords(failure)),
@@ -89,7 +95,7 @@ function attemptView({ outcome, started, seconds, settings, failure, fallbacks }
 
 function fallbackView({ cause, setting, before, after }) {
   const text = `${setting} ${settingValue(setting, before)} → ${settingValue(setting, after)}`;
-  return el("code.badge.warn", `${text} (${cause})`);
+  return el("code.badge.warn", `${text} (${causeName(cause)})`);
 }
 
 function inWords({ cause, device, bytes }) {
