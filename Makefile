@@ -14,7 +14,7 @@ ON_TWO_CORES = --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install install-test engine docs lint test test-slow test-heavy test-cuda test-vulkan test-image test-gpu
+.PHONY: serve install install-test engine docs lint test test-slow test-heavy test-cuda test-vulkan test-peer test-image test-gpu
 
 serve: install
 	$(BIN)/fitserve serve $(ARGS)
@@ -49,6 +49,10 @@ test-cuda: install-test
 # Apart from test-heavy, for the time that its build takes. It needs Debian's mesa-vulkan-drivers.
 test-vulkan: install-test
 	$(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/vulkan $(PYTEST_ARGS)
+
+# Compares answers with llama-server's. CI compiles the engine without the library that that needs.
+test-peer: install-test
+	$(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/peer $(PYTEST_ARGS)
 
 # Builds the CPU image and serves from it. It needs root, and the first run compiles the engine.
 test-image: install-test

@@ -1,0 +1,1 @@
+"""Tests beside llama-server, which `make test-peer` compiles from the installed engine."""
