@@ -37,6 +37,16 @@ def test_load_and_unload_take_an_alias_and_show_in_llama_servers_list(stage):
         assert stage.http.get("/models").json()["data"][0]["status"] == {"value": value}
 
 
+@pytest.mark.parametrize(
+    ("action", "needless_in"), [("load", {"ready", "refitting"}), ("unload", {"unloaded", "failed"})]
+)
+def test_an_action_says_if_there_was_nothing_to_do(stage, action, needless_in):
+    for state in get_args(StateName):
+        stage.models.statuses = [model_status("talker", state=state)]
+        answer = stage.http.post(f"/models/{action}", json={"model": "chatty"}).json()
+        assert answer.get("unchanged", False) == (state in needless_in), state
+
+
 def test_every_state_is_shown_in_the_list_the_slots_and_the_metrics(stage):
     # llama-server's `status`, whether the settings are shown, and `model_up`.
     expected = {

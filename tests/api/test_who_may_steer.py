@@ -156,6 +156,8 @@ def test_the_admin_key_reads_the_status_and_the_limits_and_is_no_api_key(server_
         key: [client.get(path, headers=bearer(key)).status_code for path in paths] for key in (None, API_KEY, ADMIN_KEY)
     }
     assert read == {None: [401, 401, 401], API_KEY: [200, 200, 200], ADMIN_KEY: [200, 200, 401]}
+    is_admin = [client.get("/status", headers=bearer(key)).json()["is_admin"] for key in (API_KEY, ADMIN_KEY)]
+    assert is_admin == [False, True]
     assert client.post("/tokenize", json={"content": "Hi"}, headers=bearer(ADMIN_KEY)).status_code == 401
 
 

@@ -57,6 +57,19 @@ def test_shows_a_request_while_it_runs(page, server):
     expect(page.locator(".activity")).to_contain_text("None right now.")
 
 
+def test_load_during_an_unload_leaves_the_model_loaded(page, server):
+    page.goto(server.url)
+    badge = page.locator(".model > summary .badge").first
+    body = {"prompt": "Count", "max_tokens": 60_000, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body):
+        press(page, "Unload")
+        expect(badge).to_have_text("Unloading")
+        press(page, "Load")
+    expect(note_in(page, ".actions")).to_have_text("It was loaded.")
+    expect(badge).to_have_text("Ready")
+    assert [happening["kind"] for happening in server.status()["models"][0]["happenings"]] == ["unloaded"]
+
+
 def test_needs_the_key_for_all_data_and_notices_when_the_server_goes(page, tmp_path):
     with after_a_fallback(tmp_path, f"--api-key={KEY}") as server:
         policy = page.goto(server.url).headers["content-security-policy"]

@@ -15,7 +15,7 @@ export class Refusal extends Error {
 let untriedKey = "";
 let statusKey = keys.api; // the one that opened the page, which a mistyped key for an action must not replace
 
-/** A key that was typed to unlock the page. The next status tells which of the two it is. Empty drops the present one. */
+/** Takes a key that was typed to unlock the page, or none. The next status tells which of the two keys it is. */
 export function tryKey(key) {
   [untriedKey, statusKey] = [key, ""];
 }
