@@ -108,7 +108,7 @@ def traffic_table():
     rows = {
         ("One request and its answer", "413"): lambda bounds: mib(bounds.one_request),
         ("All requests together", "503"): lambda bounds: mib(bounds.requests),
-        ("Reading one: template, tokens, schema, media", "400"): lambda bounds: mib(bounds.slow_intake),
+        ("Preparing one: template, tokens, schema, media", "400"): lambda bounds: mib(bounds.slow_intake),
         ("Pixels of a picture", "It is scaled down"): lambda bounds: f"{bounds.pixels / 1e6:.1f} million",
         ("Audio in one request", "400"): lambda bounds: f"{bounds.audio_seconds / 60:g} min",
         ("Unread tokens", "It gives up its slot"): lambda bounds: f"{bounds.unread_tokens:,}",
