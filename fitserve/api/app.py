@@ -1,6 +1,7 @@
 """Builds the Litestar app from the routes of every dialect."""
 
 from litestar import Litestar, Response
+from litestar.config.app import AppConfig
 from litestar.datastructures import State
 
 from fitserve.api import admin
@@ -14,8 +15,9 @@ from fitserve.api.dialects.ollama import models as ollama_models
 from fitserve.api.dialects.ollama.wire import OllamaError
 from fitserve.api.dialects.openai import chat, completions, embeddings, models, responses, transcriptions
 from fitserve.api.errors import ApiError, ErrorBody, ErrorShape, as_api_error
+from fitserve.api.finished import FinishedRequest
 from fitserve.api.http.access import AccessControl, cors_config
-from fitserve.api.http.request import FinishedRequest, request_id_of
+from fitserve.api.http.request import request_id_of
 from fitserve.api.http.routes import RouteSpec, spec_of
 from fitserve.api.state import ApiOptions, HttpRequest, ServerState, server_of
 from fitserve.api.ui.pages import reference_routes, status_page_routes
@@ -68,9 +70,16 @@ ROUTES = (
 ERROR_SHAPES_BY_PREFIX: dict[str, type[ErrorShape]] = {"/api/": OllamaError, "/v1/messages/": MessagesError}
 
 
+class _App(Litestar):
+    @staticmethod
+    def _patch_opentelemetry_middleware(config: AppConfig) -> AppConfig:
+        """Litestar would import OpenTelemetry wherever it is installed, to look for middleware that we do not use."""
+        return config
+
+
 def create_app(served_models: Models, options: ApiOptions) -> Litestar:
     specs = [spec_of(route) for route in ROUTES]
-    return Litestar(
+    return _App(
         [*ROUTES, *ollama_models.refused_routes(), *reference_routes(specs), *status_page_routes()],
         state=State({"server": ServerState(served_models, options)}),
         guards=[AccessControl(options).guard],

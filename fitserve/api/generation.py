@@ -25,6 +25,7 @@ from fitserve.api.params import (
     resolve_sampling,
 )
 from fitserve.api.prompts import check_generates_text
+from fitserve.api.tracing.notes import TraceNotes
 from fitserve.chat import (
     CallArguments,
     CallStart,
@@ -202,6 +203,8 @@ class Generation:
         self._ctx.prompt_tokens += usage.prompt_tokens
         self._ctx.cached_tokens += usage.prompt_tokens_details.cached_tokens
         self._ctx.completion_tokens += usage.completion_tokens
+        if self._ctx.trace:
+            self._note_for_trace(self._ctx.trace, usage)
 
     def seed_of(self, choice_index: int) -> int:
         return self.sampling.seed + choice_index % self.request.n
@@ -222,6 +225,26 @@ class Generation:
         completion = sum(choice.token_count for choice in self.choices)
         reasoning = sum(choice.reasoning_token_count for choice in self.choices)
         return TokenUsage(prompt, completion, prompt + completion, PromptDetails(cached), CompletionDetails(reasoning))
+
+    def _note_for_trace(self, trace: TraceNotes, usage: "TokenUsage") -> None:
+        """Stop strings are left out, since they are the request's own text."""
+        trace.timelines += [answer.timeline for answer in self._answers]
+        trace.finish_reasons += [choice.finish or "error" for choice in self.choices]
+        trace.attributes |= {
+            "gen_ai.request.max_tokens": self.max_tokens,
+            "gen_ai.request.temperature": float(self.sampling.temperature),
+            "gen_ai.request.top_k": self.sampling.top_k,
+            "gen_ai.request.top_p": float(self.sampling.top_p),
+            "gen_ai.request.presence_penalty": float(self.sampling.presence_penalty),
+            "gen_ai.request.frequency_penalty": float(self.sampling.frequency_penalty),
+            "gen_ai.request.seed": self.request.params.seed,
+            "gen_ai.request.stream": self.request.params.stream or None,
+            "gen_ai.request.choice.count": self.request.n if self.request.n > 1 else None,
+            "gen_ai.usage.reasoning.output_tokens": usage.completion_tokens_details.reasoning_tokens or None,
+        }
+        first_tokens_at = [choice.first_token_at for choice in self.choices if choice.token_count]
+        if self._stream and first_tokens_at:
+            trace.attributes.setdefault("gen_ai.response.time_to_first_chunk", min(first_tokens_at) - trace.started)
 
     async def _run_choice(self, choice: "Choice") -> None:
         hides_reasoning = self.request.params.hides_reasoning

@@ -15,7 +15,9 @@ from msgspec.structs import replace
 
 from fitserve.api import limits
 from fitserve.api.errors import ApiError, log
+from fitserve.api.finished import FinishedRequest
 from fitserve.api.metrics import Metrics
+from fitserve.api.tracing.notes import TraceNotes
 from fitserve.config.options import Config
 from fitserve.config.parsers import ApiKey
 from fitserve.fit.budget import TrafficBounds
@@ -38,6 +40,7 @@ class ApiOptions(Struct, frozen=True, kw_only=True):
     loopback: bool = True
     reload: Callable[[Callable[[Config], None]], Awaitable[Reloaded]] | None = None  # as `Reloader.reload`
     most_requests: Callable[[], int] | None = None  # to models at once, so that connections are left for probes
+    trace: Callable[[FinishedRequest, TraceNotes], None] | None = None  # as `Tracing.export`
 
     def __repr__(self) -> str:
         return f"ApiOptions({len(self.api_keys)} keys, loopback={self.loopback})"  # keys stay out of tracebacks

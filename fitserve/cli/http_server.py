@@ -14,6 +14,7 @@ from fitserve.api.app import create_app
 from fitserve.api.http.certificate import Certificate
 from fitserve.api.http.connections import Connection, TlsConnection
 from fitserve.api.state import ApiOptions
+from fitserve.api.tracing.start import start_tracing
 from fitserve.cli.listening import is_loopback
 from fitserve.config.options import Config
 from fitserve.supervisor.interface import Models
@@ -49,6 +50,7 @@ class HttpServer(uvicorn.Server):
             connections = connection_limit()
             return connections - min(CONNECTIONS_FOR_PROBES, connections // 2)
 
+        self._tracing = start_tracing(models)
         options = ApiOptions(
             api_keys=config.api_keys,
             admin_key=config.admin_key,
@@ -57,6 +59,7 @@ class HttpServer(uvicorn.Server):
             loopback=is_loopback(listener),
             reload=reloader.reload,
             most_requests=request_limit,
+            trace=self._tracing.export if self._tracing else None,
         )
         protocol = partial(TlsConnection, certificate=certificate) if certificate else partial(Connection)
         settings = uvicorn.Config(
@@ -77,6 +80,11 @@ class HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Leave the signals to `serve`, which drains first. uvicorn would close the port at once."""
         yield
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        if self._tracing:
+            self._tracing.close()
 
     async def on_tick(self, counter: int) -> bool:
         """Once a second, close the connections that are overdue."""

@@ -299,6 +299,7 @@ class Progress(Struct, array_like=True):
     tokens: list[Token]
     finish: Literal["stop", "length", "error"] | None = None
     error: str = ""
+    admitted_at: float = 0.0  # when it first got a slot, on the monotonic clock, which the processes share
 
 
 class Tally(Struct, kw_only=True):

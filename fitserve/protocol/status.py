@@ -12,6 +12,7 @@ from fitserve.fit.settings import Settings
 StateName = Literal["unloaded", "loading", "ready", "refitting", "recovering", "unloading", "failed"]
 RefitReason = Literal["comeback", "longer_prompt", "limit", "newcomer"]
 Awaited = Literal["slot", "load", "replay", "context", "kv_cache", "reader", "engine"]
+Stage = Literal["queue", "prefill", "decode", "replay", "ended"]  # in a replay it waits to be carried on
 Phase = Literal["starting", "serving", "draining", "failed"]
 
 
@@ -49,6 +50,13 @@ class RequestStatus(Struct, frozen=True, kw_only=True):
             "longer context, room in the KV cache, a client that reads slowly, or only the engine's next step."
         ),
     ] = None
+
+
+class StageStart(Struct, frozen=True):
+    """One entry of an answer's timeline. A stage lasts until the next entry."""
+
+    stage: Stage
+    at: float  # on the monotonic clock
 
 
 class Happening(Struct, frozen=True):

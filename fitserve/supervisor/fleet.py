@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 from msgspec.structs import replace
 
+from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits, TrafficBounds
 from fitserve.fit.device_amounts import DeviceAmounts
 from fitserve.fit.sharing import Claim
@@ -115,6 +116,10 @@ class Fleet:
 
     async def _read_idle_cards(self) -> None:
         self._scouted = await read_cards(self._unwatched_cards(0), self._policy, self._arbiter)
+
+    def attempts_of(self, model_id: str) -> Sequence[Attempt]:
+        route = self._router.routes.get(model_id)
+        return route.model.snapshot.attempts if route else ()
 
     # Starting and stopping
 

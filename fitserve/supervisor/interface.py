@@ -5,13 +5,14 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, NamedTuple, Protocol
 
 from fitserve.chat import Conversation
+from fitserve.fit.attempt import Attempt
 from fitserve.fit.budget import Limits, TrafficBounds
 from fitserve.fit.device_amounts import DeviceAmounts
 from fitserve.planning.spec import Located, ModelSpec
 from fitserve.protocol.messages import ModelInfo, TemplateFacts
 from fitserve.protocol.preset import Preset
 from fitserve.protocol.sampling import Sampling
-from fitserve.protocol.status import ModelStatus, Phase, PodLoad
+from fitserve.protocol.status import ModelStatus, Phase, PodLoad, StageStart
 from fitserve.protocol.tokens import Clip, Part, Prompt, Task, Token
 from fitserve.worker.intake.calls import PreparedPrompts
 
@@ -33,6 +34,9 @@ class Answer(Protocol):
     @property
     def queue_seconds(self) -> float | None:
         """How long it waited for a slot; None until it has one."""
+
+    @property
+    def timeline(self) -> Sequence[StageStart]: ...
 
     async def read(self) -> list[Token]:
         """Wait for tokens and return all that have come; [] at the end. Raises `ServeError`. Safe to cancel."""
@@ -165,6 +169,9 @@ class Models(Protocol):
         """
 
     def pod_load(self) -> PodLoad: ...
+
+    def attempts_of(self, model_id: str) -> Sequence[Attempt]:
+        """As in its status, but cheap enough for every request."""
 
     @property
     def ids(self) -> Sequence[str]: ...

@@ -92,6 +92,7 @@ class ScriptedAnswer:
 
     cached_tokens = 0
     queue_seconds = 0.0
+    timeline = ()
 
     def __init__(self, steps, prompt, sampling, max_tokens):
         self.prompt, self.sampling, self.max_tokens = prompt, sampling, max_tokens
@@ -248,6 +249,9 @@ class ScriptedModels:
 
     async def refresh_status(self, *, idle_cards):
         pass
+
+    def attempts_of(self, model_id):
+        return ()
 
     def pod_load(self):
         return PodLoad(requests_waiting=3, requests_running=2, kv_cache_usage_ratio=0.25, degraded=True)

@@ -17,18 +17,17 @@ import msgspec
 from litestar import Request
 from litestar.handlers import HTTPRouteHandler
 from litestar.types import ASGIApp, Receive, Scope, Send
-from msgspec import Struct
-from msgspec.structs import asdict
 
 from fitserve.api import limits
-from fitserve.api.errors import ApiError, ErrorBody, ErrorShape, as_api_error, log
+from fitserve.api.errors import ApiError, ErrorBody, ErrorShape, as_api_error
+from fitserve.api.finished import FinishedRequest
 from fitserve.api.http import events
 from fitserve.api.http.access import KEY_DIGEST, KEY_NAME, admin_access
 from fitserve.api.http.body import Unsupported, convert_fields, decode_body, decoded_size, read_body
 from fitserve.api.http.form import form_fields
 from fitserve.api.http.routes import RouteSpec
-from fitserve.api.metrics import RequestMetrics
 from fitserve.api.state import HttpRequest, Reservation, server_of
+from fitserve.api.tracing.notes import TraceNotes
 from fitserve.protocol.errors import UnknownModelError
 from fitserve.protocol.tokens import Task
 from fitserve.supervisor.interface import Model
@@ -40,12 +39,6 @@ Endpoint = Callable[[T, "RequestContext"], Awaitable[object]]
 CLIENT_LEFT = 499  # nginx's status for it; it is logged and counted, never sent
 LARGE_BYTES = 2**16
 HEADERS_WAIT_SECONDS = 120  # agents give up on a silent request after three to five minutes
-LOG_LINE = (
-    "%(route)s %(status)d %(model)s: %(prompt_tokens)d tokens in (%(cached_tokens)d cached), "
-    "%(completion_tokens)d out, %(seconds).2f s, request %(request_id)s"
-)
-LOG_KEY_NAME = ", key %(key_name)s"
-LOG_ERROR = "; %(error)s: %(reason)s"
 
 
 def model_route(
@@ -98,27 +91,6 @@ def request_id_of(request: HttpRequest, default: str = "") -> str:
     return quote(given, safe=string.punctuation + " ") or default or _new_id()
 
 
-class FinishedRequest(Struct, frozen=True, kw_only=True):
-    request_id: str
-    route: str
-    model: str
-    status: int
-    error: str | None  # the code
-    reason: str | None = None
-    key_name: str | None = None
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    seconds: float = 0
-
-    def record(self, metrics: RequestMetrics) -> None:
-        """Count it and log it in one place, so that the metrics and the log agree."""
-        metrics.count_request(self.model, self.route, self.status, self.key_name or "")
-        fields = {"event": "request", **asdict(self)}
-        line = LOG_LINE + (LOG_KEY_NAME if self.key_name else "") + (LOG_ERROR if self.error else "")
-        log.info(line, fields, extra={"fields": fields})
-
-
 class RequestContext:
     """What an endpoint gets beside the body: the request's id and memory, a way to a model, and its stream."""
 
@@ -131,6 +103,9 @@ class RequestContext:
         self.memory = Reservation(self.server.memory)
         self.key_digest: str = request.scope["state"].get(KEY_DIGEST, "")  # empty on a server without API keys
         self.key_name: str = request.scope["state"].get(KEY_NAME, "")
+        self.trace = (
+            TraceNotes(headers=dict(request.headers), started=self.started) if self.server.options.trace else None
+        )
         # For the log line:
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -196,10 +171,14 @@ class RequestContext:
         self._requested_model = name
         async with self.server.models.lease(name, self.request_id, task) as model:
             self._leased_model, self._leased_name = model.id, model.name
+            if self.trace:
+                self.trace.attributes |= {"gen_ai.request.model": model.name, "gen_ai.response.model": model.name}
             try:
                 yield model
             finally:
                 self._set_model_headers(model)
+                if self.trace:
+                    self.trace.attributes["fitserve.degraded"] = model.degraded
 
     def cache_scope(self, salt: str) -> str:
         """The scope within which cached prefixes are shared. It is empty for a request with neither key nor salt."""
@@ -342,3 +321,5 @@ class RequestContext:
         metrics = self.server.metrics.requests
         metrics.request_time.labels(finished.model, finished.route).observe(finished.seconds)
         finished.record(metrics)
+        if self.trace and self.server.options.trace:
+            self.server.options.trace(finished, self.trace)

@@ -5,6 +5,7 @@
   them either. From then on nobody is admitted before it, so it waits at most for those answers to end.
 """
 
+import time
 from bisect import insort
 from itertools import count
 
@@ -130,6 +131,7 @@ class Admission:
         self.waiting.remove(sequence)
         self.running[sequence] = slot
         if sequence.cached is None:
+            sequence.admitted_at = time.monotonic()
             sequence.cached = min(len(slot.tokens), sequence.prompt_length)
         sequence.checkpoints_due = self._cache.checkpoints_due(slot)
         sequence.fetched = None

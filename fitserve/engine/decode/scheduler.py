@@ -268,4 +268,12 @@ def _slot_id(item: Scheduled) -> int:
 
 
 def _progress(sequence: Sequence, slot: Slot, tokens: list[Token]) -> Progress:
-    return Progress(sequence.request, len(slot.tokens), sequence.cached or 0, tokens, sequence.finish, sequence.error)
+    return Progress(
+        sequence.request,
+        len(slot.tokens),
+        sequence.cached or 0,
+        tokens,
+        sequence.finish,
+        sequence.error,
+        sequence.admitted_at,
+    )

@@ -49,6 +49,7 @@ class Sequence:
 
         self.arrival = 0  # its place in the order in which the worker took requests
         self.metadata = self._prefix_metadata(order)
+        self.admitted_at = 0.0  # when it first got a slot
         self.cached: int | None = None  # how much of the prompt needed no prefill, once it has had a slot
         self.checkpoints_due: set[int] = set()
         self.fetched: Fetched | None = None  # a prefix that was read from disk for it

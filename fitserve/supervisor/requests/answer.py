@@ -11,7 +11,7 @@ from fitserve.protocol import messages as m
 from fitserve.protocol.errors import ServeError
 from fitserve.protocol.file_stamps import Stamps
 from fitserve.protocol.sampling import Sampling
-from fitserve.protocol.status import Awaited, RequestStatus
+from fitserve.protocol.status import Awaited, RequestStatus, Stage, StageStart
 from fitserve.protocol.tokens import Prompt, Token
 
 ROOM_FOR_AN_OPEN_ANSWER = 1024
@@ -87,6 +87,7 @@ class Answer:
         self._ending: Ending | None = None
         self._news = asyncio.Event()
         self._created_at = self._first_token_at = time.monotonic()
+        self.timeline = [StageStart("queue", self._created_at)]
 
     @property
     def length(self) -> int:
@@ -134,6 +135,7 @@ class Answer:
     def abandon(self, ending: Ending) -> None:
         """End it, and drop what its reader has not taken."""
         self._ending = ending
+        self.enter("ended")
         self._unread = []
         self.unread_since = None
         self._news.set()
@@ -142,18 +144,32 @@ class Answer:
     def end(self, ending: Ending) -> None:
         if self._ending is None:
             self._ending = ending
+            self.enter("ended")
             self._news.set()
             self._on_change(self)
 
+    def enter(self, stage: Stage, at: float = 0.0) -> None:
+        """Note that a stage begins, now or at that time."""
+        last = self.timeline[-1]
+        if last.stage not in (stage, "ended"):
+            self.timeline.append(StageStart(stage, max(last.at, at or time.monotonic())))
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        self.enter("replay")
+
     def advance(self, progress: m.Progress) -> bool:
         """Take the worker's report. Returns whether it got further than ever, which a repeated prefill does not."""
+        if self.timeline[-1].stage in ("queue", "replay"):
+            self.enter("prefill", progress.admitted_at)
         if self.queue_seconds is None:
             self.cached_tokens = progress.cached
-            self.queue_seconds = time.monotonic() - self._created_at
+            self.queue_seconds = self.timeline[-1].at - self._created_at
         self.prompt_read = min(progress.read, len(self.prompt.ids))
         to_score = len(self.prompt.ids) - self.scored if self.sampling.scores_prompt else 0
         self.scored += min(to_score, len(progress.tokens))
         if generated := progress.tokens[to_score:]:
+            self.enter("decode")
             if not self.ids:
                 self._first_token_at = time.monotonic()
             self.ids.extend([token.id for token in generated])

@@ -192,7 +192,7 @@ class InFlight:
         """The worker is dead or about to reload. Returns what it had, which is sent again on the next `attach`."""
         interrupted = list(self._in_worker.values())
         for answer in interrupted:
-            answer.interrupted = True
+            answer.interrupt()
             self.lengths.note(answer.length)
             self._withdraw(answer)
         self._attached = None
@@ -265,6 +265,7 @@ class InFlight:
             del self._in_worker[progress.request]
             self._finish(answer, progress)
         elif answer.parked:
+            answer.enter("queue")
             self._withdraw(answer)
             self.changed(answer)
         elif is_cleared:
@@ -279,7 +280,7 @@ class InFlight:
             answer.end("length")
         else:  # it has filled the context, and waits for that to grow
             answer.number = None
-            answer.interrupted = True
+            answer.interrupt()
             self.changed(answer)
 
 
