@@ -88,6 +88,10 @@ tls:
   # The entry that they trust. ca.crt, where the Secret has one, also holds across a renewal.
   caKey: tls.crt
 
+tracing:
+  # Of a receiver of OTLP over HTTP, as in http://collector.monitoring:4318. OpenTelemetry's other variables go in `env`.
+  endpoint: ""
+
 # Without apiKey, the chart refuses whatever opens the server beyond the cluster. true says that you mean it.
 exposeWithoutKey: false
 

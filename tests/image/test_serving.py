@@ -10,6 +10,7 @@ import pytest
 
 from tests.heavy.deploy.daemons import get, running
 from tests.rig import model
+from tests.rig.collector import collecting
 from tests.rig.files import run
 from tests.rig.server import free_port
 
@@ -27,11 +28,18 @@ def container():
     run(*BUILDAH, "rm", name)
 
 
-def test_its_user_serves_a_model_and_stops_cleanly(container, tmp_path):
+@pytest.fixture
+def collector():
+    with collecting() as collector:
+        yield collector
+
+
+def test_its_user_serves_a_model_traces_it_and_stops_cleanly(container, collector, tmp_path):
     config = json.loads(run(*BUILDAH, "inspect", container))["OCIv1"]["config"]
     run(*BUILDAH, "copy", "--chmod=644", container, model("smollm2-135m"), "/model.gguf")
     run(*BUILDAH, "copy", "--chmod=644", container, ASK_SERVER, "/ask_server.py")
     port = free_port()
+    variables = [f"--env={name}={value}" for name, value in collector.environment.items()]
     command = (
         *config["Entrypoint"],
         *config["Cmd"],
@@ -42,7 +50,12 @@ def test_its_user_serves_a_model_and_stops_cleanly(container, tmp_path):
     )
 
     with running(
-        *IN_CONTAINER, container, *command, log=tmp_path / "server.log", ready=lambda: get(port, "/readyz").is_success
+        *IN_CONTAINER,
+        *variables,
+        container,
+        *command,
+        log=tmp_path / "server.log",
+        ready=lambda: get(port, "/readyz").is_success,
     ) as buildah:
         (init,) = (child for child in psutil.Process(buildah.pid).children(recursive=True) if child.name() == "tini")
         try:
@@ -54,6 +67,7 @@ def test_its_user_serves_a_model_and_stops_cleanly(container, tmp_path):
         finally:
             init.terminate()
         assert buildah.wait(30) == 0
+    assert "decode" in [span.name for span in collector.spans]
 
 
 def test_it_holds_no_compiler_and_its_user_cannot_change_it(container):

@@ -108,6 +108,9 @@ spec:
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+            {{- if .Values.tracing.endpoint }}
+            {{- include "fitserve.tracingVariables" . | trim | nindent 12 }}
+            {{- end }}
           {{- with .Values.envFrom }}
           envFrom:
             {{- toYaml . | nindent 12 }}

@@ -19,6 +19,7 @@ WITH_GPU_AND_NODES = {
 WITH_EVERY_EXTRA = {
     "apiKey": {"secret": "keys", "names": ["search", "support"]},
     "tls": {"secret": "tls"},
+    "tracing": {"endpoint": "http://collector.monitoring:4318"},
     "adminKey": {"secret": "keys"},
     "hubToken": {"secret": "hub"},
     "image": {"pullSecrets": ["registry"]},

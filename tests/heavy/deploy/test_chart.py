@@ -60,6 +60,7 @@ def test_lint_passes(values):
         ({"httpRoute": ON}, "parentRefs"),
         ({"config": {"ssl_cert_file": "/the-probes-would-not-know"}}, "ssl_cert_file"),
         ({"apiKey": {"secret": "keys", "names": ["a,b"]}}, "names"),
+        ({"tracing": {"endpoint": "collector:4318"}}, "endpoint"),
         ({"image": {"digest": "latest"}}, "digest"),
         ({"autoscaling": ON | {"keda": ON}}, "prometheusUrl"),
     ],
@@ -154,6 +155,12 @@ def test_the_usual_values_reach_the_objects():
     assert container["volumeMounts"][-1:] == usual["extraVolumeMounts"]
     assert container["envFrom"] == usual["envFrom"]
     assert container["image"] == f"fitserve@{usual['image']['digest']}"
+
+
+def test_env_replaces_one_of_opentelemetrys_variables():
+    own = {"name": "OTEL_SERVICE_NAME", "value": "chat"}
+    (container,) = pod_of(render(WITH_EVERY_EXTRA | {"env": [own]})["Deployment/fitserve"])["spec"]["containers"]
+    assert [variable for variable in container["env"] if variable["name"] == own["name"]] == [own]
 
 
 def test_proxies_are_told_that_the_server_speaks_tls():

@@ -6,7 +6,6 @@ import socket
 import httpx
 import psutil
 import pytest
-import trustme
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -14,10 +13,11 @@ from tests.heavy.deploy.chart import ON, pod_of, render
 from tests.heavy.deploy.daemons import get, prometheus
 from tests.heavy.deploy.kubelet import LocalContainer
 from tests.rig import gpu_environment, model, set_hidden
+from tests.rig.certificates import AUTHORITY
+from tests.rig.collector import attributes, collecting
 from tests.rig.server import free_port, wait_until
 
 KEY, ADMIN_KEY = "key-from-a-secret", "admin-from-a-secret"
-AUTHORITY = trustme.CA()
 ISSUED = AUTHORITY.issue_cert("fitserve.serving.svc")
 SECRETS = {
     "keys": {"api-key": KEY, "admin-key": ADMIN_KEY},
@@ -164,6 +164,19 @@ def test_a_new_pod_waits_for_every_model(tmp_path):
         assert not server.passes("startupProbe")
     probes = lenient.container().spec
     assert probes["startupProbe"]["httpGet"] == probes["readinessProbe"]["httpGet"]
+
+
+def test_a_trace_names_its_service_and_its_pod(tmp_path):
+    with collecting() as collector:
+        endpoint = collector.environment["OTEL_EXPORTER_OTLP_ENDPOINT"]
+        release = Release(tmp_path, "tiny-sliding", tracing={"endpoint": endpoint})
+        with release.container().started():
+            url, headers = f"http://127.0.0.1:{release.port}/v1/completions", {"Authorization": f"Bearer {KEY}"}
+            body = {"prompt": [1, 2, 3], "max_tokens": 1}
+            httpx.post(url, json=body, headers=headers, trust_env=False, timeout=60).raise_for_status()
+            (export, *_) = wait_until(lambda: collector.exports)
+    expected = {"service.name": "fitserve", "k8s.namespace.name": "serving", "k8s.pod.name": "fitserve-0"}
+    assert attributes(export.resource_spans[0].resource).items() >= expected.items()
 
 
 @pytest.fixture(scope="module")
