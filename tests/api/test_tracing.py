@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 import httpx
 import pytest
-from fitserve.api.tracing.spans import OPERATION_OF_ROUTE
-from fitserve.api.tracing.start import start_tracing
 
 from fitserve.api.app import ROUTES
 from fitserve.api.http.routes import spec_of
+from fitserve.api.tracing.spans import OPERATION_OF_ROUTE
+from fitserve.api.tracing.start import start_tracing
 from fitserve.protocol.errors import UnavailableError
 from tests.api.asking import GENERATING_ROUTES
 from tests.api.scripted import ScriptedModels, serving

@@ -170,4 +170,10 @@ def test_a_real_server_is_reached_over_tls_and_a_reload_renames_a_key(tmp_path):
             fitserve("reload", env=env)
             assert fitserve("chat", "--max-tokens=2", f"--api-key-file={keys}", "any", "Hi", env=env).stdout
             wait_until(lambda: f", key {name}\n" in server.log())  # noqa: B023
+        with shake_hands(server.port, "127.0.0.1") as idle:
+            idle.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            assert idle.recv(12) == b"HTTP/1.1 200"
+            server.process.terminate()
+            assert server.process.wait(30) == 0
         assert "secret" not in server.log()
+        assert "error" not in server.log()

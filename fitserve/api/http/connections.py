@@ -134,6 +134,12 @@ class TlsConnection(Connection):
         else:
             self._early_data += data
 
+    def shutdown(self) -> None:
+        """TLS would wait for the client to confirm the close, which an idle one never does."""
+        super().shutdown()
+        if self.transport.is_closing() and not self._tcp.get_write_buffer_size():
+            self._tcp.close()
+
     async def _shake_hands(self) -> None:
         secured = None
         if not self._tcp.is_closing():
