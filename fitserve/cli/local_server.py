@@ -41,10 +41,6 @@ class OwnServer(NamedTuple):
     quiet: threading.Event  # its log is shown until this is set, when an agent or a chat takes the terminal
 
 
-def client_for(config: Config, url: str | None = None) -> Client:
-    return client_at(url or configured_url(config), config, config.client_key)
-
-
 def running_model(client: Client, config: Config, *, quiet: bool = False) -> ModelStatus | None:
     """Load the configured model on the client's server. None means that there is no server with that model."""
     if not client.is_fitserve():
@@ -87,7 +83,7 @@ def own_server(
     Certificate.of(config)  # a bad file is refused before the download
     fetch_model(config)
     port = _free_port(config)
-    client = client_for(config, configured_url(config, port))
+    client = client_at(configured_url(config, port), config, config.client_key)
     words = ["--drain-seconds=0", *extra_flags, *flags_as_words(flags), f"--port={port}"]
     if model_name is not None:
         words.append(f"--model={model_name}")

@@ -106,11 +106,20 @@ def find_server(named_url: str | None, config: Config) -> RunningServer:
     return server
 
 
-def url_for_prompts(flags: Flags, config: Config) -> str:
+def client_for_prompts(flags: Flags, config: Config) -> Client:
     """Find the server for `chat` and `launch`: the named one, the one lasting one on record, or the usual port's."""
-    lasting = [record.url for record in running_servers(config.state_dir) if record.is_local and not record.temporary]
+    records = [record for record in running_servers(config.state_dir) if record.is_local]
+    lasting = [record.url for record in records if not record.temporary]
     named = url_in_flags(None, flags, config) or _url_in_config(config)
-    return named or (lasting[0] if len(lasting) == 1 else configured_url(config))
+    url = named or (lasting[0] if len(lasting) == 1 else configured_url(config))
+    if named or _address(url) in (_address(record.url) for record in records):
+        return client_at(url, config, config.client_key)
+    client = client_at(url, config, None)  # anyone's program may hold the usual port, and pass for fitserve
+    client.key_advice = (
+        f"none is sent to an address that you did not name, so if the server is yours, give --port {config.port} and "
+        "--api-key"
+    )
+    return client
 
 
 def url_in_flags(url: str | None, flags: Flags, config: Config) -> str | None:

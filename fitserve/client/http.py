@@ -101,6 +101,7 @@ class Client:
         """With `cert_file`, an HTTPS server must show that certificate."""
         self.url = url
         self.key = key
+        self.key_advice = "give it with --api-key"
         self.cert_file = cert_file if url.startswith("https:") else None
 
     def identify(self) -> None:
@@ -237,7 +238,7 @@ class Client:
 
     def _refusal(self, path: str, response: httpx.Response) -> ClientError:
         if response.status_code == httpx.codes.UNAUTHORIZED:
-            return KeyRefusedError(f"{self.url} needs its API key; give it with --api-key")
+            return KeyRefusedError(f"{self.url} needs its API key; {self.key_advice}")
         if refusal := _decode_or_none(_read_bounded(response), _ErrorBody):
             return ERRORS_BY_CODE.get(refusal.error.code, ClientError)(refusal.error.message)
         return ClientError(f"{self.url}{path} answered with status {response.status_code}; check what stands before it")

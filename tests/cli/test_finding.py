@@ -93,6 +93,16 @@ def test_a_guessed_server_gets_no_key_even_if_it_passes_for_fitserve(run, words)
     assert len(heard) == 2 and "secret" not in "".join(heard)
 
 
+@pytest.mark.parametrize("words", [("chat", "any", "Hi"), ("launch", "claude", "--print")], ids=" ".join)
+def test_nor_does_it_get_one_with_the_prompts(run, words):
+    with passing_for_fitserve((401, {}, b"")) as (address, heard):
+        run.make_usual(port_of(address))
+        assert f"--port {port_of(address)}" in run.refusal(*words, "--api-key=secret")
+        assert "secret" not in "".join(heard)
+        run.refusal(*words, "--api-key=secret", f"--port={port_of(address)}")
+        assert "secret" in heard[-1]
+
+
 @pytest.mark.parametrize("answer", [(200, {}, b'{"status": "ok"}'), (404, {}, b"<html>"), (401, {}, b"")])
 def test_a_stranger_gets_no_key_even_if_it_is_named(run, answer):
     with stranger(lambda _: answer) as (address, heard):

@@ -4,9 +4,9 @@ import os
 from contextlib import ExitStack
 
 from fitserve.cli.chat.screen import Screen
-from fitserve.cli.local_server import client_for, fetch_model, own_server, running_model
+from fitserve.cli.local_server import fetch_model, own_server, running_model
 from fitserve.client.errors import ClientError
-from fitserve.client.finding import url_for_prompts
+from fitserve.client.finding import client_for_prompts
 from fitserve.client.http import Client
 from fitserve.config.load import Flags, load_config
 from fitserve.config.options import Config
@@ -62,7 +62,7 @@ class Connection:
 
     def _use_running_server(self, flags: Flags, config: Config, *, quiet: bool) -> bool:
         clients = [self.client] if self._own_server else []
-        for client in (*clients, client_for(config, url_for_prompts(flags, config))):
+        for client in (*clients, client_for_prompts(flags, config)):
             if not (model := running_model(client, config, quiet=quiet or client in clients)):
                 continue
             _check_writes_text(model)

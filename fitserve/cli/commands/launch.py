@@ -13,11 +13,11 @@ import click
 from msgspec import structs
 
 from fitserve.cli.flags import ModelCommand, config_flags, configure, model_argument
-from fitserve.cli.local_server import client_for, flags_as_words, own_server, running_model
+from fitserve.cli.local_server import flags_as_words, own_server, running_model
 from fitserve.client.agents.base import Endpoint
 from fitserve.client.agents.command import AGENTS, AgentCommand
 from fitserve.client.errors import ClientError
-from fitserve.client.finding import configured_url, url_for_prompts
+from fitserve.client.finding import client_for_prompts, configured_url
 from fitserve.client.http import Client
 from fitserve.config.load import Flags
 from fitserve.config.options import OPTIONS, Config
@@ -76,7 +76,7 @@ def launch_command(agent: str, model: str | None, print_only: bool, flags: Flags
         raise click.ClickException(f"{agent} is not installed; install it with: npm install -g {AGENTS[agent].package}")
 
     config = configure(flags, model)
-    client = client_for(config, url_for_prompts(flags, config))
+    client = client_for_prompts(flags, config)
     if status := running_model(client, config):
         endpoint = _served_endpoint(client, status, fitted_for_agent=False)
     elif print_only:
@@ -86,7 +86,7 @@ def launch_command(agent: str, model: str | None, print_only: bool, flags: Flags
     else:
         return _run_on_own_server(agent, agent_arguments, flags, model, config)
 
-    command = AgentCommand(agent, endpoint, client.key, agent_arguments, os.environ)
+    command = AgentCommand(agent, endpoint, client.key if status else config.client_key, agent_arguments, os.environ)
     if print_only:
         print(command.as_script())
         return 0
