@@ -72,6 +72,8 @@ async def _cost_of_named_context(session: PlanningSession, plan: Plan) -> list[s
     requested = session.spec.requested
     if not requested.context or plan.settings.context >= requested.context:
         return []
+    if requested.context > longest_context(requested, session.shape):  # no memory would help, as the plan has said
+        return []
     try:
         kept = await session.plan(replace(requested, pin=(*requested.pin, "context")), plan.budget, LearnedLimits())
     except NoFitError as error:

@@ -94,3 +94,8 @@ def test_a_mac_is_planned_within_its_own_memory():
     gpu, host = document["memory"]
     assert gpu["budget"] < 11 * GiB < host["budget"] < 16 * GiB and not gpu["driver"]
     assert document["summary"].startswith("llama3-8b fits on the GPU, and answers at about 20 tokens a second")
+
+
+def test_a_context_past_the_trained_one_is_not_blamed_on_a_pin():
+    report = plan(rig.model("tiny-dense"), "--context=10000000")
+    assert "more needs --rope-scaling" in report and "--pin" not in report
