@@ -20,6 +20,7 @@ from fitserve.diagnosis.scan import clean, one_line
 from fitserve.fit.causes import Cause, Failure
 
 MOST_MODELS_DOWN = 8
+MOST_CHANGES = 16
 
 INHERITED = (
     "The log shows no failure. Some settings stay reduced for failures before it, which `fitserve history` lists. "
@@ -170,8 +171,10 @@ class _Timeline:
                 self.last = _LoggedFailure(entry)
             case Kind.GAVE_UP:
                 self._gave_up(entry)
-            case Kind.SERVER_ERROR | Kind.TOO_LONG | Kind.LOWERED:
+            case Kind.SERVER_ERROR | Kind.TOO_LONG:
                 self.lesser[entry.kind] = _LoggedFailure(entry)
+            case Kind.LOWERED:
+                self._lowered(entry)
             case Kind.LOADED | Kind.READY:
                 self._serves(entry.model)
             case Kind.INHERITED:
@@ -201,6 +204,14 @@ class _Timeline:
         self.served_since_other = False
         if not finding.is_weak:
             self.last = None
+
+    def _lowered(self, entry: Entry) -> None:
+        """Gather the settings that one plan lowered, each of which has a line of its own."""
+        before = self.lesser.get(Kind.LOWERED)
+        if before and self._previous is Kind.LOWERED and before.entry.model == entry.model:
+            changes = dict.fromkeys([*before.entry.changes.split(", "), entry.changes])
+            entry = before.entry._replace(changes=", ".join(list(changes)[:MOST_CHANGES]))
+        self.lesser[Kind.LOWERED] = _LoggedFailure(entry)
 
     def _gave_up(self, entry: Entry) -> None:
         last = self.last

@@ -197,6 +197,20 @@ def test_what_a_plan_gives_up_is_told_with_its_cause(cause, reason, wanted, read
     assert "context 92,928 -> 60,416" in advice
 
 
+def test_every_named_setting_that_the_last_plan_lowered_is_told(read):
+    for context in (70144, 60416):
+        after = replace(BEFORE, context=context, kv_type="q8_0")
+        changes = [
+            Change("context", 92928, context, "to fit in RAM"),
+            Change("kv_type", "f16", "q8_0", "to fit in RAM"),
+        ]
+        plan = SimpleNamespace(changes=changes, settings=after)
+        MODEL.planned(plan, caused_by(Cause.ESTIMATE, BEFORE, after, 0), METER)
+        load()
+    _, advice = read()
+    assert "(context 92,928 -> 60,416, kv_type f16 -> q8_0)" in advice
+
+
 @pytest.mark.parametrize(
     ("failure", "cause", "wanted"),
     [
