@@ -40,9 +40,10 @@ HOLDS_ITS_MEMORY = ("ready", "unloading")  # in other states, the status has the
 STATE_COLOURS = {"ready": "green", "failed": "red", "unloaded": "dim"}
 
 
-class ActionDone(Struct):
+class ActionDone(Struct, omit_defaults=True):
     success: bool
     model: str
+    unchanged: bool = False
 
 
 def _find(url: str | None, flags: Flags) -> RunningServer:
@@ -123,7 +124,8 @@ def stop_command(names: tuple[str, ...], url: str | None, flags: Flags) -> None:
 
 
 def _say_unloaded(done: ActionDone) -> None:
-    show(f"{printable(done.model)} is unloaded. Its next request loads it again.")
+    outcome = "was not loaded." if done.unchanged else "is unloaded. Its next request loads it again."
+    show(f"{printable(done.model)} {outcome}")
 
 
 def _steer_model(server: RunningServer, action: str, name: str | None) -> ActionDone:
