@@ -35,11 +35,14 @@ def speed(server: Running, depth: int) -> tuple[float, int]:
     return max(timings["predicted_per_second"] for timings in turns), turns[0]["prompt_n"]
 
 
-def fixed_speed(server: str, depth: int) -> float:
-    """With a context that just holds this depth."""
-    context = max(2048, -(-(depth + ANSWER_TOKENS) // 256) * 256)
-    with running(server, replace(CARD, context=context)) as fixed:
-        return speed(fixed, depth)[0]
+def fixed_speeds(depth: int) -> tuple[float, float]:
+    """Of the plan whose context just holds this depth: in fitserve, and with the same settings in llama-server."""
+    setup = replace(CARD, context=max(2048, -(-(depth + ANSWER_TOKENS) // 256) * 256))
+    with running(f"{OURS} --pin=context", setup) as server:
+        ours, settings = speed(server, depth)[0], server.get("/status")["models"][0]["effective"]
+    flags = "-ngl {gpu_layers} -ncffn {cpu_ffn_layers} -ub {ubatch} -ctk {kv_type} -ctv {kv_type}".format(**settings)
+    with running(f"{PEER} --fit off {flags}", setup) as server:
+        return ours, speed(server, depth)[0]
 
 
 def growth() -> None:
@@ -56,10 +59,9 @@ def growth() -> None:
     with running(PEER, replace(CARD, context=PROMISED)) as server:
         whole = {depth: speed(server, depth)[0] for depth in DEPTHS if depth < first}
 
-    peers = {"fitserve": f"{OURS} --pin=context", "llama-server": f"{PEER} -ctk q8_0 -ctv q8_0"}
-    heading("Depth", "Allocated", "On demand", f"llama-server, `-c {PROMISED}`", *(f"Fixed: {name}" for name in peers))
+    heading("Depth", "Allocated", "On demand", f"llama-server, `-c {PROMISED}`", "Fixed: fitserve", "Fixed: llama-server")
     for depth in DEPTHS:
-        fixed = [f"{fixed_speed(server, depth):.1f}" for server in peers.values()]
+        fixed = [f"{rate:.1f}" for rate in fixed_speeds(depth)]
         at_once = f"{whole[depth]:.1f}" if depth in whole else ""
         row(f"{depth:,}", f"{contexts[depth]:,}", f"{ours[depth]:.1f}", at_once, *fixed)
     pauses = ", ".join(f"{pause['seconds']:.1f}" for pause in status["refit_pauses"])
