@@ -59,7 +59,9 @@ def growth() -> None:
     with running(PEER, replace(CARD, context=PROMISED)) as server:
         whole = {depth: speed(server, depth)[0] for depth in DEPTHS if depth < first}
 
-    heading("Depth", "Allocated", "On demand", f"llama-server, `-c {PROMISED}`", "Fixed: fitserve", "Fixed: llama-server")
+    heading(
+        "Depth", "Allocated", "On demand", f"llama-server, `-c {PROMISED}`", "Fixed: fitserve", "Fixed: llama-server"
+    )
     for depth in DEPTHS:
         fixed = [f"{rate:.1f}" for rate in fixed_speeds(depth)]
         at_once = f"{whole[depth]:.1f}" if depth in whole else ""

@@ -19,7 +19,7 @@ from fitserve.fit.recovery.fallbacks import named_losses
 from fitserve.fit.settings import CONTEXT_STEP, RequestedSettings
 
 ABOUT_AS_FAST = 1.06  # as a ratio of two steps' times
-SPARE_ROOM = (1.15, 1.5)  # times what is needed now; a step takes the most that is about as fast
+SPARE_ROOM = (1.03, 1.15, 1.5)  # times what is needed now; a step takes the most that is about as fast
 BISECTIONS = 4  # to find how much of a context can be reached
 
 GROWS = "to answer faster while conversations are short; it grows on demand"

@@ -16,7 +16,6 @@ from fitserve.supervisor.model.worker import ModelWorker
 from fitserve.supervisor.record.journal import Journal
 from fitserve.supervisor.requests.in_flight import InFlight
 
-LEAST_STEP = 512  # tokens, for the answer and the conversation's next turn
 REFUSAL_HOLDS_SECONDS = 60
 
 
@@ -36,7 +35,7 @@ class Growth:
         self._refused_at = 0.0
 
     async def to_hold(self, tokens: int) -> Refit | None:
-        """The next stage: one that holds these tokens, and some more if any can."""
+        """The next stage: the fastest plan that holds so many tokens."""
         worker, last = self._worker, self._journal.last_load
         longest = longest_to_grow_to(worker.spec.requested, worker.shape) if self._policy.grow_context else 0
         refused_lately = time.monotonic() - self._refused_at < REFUSAL_HOLDS_SECONDS
@@ -47,29 +46,24 @@ class Growth:
             return None
 
         self._answers.lengths.note(tokens)
-        contexts = [min(longest, tokens + LEAST_STEP), tokens]
         try:
-            plan = await self._next_stage(*contexts)
+            plan = await self._next_stage(tokens)
         except NoFitError as error:
             self._refuse(tokens, str(error))
             return None
         self._refused_length, self._refused_at = tokens, time.monotonic()  # until a load shows otherwise
         proposal = replace(last.proposal.stretched_to(plan), limits=worker.limits)
-        goal = LoadGoal(required_contexts=lambda: contexts, is_worth_loading=lambda plan: _holds(plan, tokens))
+        goal = LoadGoal(required_contexts=lambda: [tokens], is_worth_loading=lambda plan: _holds(plan, tokens))
         why = f"growing the context for a request of {tokens:,} tokens"
         return Refit(LoadProgress.after(last, proposal), goal, "longer_prompt", why)
 
-    async def _next_stage(self, wanted: int, least: int) -> Plan:
+    async def _next_stage(self, tokens: int) -> Plan:
         worker, refitter, learned = self._worker, self._refitter, self._journal.last_load.learned
         async with refitter.turn_to_plan() as hardware:
-            requested = replace(worker.spec.requested, min_context=least)
+            requested = replace(worker.spec.requested, min_context=tokens)
             await refitter.require_room(refitter.idle_models(), requested, hardware, learned)
-            stages = worker.stages(hardware, learned)
-            try:
-                plan = await stages.step_to(wanted)
-            except NoFitError:
-                plan = await stages.holding(least)
-        if not _holds(plan, least):
+            plan = await worker.stages(hardware, learned).step_to(tokens)
+        if not _holds(plan, tokens):
             raise NoFitError(f"the other settings allow {plan.settings.context:,} at most")
         return plan
 
