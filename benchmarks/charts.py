@@ -98,8 +98,12 @@ def stages(svg: StringIO, page: str) -> None:
     at_once = next(column for column in rows[0] if column.startswith("llama-server"))
     series = {
         "On demand": {"label": "fitserve, growing on demand", "color": BLUE, "marker": "o", "linewidth": 2.5},
-        at_once: {"label": at_once, "color": ORANGE, "marker": "s", "linewidth": 2},
-        "Fixed: llama-server": {"label": "llama-server, restarted for each depth", "color": GREY, "linestyle": "--"},
+        at_once: {"label": f"{at_once}\n(f16 cache, not run deeper)", "color": ORANGE, "marker": "s", "linewidth": 2},
+        "Fixed: llama-server": {
+            "label": "llama-server, with the best\nplan for each depth",
+            "color": GREY,
+            "linestyle": "--",
+        },
     }
     with chart(svg, "Decode speed as one conversation grows, on a simulated GPU", rows, height=4.6) as axes:
         for order, (column, style) in enumerate(series.items()):

@@ -22,7 +22,7 @@ def words(svg):
     return [element.text for tag in ("description", "text") for element in root.iterfind(f".//{{*}}{tag}")]
 
 
-@pytest.mark.parametrize("name", ["speed", pytest.param("memory", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["speed", "stages", pytest.param("memory", marks=pytest.mark.slow)])
 def test_a_chart_has_the_figures_of_its_source(name):
     assert words(saved(name)) == words(drawn(name, PERFORMANCE)), f"run: python -m benchmarks.charts {name}"
 
