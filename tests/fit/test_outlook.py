@@ -8,7 +8,7 @@ from fitserve.fit.budget import Corrections
 from fitserve.fit.causes import Cause
 from fitserve.fit.learned_limits import Ceilings, LearnedLimits
 from fitserve.fit.memory import HOST
-from fitserve.fit.recovery.outlook import outlook
+from fitserve.fit.recovery.outlook import growth_outlook, outlook
 from fitserve.fit.settings import RequestedSettings
 from fitserve.fit.sizes import GiB
 from tests.fit.toy import DENSE, machine
@@ -44,7 +44,8 @@ def test_the_outlook_follows_what_holds_the_model_back(budget, facts, happens, h
     assert happens in next_step and helps in remedy
 
 
-def test_a_context_that_can_grow_says_so_first():
-    plan = replace(DENSE.plan(machine(6), context=65536), reachable=65536)
-    happens, _ = outlook(plan, RequestedSettings(context=65536), DENSE.shape, LearnedLimits(), [], 30)
-    assert happens.startswith(f"Past {plan.settings.context:,} tokens the context grows on demand, up to 65,536")
+def test_only_a_context_that_can_grow_says_so():
+    plan = DENSE.plan(machine(6), context=65536)
+    assert growth_outlook(plan) == ()
+    (sentence,) = growth_outlook(replace(plan, reachable=65536))
+    assert sentence.startswith(f"Past {plan.settings.context:,} tokens the context grows on demand, up to 65,536")

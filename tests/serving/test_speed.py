@@ -67,7 +67,7 @@ def test_a_fallback_says_what_it_costs_and_what_comes_next(tmp_path):
     rig.set_hidden(tmp_path, 1950)
     with real(tmp_path, "-c=2048", "-ub=32", mib="2048") as server:
         assert re.search(r"fallback .* gpu_layers 31 -> \d+.* \[(still|[\d,.]+ ->) [\d,.]+ tokens a", server.log())
-        next_step, remedy = server.status()["models"][0]["outlook"]
+        *_, next_step, remedy = server.status()["models"][0]["outlook"]
         assert "looks for better settings" in next_step and "of SIM0" in remedy
         wait_until(lambda: f"{next_step} {remedy}" in server.log())
 

@@ -22,21 +22,7 @@ def outlook(
     comeback_seconds: float | None,
 ) -> tuple[str, str]:
     """What happens next, and what would help. `fallbacks` are those that failures caused and nothing has undone."""
-    happens, helps = _for_the_settings(plan, requested, shape, learned, fallbacks, comeback_seconds)
-    if plan.promised_context > plan.settings.context:
-        growth = f"Past {plan.settings.context:,} tokens the context grows on demand, up to {plan.promised_context:,}"
-        happens = f"{growth}, and answers get slower. {happens}"
-    return happens, helps
 
-
-def _for_the_settings(
-    plan: Plan,
-    requested: RequestedSettings,
-    shape: ModelShape,
-    learned: LearnedLimits,
-    fallbacks: Sequence[Fallback],
-    comeback_seconds: float | None,
-) -> tuple[str, str]:
     def comes_back(when: str) -> str:
         if comeback_seconds is None:
             return "It keeps these settings until it is loaded again, since --no-comeback is set."
@@ -70,6 +56,14 @@ def _for_the_settings(
         return f"It keeps these settings while {flag} holds.", f"Raise that with `fitserve limit {flag} SIZE`."
     remedy = f"Free some {memory}, or take a smaller model or quantization; `fitserve plan` shows what fits."
     return comes_back(f"once more {memory} is free"), remedy
+
+
+def growth_outlook(plan: Plan) -> tuple[str, ...]:
+    """A sentence, if the context can grow."""
+    allocated, promised = plan.settings.context, plan.promised_context
+    if promised == allocated:
+        return ()
+    return (f"Past {allocated:,} tokens the context grows on demand, up to {promised:,}, and answers may get slower.",)
 
 
 def _lowered_for_memory(plan: Plan, requested: RequestedSettings, shape: ModelShape) -> list[str]:

@@ -410,6 +410,7 @@ class Lifecycle:
             case moves.TryLimits(limits, requested):
                 event.reply(await self._try_limits_serving(limits, requested))
             case moves.LimitsChanged():
+                self._growth.forget_refusal()
                 try:
                     refit = await self._refitter.for_new_limits()
                 except ContextTooShortError as error:

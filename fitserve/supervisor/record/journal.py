@@ -15,7 +15,7 @@ from fitserve.fit.plan import Plan, Proposal, slow_paths
 from fitserve.fit.planner.reasons import differences, transition
 from fitserve.fit.planner.speed import Speedometer
 from fitserve.fit.recovery.fallbacks import in_force, named_losses, reference_settings
-from fitserve.fit.recovery.outlook import outlook
+from fitserve.fit.recovery.outlook import growth_outlook, outlook
 from fitserve.fit.settings import Settings
 from fitserve.hardware.host import under_pressure
 from fitserve.planning.session import PlanningSession
@@ -240,7 +240,7 @@ class Journal:
         session = self._session
         period = session.policy.comeback_seconds if session.policy.comeback else None
         told = outlook(load.plan, session.spec.requested, session.shape, load.learned, load.fallbacks, period)
-        return replace(load, outlook=told)
+        return replace(load, outlook=(*growth_outlook(load.plan), *told))
 
     def _falls_short(self, plan: Plan) -> bool:
         return plan.pages_from_disk or bool(named_losses(plan, self._session.spec.requested, 0))
