@@ -110,7 +110,9 @@ def memory_table(memory: Sequence[DeviceMemory]) -> list[Line]:
         if row.scratch and row.device != HOST:
             notes.append(f"{device} also gives up to {mib(row.scratch)} to attention.")
         if row.traffic:
-            notes.append(f"{HOST} also gives up to {mib(row.traffic)} to traffic, besides the prompt cache.")
+            notes.append(
+                f"{HOST} also gives up to {mib(row.traffic)} to requests and connections, besides the prompt cache."
+            )
     return [*table(["device", "budget", "weights", "cache", "workspace", legend], rows), *notes]
 
 

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from fitserve.fit.attempt import BUFFERS, NOISE_BYTES
 from fitserve.fit.budget import Budget
 from fitserve.fit.learned_limits import LearnedLimits
-from fitserve.fit.memory import usage_on
+from fitserve.fit.memory import Memory, usage_on
 from fitserve.fit.sizes import Amount
 from fitserve.planning.alternatives import largest_context
 from fitserve.planning.document import PlanDocument
 from fitserve.planning.session import PlanningSession
 from fitserve.protocol.errors import CannotServeError
+
+MOST_CHANGE_OF_WEIGHTS = 0.05  # between two engines, which only pad them differently
 
 
 class BufferSizes(Struct):
@@ -46,6 +48,7 @@ async def compare_engines(
 
     before = tuple(memory.usage for memory in saved.memory)
     after = await session.dry_run(settings)
+    _check_model(saved, session.spec.id, after)
     buffers = []
     grew = []
     for device in dict.fromkeys(usage.device for usage in (*before, *after)):
@@ -69,6 +72,13 @@ async def compare_engines(
         lower_ubatch=lower_ubatch,
         grew=grew,
     )
+
+
+def _check_model(saved: PlanDocument, model: str, memory: Memory) -> None:
+    """A file may have been renamed, so its weights must differ too."""
+    old, new = sum(row.weights for row in saved.memory), sum(usage.weights for usage in memory)
+    if saved.model and saved.model != model and abs(new - old) > MOST_CHANGE_OF_WEIGHTS * old:
+        raise CannotServeError(f"that plan is for {saved.model}; name that model, or save a plan for {model}")
 
 
 def _allowed_growth(threshold: Amount, before: int) -> int:

@@ -100,7 +100,7 @@ class LimitChanger:
         change = changes_in_words(self._arbiter.limits, limits)
         lack, is_shortage, _ = reason.partition(BEFORE_ADVICE)  # that advice is about the flags of a start
         pins = ", ".join(name for name in NAMEABLE if model.spec.requested.pins(name))
-        advice = f" Allow it that much more{pins and f', since it pins {pins}'}." if is_shortage else ""
+        advice = f" Allow it at least that much more{pins and f', since it pins {pins}'}." if is_shortage else ""
         return BadInputError(
             f"{model.spec.id} cannot be served with {change}: {lack}.{advice} The limits stay as they were."
         )

@@ -132,6 +132,9 @@ def test_compare_gates_an_engine_that_needs_more_workspace(tmp_path):
     assert (grown, result["grew"]) == ({("SIM0", "compute")}, ["SIM0"])
     assert 30000 < result["largest_context"] < 65536
     assert "not the engine's" in compare("--threshold=8GiB", status=0, expand_kib=1024)
+    env = rig.gpu_environment("16303", tmp_path, hollow=True)
+    other = fitserve("compare", rig.model("qwen3-30b-a3b"), f"--against={saved}", env=env, status=1)
+    assert "that plan is for llama3-8b" in other.stderr
 
 
 @pytest.mark.parametrize("settings", [{"context": 0}, {"kv_type": "q9"}, {"gpu_layers": 3}, {"devices": ["SIM0"]}])

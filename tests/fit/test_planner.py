@@ -170,3 +170,10 @@ def test_when_nothing_fits_it_says_what_is_missing_and_what_would_help():
 def test_an_unknown_device_lists_the_known_ones():
     with pytest.raises(NoFitError, match="GPU0, none"):
         DENSE.plan(machine(4), devices=("CUDA7",))
+
+
+def test_no_pin_is_advised_for_a_context_that_the_model_cannot_hold():
+    (reason,) = (
+        change.reason for change in DENSE.plan(machine(6), context=200_000).changes if change.setting == "context"
+    )
+    assert "holds 131,072 tokens" in reason and "--pin" not in reason

@@ -35,7 +35,7 @@ async def test_changes_are_never_backwards_while_a_limit_is_lowered(tmp_path):
 async def test_a_refused_limit_advises_no_flags(tmp_path):
     async with Stage(tmp_path) as stage:
         await stage.ready()
-        with pytest.raises(BadInputError, match="Allow it that much more") as refusal:
+        with pytest.raises(BadInputError, match="Allow it at least that much more") as refusal:
             await stage.limit(max_vram="2MiB", max_ram="2MiB")
         assert "--" not in str(refusal.value)
 

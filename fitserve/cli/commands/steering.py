@@ -26,8 +26,9 @@ from fitserve.client.finding import RunningServer, find_server, url_in_flags
 from fitserve.client.http import ServerStatus
 from fitserve.config.load import Flags
 from fitserve.config.options import LIMITS
+from fitserve.fit.attempt import Change
 from fitserve.fit.planner.reasons import shown
-from fitserve.fit.settings import ROWS, Settings
+from fitserve.fit.settings import ROWS, Settings, is_lower
 from fitserve.fit.sizes import MiB, mib
 from fitserve.planning.document import DeviceMemory
 from fitserve.protocol.reloaded import Reloaded
@@ -228,15 +229,22 @@ def _loaded_details(model: ModelStatus, settings: Settings) -> list[Line]:
         lines.append(f"the context grows on demand, up to {model.reachable_context:,}")
     if memory := _memory_in_use(model):
         lines += memory_table(memory)
-    # A newer server may report a setting that this command cannot format.
-    changes = [
-        describe_change(change) if change.setting in ROWS else f"{change.setting}: {change.reason}"
-        for change in model.changes
-    ]
+    given_up, raised = [], []
+    for change in model.changes:
+        if change.setting not in ROWS:  # a newer server may report a setting that this command cannot format
+            given_up.append(f"{change.setting}: {change.reason}")
+        else:
+            (raised if _is_raised(change) else given_up).append(describe_change(change))
     warnings = list(model.warnings)
     if model.pages_from_disk:
         warnings.append("the weights do not fit in RAM and are read from disk")
-    return [*lines, *section("Given up", changes), *section("Warnings", warnings), *section("Next", model.outlook)]
+    lines += [*section("Given up", given_up), *section("Raised", raised)]
+    return [*lines, *section("Warnings", warnings), *section("Next", model.outlook)]
+
+
+def _is_raised(change: Change) -> bool:
+    are_numbers = isinstance(change.requested, int) and isinstance(change.effective, int)
+    return are_numbers and is_lower(change.setting, change.requested, change.effective)
 
 
 def _memory_in_use(model: ModelStatus) -> list[DeviceMemory]:

@@ -46,6 +46,9 @@ def changes_between(
             return f"the named split (--tensor-split) fills one GPU and leaves {idle}"
         if usual_reason and not limit:
             return usual_reason
+        longest = int(shape.trained_context * (requested.rope_scale or 1))
+        if setting == "context" and (requested.context or 0) > longest:
+            return f"{aim}; the model holds {longest:,} tokens at most"
         if setting == "context" and requested.context and chosen.devices:
             return f"{aim}; --pin context allocates it all at once"
         return aim

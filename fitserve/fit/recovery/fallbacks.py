@@ -61,6 +61,8 @@ def explained(plan: Plan, reference: Settings, fallbacks: Iterable[Fallback], *,
     for name, before, after in differences(reference, plan.settings):
         if name in causes:
             reason = f"after a failure ({causes[name]})"
+        elif stretched and name == "context" and is_lower(name, after, before):
+            reason = "it has grown only as far as a request needed"
         elif stretched and (name == "context" or is_lower(name, after, before)):
             reason = "a request needed a longer context"
         else:
