@@ -229,7 +229,8 @@ def _loaded_details(model: ModelStatus, settings: Settings) -> list[Line]:
         lines.append(f"the context grows on demand, up to {model.reachable_context:,}")
     if memory := _memory_in_use(model):
         lines += memory_table(memory)
-    given_up, raised = [], []
+    given_up: list[str] = []
+    raised: list[str] = []
     for change in model.changes:
         if change.setting not in ROWS:  # a newer server may report a setting that this command cannot format
             given_up.append(f"{change.setting}: {change.reason}")
