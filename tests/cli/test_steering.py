@@ -64,7 +64,7 @@ def remembered(run):
 
 def test_a_model_is_unloaded_and_loaded_by_any_of_its_names(run, models):
     assert run("unload", "chatty").startswith("talker is unloaded")
-    assert json.loads(run("load", "org/seer", "--json")) == {"success": True, "model": "org/seer"}
+    assert json.loads(run("load", "org/seer", "--json")) == {"success": True, "model": "org/seer", "unchanged": True}
     assert models.actions == [("unload", "talker"), ("load", "org/seer")]
 
 

@@ -203,3 +203,9 @@ def test_a_hybrid_keeps_the_copies_where_they_cost_nothing_or_are_asked_for():
         HEADED.plan(machine(16)),
     ):
         assert plan.settings.rollback == 3
+
+
+def test_context_that_was_traded_for_faster_cards_says_so_on_the_fewest_of_them():
+    plan = MOE.plan(machine(31.2, 26.6, 37.6, gbps=[900, 900, 500]), ubatch=8192, parallel=5, strict=True)
+    assert plan.settings.devices == ("GPU0",)
+    assert ["faster cards" in change.reason for change in plan.changes] == [True]

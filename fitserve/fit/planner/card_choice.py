@@ -96,3 +96,13 @@ def traded_for_speed(plan: Plan, than: Plan, requested: RequestedSettings) -> Pl
         replace(change, reason=KEEPS_TO_FASTER_CARDS) if change in further else change for change in plan.changes
     ]
     return replace(plan, changes=tuple(changes))
+
+
+def in_place_of(plan: Plan, fewer: Plan) -> Plan:
+    """What `plan` gave up only for the faster cards' sake keeps that reason on fewer of them."""
+    traded = {change.setting for change in plan.changes if change.reason == KEEPS_TO_FASTER_CARDS}
+    changes = [
+        replace(change, reason=KEEPS_TO_FASTER_CARDS) if change.setting in traded else change
+        for change in fewer.changes
+    ]
+    return replace(fewer, wanted=plan.wanted, changes=tuple(changes))

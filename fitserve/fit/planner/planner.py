@@ -118,7 +118,7 @@ def _plan_with_strategy(strategy: Strategy, requested: RequestedSettings, estima
             with suppress(NoFitError):
                 other = search_on(subset).keep_in_place()
                 if other and (better := _on_fewer_cards(other, plan, strategy, requested, shape)):
-                    return replace(better, wanted=plan.wanted)
+                    return card_choice.in_place_of(plan, better)
         return plan
 
     # The network is slow, so other machines come in only if they must.
