@@ -231,7 +231,7 @@ class Arbiter(Neighbourhood):
             held=held,
             promised=promised,
             evictable=model not in self._never_evicted,
-            idle=snapshot.state is State.READY and not snapshot.in_use,
+            idle=snapshot.state in (State.READY, State.PLANNING) and not snapshot.in_use,
             last_used=snapshot.last_used,
         )
 

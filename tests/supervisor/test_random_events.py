@@ -12,7 +12,7 @@ from fitserve.protocol.errors import BadInputError, ContextExceededError, Poison
 from tests.supervisor.stage import Stage, expected, on_a_loop, read_all, until
 from tests.supervisor.stub_worker import POISON
 
-SEEDS = int(os.environ.get("RANDOM_EVENT_SEEDS", 4))
+SEEDS = int(os.environ.get("RANDOM_EVENT_SEEDS", 6))
 EVENTS = 50
 LIMITS = [{"max_vram": size} for size in ("8GiB", "3GiB", None)] + [{"margin": "2GiB"}, {"max_ram": "1MiB"}]
 FAULTS = {
@@ -50,6 +50,11 @@ async def client(stage, rng, model):
         pass  # the faults can crash a worker twice under any request, or keep a model from loading
 
 
+def standing(stage, model):
+    """On a small card, a named context is lowered from the start."""
+    return stage.status(model).effective, stage.status(model).degraded
+
+
 async def operator(stage, rng, model):
     """Each action must end too."""
     action = rng.choice(["load", "unload", "forget", "limit", "limit"])
@@ -71,7 +76,7 @@ async def test_every_request_ends_once_no_process_is_left_and_the_first_plan_ret
             stage.set("card", 5700)  # so that a named context is lowered, and every step of growth moves weights
         stage.set("context", 600 * (seed // 2 % 2))
         await stage.ask()
-        first, clients = stage.status().effective, []
+        first, clients = standing(stage, "a"), []
         for _ in range(EVENTS):
             model = rng.choice(names)
             match rng.choice(["ask"] * 4 + ["fault"] * 2 + ["signal", "squeeze", "steer", "steer"]):
@@ -102,4 +107,4 @@ async def test_every_request_ends_once_no_process_is_left_and_the_first_plan_ret
             with contextlib.suppress(UnavailableError):  # a load may have met the last of the faults
                 await stage.ask(model=model)
             await stage.ask(model=model)
-            await until(lambda: stage.status(model).effective == first and not stage.status(model).degraded)  # noqa: B023
+            await until(lambda: standing(stage, model) == first)  # noqa: B023
