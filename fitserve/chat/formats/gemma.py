@@ -5,7 +5,7 @@ from functools import partial
 
 from fitserve.chat.formats.base import CallFormat, Constraint, MessageDict, content_as_reasoning
 from fitserve.chat.formats.json_calls import NOT_JSON, parse_json, to_json
-from fitserve.chat.formats.one_by_one import ANY_KIND, is_plain_list, items_rule, members_rule
+from fitserve.chat.formats.one_by_one import any_branch_rule, is_plain_list, items_rule, members_rule
 from fitserve.chat.parse.reply import Reading, Reply
 from fitserve.chat.schema.grammar import GrammarBuilder
 from fitserve.chat.schema.normalize import required_variants
@@ -76,11 +76,7 @@ def _read_object(reply: Reply) -> Reading[None]:
 
 
 def _value_rule(grammar: GrammarBuilder, shape: Shape) -> str:
-    def build() -> str:
-        known = shape if shape.constraints else shape.child({"type": ANY_KIND})
-        return " | ".join(_branch_rule(grammar, branch) for branch in known.branches() or [known])
-
-    return grammar.recursive(f"{id(shape.root)} {to_json(shape.schema)}", build)
+    return any_branch_rule(grammar, shape, "gemma", _branch_rule)
 
 
 def _branch_rule(grammar: GrammarBuilder, shape: Shape) -> str:

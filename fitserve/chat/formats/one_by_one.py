@@ -17,6 +17,7 @@ ANY_KIND = ["string", "number", "boolean", "null", "array", "object"]
 COMMA = '"," " "?'
 PYTHON_RULES = {"boolean": ('"True"', '"False"'), "null": ('"None"',)}
 
+BranchRule = Callable[[GrammarBuilder, Shape], str]
 MemberRule = Callable[[str | None, Shape], str]  # the grammar of a key and its value; None stands for any key
 
 
@@ -46,14 +47,19 @@ def literal_rule(grammar: GrammarBuilder, branch: Shape) -> str:
     return grammar.either(grammar.json(branch.standalone()), *in_python)
 
 
-def python_rule(grammar: GrammarBuilder, shape: Shape) -> str:
-    """A value as Python prints it, or as JSON."""
+def any_branch_rule(grammar: GrammarBuilder, shape: Shape, notation: str, branch_rule: BranchRule) -> str:
+    """A value that matches any branch of the schema, in a notation whose values nest."""
 
     def build() -> str:
         known = shape if shape.constraints else shape.child({"type": ANY_KIND})
-        return " | ".join(_python_branch_rule(grammar, branch) for branch in known.branches() or [known])
+        return " | ".join(branch_rule(grammar, branch) for branch in known.branches() or [known])
 
-    return grammar.recursive(f"python {id(shape.root)} {to_json(shape.schema)}", build)
+    return grammar.recursive(f"{notation} {id(shape.root)} {to_json(shape.schema)}", build)
+
+
+def python_rule(grammar: GrammarBuilder, shape: Shape) -> str:
+    """A value as Python prints it, or as JSON."""
+    return any_branch_rule(grammar, shape, "python", _python_branch_rule)
 
 
 def _python_branch_rule(grammar: GrammarBuilder, shape: Shape) -> str:
