@@ -158,3 +158,8 @@ class Ladder:
                 step = step._replace(value=max(step.value, self._floors[step.setting]))
             allowed.append(step)
         return allowed
+
+
+def longest_context(requested: RequestedSettings, shape: ModelShape) -> int:
+    stretched = (requested.yarn_orig_ctx or shape.trained_context) * (requested.rope_scale or 0)
+    return max(shape.trained_context, int(stretched))

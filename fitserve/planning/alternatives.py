@@ -6,9 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget
+from fitserve.fit.ladder import longest_context
 from fitserve.fit.learned_limits import LearnedLimits
 from fitserve.fit.plan import NoFitError, Plan
-from fitserve.fit.planner.defaults import longest_context
 from fitserve.fit.planner.reasons import differences, idle_under_split, losses, shown, transition
 from fitserve.fit.planner.speed import rate, with_cost
 from fitserve.fit.settings import CONTEXT_STEP, NAMEABLE, PINNABLE, RequestedSettings, Settings

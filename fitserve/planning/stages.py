@@ -10,10 +10,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from fitserve.fit.attempt import Change
-from fitserve.fit.ladder import MODEST_CONTEXT
+from fitserve.fit.ladder import MODEST_CONTEXT, longest_context
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.plan import NoFitError, Plan
-from fitserve.fit.planner.defaults import longest_context
 from fitserve.fit.planner.ranking import step_seconds
 from fitserve.fit.recovery.fallbacks import named_losses
 from fitserve.fit.settings import CONTEXT_STEP, RequestedSettings

@@ -38,6 +38,12 @@ def test_a_cut_to_a_named_context_says_how_to_move_layers_instead():
     assert 0 < settings.gpu_layers < 33
 
 
+def test_a_stretched_model_holds_what_yarn_makes_of_its_original_context():
+    plan = DENSE.plan(machine(8), context=600_000, rope_scale=4.0, yarn_orig_ctx=65536)
+    (change,) = (c for c in plan.changes if c.setting == "context")
+    assert "the model holds 262,144 tokens at most" in change.reason
+
+
 def test_a_pinned_ubatch_holds_the_context_up():
     settings = DENSE.plan(machine(ram=6), ubatch=16384, pin=("ubatch",)).settings
     assert settings.context >= settings.ubatch == 16384

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget
 from fitserve.fit.causes import Cause
-from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT
+from fitserve.fit.ladder import MODEST_CONTEXT, ROOMY_CONTEXT, longest_context
 from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.plan import NoFitError
@@ -83,11 +83,6 @@ def devices_to_use(requested: RequestedSettings, budget: Budget, *, remote: bool
     discrete = [device for device in local if not device.unified]
     # As in llama.cpp: an integrated GPU would only slow a discrete one down, and the output layer stays local.
     return tuple(device.name for device in on_nodes + (discrete or local))
-
-
-def longest_context(requested: RequestedSettings, shape: ModelShape) -> int:
-    stretched = (requested.yarn_orig_ctx or shape.trained_context) * (requested.rope_scale or 0)
-    return max(shape.trained_context, int(stretched))
 
 
 def automatic_context(requested: RequestedSettings, shape: ModelShape, budget: Budget, settings: Settings) -> int:

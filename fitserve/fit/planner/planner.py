@@ -15,12 +15,12 @@ from functools import cache
 from msgspec.structs import replace
 
 from fitserve.fit.budget import Budget
-from fitserve.fit.ladder import MODEST_CONTEXT, Strategy
+from fitserve.fit.ladder import MODEST_CONTEXT, Strategy, longest_context
 from fitserve.fit.learned_limits import Ceilings
 from fitserve.fit.memory import ModelShape
 from fitserve.fit.plan import NoFitError, Plan
 from fitserve.fit.planner import card_choice
-from fitserve.fit.planner.defaults import devices_to_use, longest_context, wanted_settings
+from fitserve.fit.planner.defaults import devices_to_use, wanted_settings
 from fitserve.fit.planner.estimates import DryRun, Estimator
 from fitserve.fit.planner.ranking import NOTABLY_FASTER, nominal_speedometer
 from fitserve.fit.planner.reasons import shortage

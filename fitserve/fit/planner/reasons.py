@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fitserve.fit.attempt import Change, Value
 from fitserve.fit.budget import Budget
 from fitserve.fit.causes import Cause, Failure
+from fitserve.fit.ladder import longest_context
 from fitserve.fit.memory import HOST, Memory, ModelShape, usage_on
 from fitserve.fit.planner.estimates import GPUS, Estimate
 from fitserve.fit.settings import REPORTED, ROWS, SHORT_OF_RAM, RequestedSettings, Settings, Unit, is_lower
@@ -46,7 +47,7 @@ def changes_between(
             return f"the named split (--tensor-split) fills one GPU and leaves {idle}"
         if usual_reason and not limit:
             return usual_reason
-        longest = int(shape.trained_context * (requested.rope_scale or 1))
+        longest = longest_context(requested, shape)
         if setting == "context" and (requested.context or 0) > longest:
             return f"{aim}; the model holds {longest:,} tokens at most"
         if setting == "context" and requested.context and chosen.devices:

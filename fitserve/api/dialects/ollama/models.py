@@ -18,8 +18,8 @@ from fitserve.api.errors import ApiError
 from fitserve.api.http.request import RequestContext, model_route
 from fitserve.api.http.routes import get_route
 from fitserve.api.state import HttpRequest, fitserve_version, server_of
+from fitserve.fit.ladder import longest_context
 from fitserve.fit.memory import HOST, ModelShape
-from fitserve.fit.planner.defaults import longest_context
 from fitserve.models.gguf import Value
 from fitserve.protocol.errors import UnknownModelError
 
